@@ -1,0 +1,16 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  experts.cpp integers.cpp kv.cpp module.cpp system.cpp torch.cpp)
+target_link_libraries(_native PRIVATE tokenferry tokenferry_internal OpenSSL::Crypto)
+# Hides the static CUDA runtime from PyTorch's own.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+
+nanobind_add_stub(_native_stub MODULE _native OUTPUT _native.pyi
+  PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
+
+install(TARGETS _native LIBRARY DESTINATION tokenferry COMPONENT python)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_native.pyi" DESTINATION tokenferry COMPONENT python)

@@ -1,0 +1,165 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+#include <utility>
+
+#include "areas.hpp"
+#include "core/check.hpp"
+#include "integers.hpp"
+#include "tokenferry/kv_store.hpp"
+#include "torch.hpp"
+
+namespace tokenferry::python {
+namespace {
+
+using namespace nb::literals;
+
+using PageObjects = std::vector<std::vector<nb::object>>;
+using Extra = std::map<std::int64_t, nb::bytes>;
+
+Pages views_of(const char* operation, const PageObjects& layers) {
+  Pages pages;
+  for (const auto& tensors : layers) {
+    const auto name = concat("pages[", pages.size(), "]");
+    auto& views = pages.emplace_back();
+    for (const auto& tensor : tensors) views.push_back(view_of(operation, name.c_str(), tensor));
+  }
+  return pages;
+}
+
+KeyScope scope_of(const nb::bytes& tenant, const Extra& extra) {
+  KeyScope scope{{tenant.c_str(), tenant.size()}};
+  for (const auto& [position, bytes] : extra) scope.extra[position] = {bytes.c_str(), bytes.size()};
+  return scope;
+}
+
+struct DeviceTransfer {
+  Transfer transfer;
+  Device device;
+
+  void wait_layer(std::int64_t layer) const {
+    const Stream stream = current_stream(device);
+    without_gil([&] { transfer.wait_layer(layer, stream); });
+  }
+};
+
+class Store {
+ public:
+  Store(PageObjects pages, const KVStoreOptions& options)
+      : pages_(std::move(pages)),
+        store_(make(views_of("KVStore", pages_), options)),
+        device_(view_of("KVStore", "pages", pages_[0][0]).device) {}
+
+  DeviceTransfer save(nb::handle tokens, nb::handle page_ids, const nb::bytes& tenant,
+                      const Extra& extra) {
+    const Integers token_values("save", "tokens", tokens);
+    const Integers ids("save", "page_ids", page_ids);
+    const KeyScope scope = scope_of(tenant, extra);
+    const Stream stream = current_stream(device_);
+    return {without_gil(
+                [&] { return store_.save(token_values.values(), ids.values(), scope, stream); }),
+            device_};
+  }
+
+  Hit lookup(nb::handle tokens, const nb::bytes& tenant, const Extra& extra) {
+    const Integers token_values("lookup", "tokens", tokens);
+    const KeyScope scope = scope_of(tenant, extra);
+    return without_gil([&] { return store_.lookup(token_values.values(), scope); });
+  }
+
+  DeviceTransfer load(const Hit& hit, nb::handle page_ids, std::int64_t start,
+                      std::optional<std::int64_t> stop) {
+    const Integers ids("load", "page_ids", page_ids);
+    const LoadOptions options{start, stop, current_stream(device_)};
+    // The copy is made under the GIL: another thread may release the hit.
+    return {without_gil([&, held = hit] { return store_.load(held, ids.values(), options); }),
+            device_};
+  }
+
+  void rebind(PageObjects pages) {
+    const Pages views = views_of("rebind", pages);
+    without_gil([&] {
+      const std::scoped_lock lock(binding_);
+      store_.rebind(views);
+      pages_.swap(pages);
+    });
+  }
+
+  void close() {
+    PageObjects released;
+    without_gil([&] {
+      const std::scoped_lock lock(binding_);
+      store_.close();
+      pages_.swap(released);
+    });
+  }
+
+  KVStore& operator*() { return store_; }
+
+ private:
+  static KVStore make(const Pages& pages, const KVStoreOptions& options) {
+    return without_gil([&] { return KVStore(pages, options); });
+  }
+
+  std::mutex binding_;  // Keeps `pages_` the tensors that the store uses.
+  PageObjects pages_;   // Before `store_`, so that they outlive its transfers.
+  KVStore store_;
+  Device device_;
+};
+
+std::map<std::string, std::int64_t> stats_of(Store& store) {
+  const auto stats = (*store).stats();
+  return {{"pool_bytes", stats.pool_bytes},
+          {"raw_bytes", stats.raw_bytes},
+          {"stored_bytes", stats.stored_bytes},
+          {"chunks", stats.chunks},
+          {"leased_chunks", stats.leased_chunks},
+          {"saved_chunks", stats.saved_chunks},
+          {"skipped_chunks", stats.skipped_chunks},
+          {"evicted_chunks", stats.evicted_chunks},
+          {"lookup_tokens", stats.lookup_tokens},
+          {"hit_tokens", stats.hit_tokens},
+          {"pinned", stats.pinned}};
+}
+
+}  // namespace
+
+void bind_kv(nb::module_& module) {
+  using Options = KVStoreOptions;
+  nb::class_<Options>(module, "KVStoreOptions")
+      .def(nb::init<>())
+      .def_rw("model", &Options::model)
+      .def_rw("shard_index", &Options::shard_index)
+      .def_rw("shard_count", &Options::shard_count)
+      .def_rw("page_tokens", &Options::page_tokens)
+      .def_rw("chunk_tokens", &Options::chunk_tokens)
+      .def_rw("capacity", &Options::capacity);
+
+  nb::class_<Hit>(module, "Hit").def("tokens", &Hit::tokens).def("release", &Hit::release);
+
+  const nb::call_guard<nb::gil_scoped_release> no_gil;
+  nb::class_<DeviceTransfer>(module, "Transfer")
+      .def("wait_layer", &DeviceTransfer::wait_layer, "layer"_a)
+      .def(
+          "wait", [](const DeviceTransfer& self) { self.transfer.wait(); }, no_gil)
+      .def("done", [](const DeviceTransfer& self) { return self.transfer.done(); })
+      .def("cancel", [](const DeviceTransfer& self) { self.transfer.cancel(); }, no_gil);
+
+  nb::class_<Store>(module, "KVStore")
+      .def(nb::init<PageObjects, const Options&>(), "pages"_a, "options"_a)
+      .def("save", &Store::save, "tokens"_a, "page_ids"_a, "tenant"_a, "extra"_a)
+      .def("lookup", &Store::lookup, "tokens"_a, "tenant"_a, "extra"_a)
+      .def("load", &Store::load, "hit"_a, "page_ids"_a, "start"_a, "stop"_a.none())
+      .def("rebind", &Store::rebind, "pages"_a)
+      .def(
+          "flush", [](Store& self) { (*self).flush(); }, no_gil)
+      .def(
+          "reset", [](Store& self) { (*self).reset(); }, no_gil)
+      .def("stats", stats_of, no_gil)
+      .def("close", &Store::close);
+}
+
+}  // namespace tokenferry::python

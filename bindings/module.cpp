@@ -1,0 +1,44 @@
+#include <nanobind/stl/vector.h>
+
+#include "areas.hpp"
+#include "tokenferry/errors.hpp"
+
+namespace tokenferry::python {
+namespace {
+
+namespace nb = nanobind;
+
+template <class... Details>
+void raise(const char* type_name, const Error& error, const Details&... details) {
+  const nb::object type = nb::module_::import_("tokenferry.errors").attr(type_name);
+  PyErr_SetObject(type.ptr(), type(error.what(), details...).ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const InvalidArgument& error) {
+    raise("InvalidArgument", error);
+  } catch (const PeerLost& error) {
+    raise("PeerLost", error, error.ranks());
+  } catch (const IntegrityError& error) {
+    raise("IntegrityError", error);
+  } catch (const AccessDenied& error) {
+    raise("AccessDenied", error);
+  } catch (const Error& error) {
+    raise("Error", error);
+  }
+}
+
+}  // namespace
+}  // namespace tokenferry::python
+
+NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+  namespace python = tokenferry::python;
+  // Objects that a program still holds at exit are no fault of its own.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(python::translate);
+  python::bind_experts(module);
+  python::bind_kv(module);
+  python::bind_system(module);
+}

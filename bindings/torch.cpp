@@ -1,0 +1,150 @@
+#include "torch.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/check.hpp"
+#include "device/cpu/block_cache.hpp"
+#include "dlpack_abi.hpp"
+
+namespace tokenferry::python {
+namespace {
+
+/// Looked up once, and never released: PyTorch outlives every call.
+struct Torch {
+  const dlpack::ExchangeApi* api;
+  nb::handle tensor_type;
+  nb::handle empty;
+  nb::handle int32;
+  nb::handle uint8;
+  nb::handle float32;
+};
+
+const Torch& torch() {
+  // Not a guarded static: an import may release the GIL, and a second thread would then block on
+  // the guard while it holds the GIL.
+  static Torch found{};
+  if (found.api != nullptr) return found;
+  const auto module = nb::module_::import_("torch");
+  const auto keep = [&](const char* name) { return nb::object(module.attr(name)).release(); };
+  const nb::object capsule = module.attr("Tensor").attr("__dlpack_c_exchange_api__");
+  const auto* api = static_cast<const dlpack::ExchangeApi*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (api == nullptr) throw nb::python_error();
+  if (api->version.major != 1) {
+    throw Error(
+        concat("this PyTorch speaks DLPack ", api->version.major, ", and tokenferry DLPack 1"));
+  }
+  found = {api, keep("Tensor"), keep("empty"), keep("int32"), keep("uint8"), keep("float32")};
+  return found;
+}
+
+/// Hands host memory to PyTorch, which releases it with the tensor.
+nb::object adopt(Tensor tensor) {
+  struct Loan {
+    Tensor tensor;
+    dlpack::ManagedTensor managed{};
+  };
+  auto* loan = new Loan{std::move(tensor)};
+  Tensor& held = loan->tensor;
+  loan->managed = {
+      .version = {1, 3},
+      .context = loan,
+      .release = [](dlpack::ManagedTensor* self) { delete static_cast<Loan*>(self->context); },
+      .flags = 0,
+      .tensor = {held.data, dlpack::kCpu, 0, held.dims, held.dtype.code, held.dtype.bits, 1,
+                 held.shape.data(), held.strides.data(), 0}};
+  void* object = nullptr;
+  if (torch().api->adopt(&loan->managed, &object) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(object));
+}
+
+class TorchAllocator {
+ public:
+  explicit TorchAllocator(nb::handle like)
+      : on_cpu_(view_of("ExpertGroup", "a tensor", like).device.kind == DeviceKind::cpu),
+        device_(share(nb::object(like.attr("device")))),
+        row_type_(share(nb::object(like.attr("dtype")))) {}
+
+  Tensor operator()(const std::vector<std::int64_t>& shape, DType dtype) {
+    Tensor tensor{TensorView::contiguous(nullptr, dtype, shape), nullptr};
+    const std::int64_t bytes = tensor.elements() * dtype.bytes();
+    // PyTorch reuses memory on a GPU, but not large blocks on the CPU.
+    if (on_cpu_ && bytes >= device::BlockCache::kSmallest) {
+      tensor.owner = cache_.allocate(bytes);
+      tensor.data = tensor.owner.get();
+    }
+    const nb::gil_scoped_acquire gil;
+    const nb::object object = tensor.owner ? adopt(std::move(tensor)) : empty(shape, dtype);
+    return {view_of("ExpertGroup", "a result", object), share(object)};
+  }
+
+ private:
+  [[nodiscard]] nb::object empty(const std::vector<std::int64_t>& shape, DType dtype) const {
+    nb::list sizes;
+    for (const auto size : shape) sizes.append(size);
+    nb::handle type = row_type_.get();
+    if (dtype == kInt32) type = torch().int32;
+    if (dtype == kUInt8) type = torch().uint8;
+    if (dtype == kFloat32) type = torch().float32;
+    return torch().empty(sizes, nb::arg("dtype") = type,
+                         nb::arg("device") = nb::handle(device_.get()));
+  }
+
+  bool on_cpu_;
+  std::shared_ptr<PyObject> device_;
+  std::shared_ptr<PyObject> row_type_;
+  device::BlockCache cache_;
+};
+
+}  // namespace
+
+TensorView view_of(const char* operation, const char* name, nb::handle tensor) {
+  if (!nb::isinstance(tensor, torch().tensor_type)) {
+    refuse(operation, name, " must be a tensor, got ", nb::inst_name(tensor).c_str());
+  }
+  dlpack::Tensor seen{};
+  const bool viewed = torch().api->view(tensor.ptr(), &seen) == 0;
+  if (!viewed) PyErr_Clear();
+  const bool on_host = seen.device_type == dlpack::kCpu || seen.device_type == dlpack::kCudaHost;
+  if (!viewed || !(on_host || seen.device_type == dlpack::kCuda)) {
+    refuse(operation, name, " must be a plain, dense tensor on the CPU or CUDA, got a ",
+           nb::str(tensor.attr("layout")).c_str(), " ", nb::str(tensor.attr("dtype")).c_str(),
+           " on ", nb::str(tensor.attr("device")).c_str());
+  }
+  if (seen.dims > TensorView::kMaxDims) {
+    refuse(operation, name, " must have at most ", TensorView::kMaxDims, " dimensions, got ",
+           seen.dims);
+  }
+  TensorView view{static_cast<std::byte*>(seen.data) + seen.byte_offset,
+                  {seen.code, static_cast<std::uint8_t>(seen.bits * seen.lanes)},
+                  on_host ? Device{} : Device{DeviceKind::cuda, seen.device_index},
+                  seen.dims};
+  std::copy_n(seen.shape, seen.dims, view.shape.begin());
+  std::copy_n(seen.strides, seen.dims, view.strides.begin());
+  return view;
+}
+
+Stream current_stream(Device device) {
+  Stream stream;
+  if (device.kind == DeviceKind::cuda &&
+      torch().api->current_stream(dlpack::kCuda, device.index, &stream.handle) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
+Allocator torch_allocator(nb::handle like) { return TorchAllocator(like); }
+
+nb::object object_of(const Tensor& tensor) {
+  return nb::borrow(static_cast<PyObject*>(tensor.owner.get()));
+}
+
+std::shared_ptr<PyObject> share(nb::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* held) {
+            const nb::gil_scoped_acquire gil;
+            Py_DECREF(held);
+          }};
+}
+
+}  // namespace tokenferry::python

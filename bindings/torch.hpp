@@ -1,0 +1,34 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+
+#include "tokenferry/tensor.hpp"
+
+// PyTorch's tensors and streams, without linking to it. Each function needs the GIL.
+namespace tokenferry::python {
+
+namespace nb = nanobind;
+
+/// A view that owns nothing. `operation` and `name` go into the error for anything but a tensor.
+TensorView view_of(const char* operation, const char* name, nb::handle tensor);
+
+Stream current_stream(Device device);
+
+/// Makes PyTorch tensors of the type and device of `like`. It may be called without the GIL.
+Allocator torch_allocator(nb::handle like);
+
+/// The PyTorch tensor that `torch_allocator` made.
+nb::object object_of(const Tensor& tensor);
+
+/// A reference to `object` that any thread may drop, with or without the GIL.
+std::shared_ptr<PyObject> share(nb::handle object);
+
+template <class Call>
+auto without_gil(const Call& call) {
+  const nb::gil_scoped_release released;
+  return call();
+}
+
+}  // namespace tokenferry::python

@@ -1,0 +1,25 @@
+# Sets TOKENFERRY_HAS_CUDA, and enables the language if it is true.
+set(TOKENFERRY_HAS_CUDA OFF)
+if(NOT TOKENFERRY_CUDA)
+  return()
+endif()
+
+# FindCUDAToolkit also looks in /usr/local/cuda, which is often not on PATH.
+find_package(CUDAToolkit 13.0 QUIET)
+if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+  if(NOT TOKENFERRY_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "TOKENFERRY_CUDA=${TOKENFERRY_CUDA} needs nvcc 13.0 or later")
+  endif()
+  message(STATUS "tokenferry: no nvcc 13.0 or later, so building for the CPU alone")
+  return()
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
+endif()
+if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+enable_language(CUDA)
+set(TOKENFERRY_HAS_CUDA ON)

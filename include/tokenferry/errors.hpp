@@ -1,0 +1,48 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace tokenferry {
+
+/// The base of everything that tokenferry throws. A message names the operation, the rule and the
+/// value.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// The call was refused. It moved no data, and the object stays usable.
+class InvalidArgument : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A rank exited, left or did not answer in time. This ends the group.
+class PeerLost : public Error {
+ public:
+  PeerLost(const std::string& message, std::vector<int> ranks)
+      : Error(message), ranks_(std::move(ranks)) {}
+
+  /// Who is gone. Empty where that cannot be known.
+  [[nodiscard]] const std::vector<int>& ranks() const noexcept { return ranks_; }
+
+ private:
+  std::vector<int> ranks_;
+};
+
+/// Data is not what was written.
+class IntegrityError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The caller may not touch what it asked for.
+class AccessDenied : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace tokenferry

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "tokenferry/collective.hpp"
+#include "tokenferry/errors.hpp"
+#include "tokenferry/tensor.hpp"
+
+namespace tokenferry {
+
+namespace ep {
+class Engine;
+struct Routing;
+}  // namespace ep
+
+struct ExpertGroupOptions {
+  std::int64_t num_experts = 0;
+  std::int64_t hidden = 0;
+  std::int64_t top_k = 0;       ///< At most 32.
+  std::int64_t max_tokens = 0;  ///< Of one rank in one call. A limit: nothing is sized by it.
+  DType dtype = kBFloat16;      ///< kBFloat16, kFloat16 or kFloat32.
+  Device device{};
+  std::chrono::duration<double> timeout = std::chrono::minutes(30);
+  /// Rows return singly, so that combine gives the same bits for any number of ranks.
+  bool invariant = false;
+  /// Each expert's rows are padded with zeros to a multiple of this.
+  std::int64_t expert_alignment = 1;
+  /// Makes the results, on `device`. By default the CPU reuses freed results and CUDA calls
+  /// `cudaMalloc`, so a CUDA program should pass its caching allocator.
+  Allocator allocator{};
+  /// Called every few milliseconds of a long wait. What it throws ends the call and the group.
+  std::function<void()> interrupt{};
+};
+
+/// The rows that one dispatch brought to this rank.
+struct Batch {
+  Tensor x;        ///< [rows, hidden], by local expert; within one, by (source rank, token, slot).
+  Tensor offsets;  ///< int32 [local experts + 1], with the padding.
+  Tensor counts;   ///< int32 [local experts], without it.
+  Tensor weights;  ///< float32 [rows].
+  std::int64_t group_tokens = 0;  ///< The tokens that all ranks together passed to this dispatch.
+  std::shared_ptr<const ep::Routing> routing;
+};
+
+struct CombineOptions {
+  bool weighted = true;  ///< False adds the rows as they are.
+  Stream stream{};
+};
+
+struct ExpertGroupStats {
+  std::int64_t buffer_bytes = 0;      ///< Windows and tables that this rank holds now.
+  std::int64_t replies_sent = 0;      ///< Rows that combine has returned to other ranks so far.
+  std::int64_t replies_received = 0;  ///< And those that it has taken from them.
+  bool through_host = false;          ///< Whether rows cross between ranks in host memory.
+};
+
+/// Takes tokens to their experts and back, between the ranks of one host.
+///
+/// The constructor, `dispatch` and `combine` are collective: all ranks call them in one order. On
+/// CUDA, inputs must stay alive until the stream has passed the call.
+class ExpertGroup {
+ public:
+  /// A group of one rank.
+  explicit ExpertGroup(ExpertGroupOptions options);
+  /// `collective` is used only until the constructor returns.
+  ExpertGroup(ExpertGroupOptions options, Collective& collective);
+  ExpertGroup(ExpertGroup&&) noexcept;
+  ExpertGroup& operator=(ExpertGroup&&) noexcept;
+  ~ExpertGroup();
+
+  /// This rank's global expert ids: contiguous, and within one of every other rank's in number.
+  [[nodiscard]] std::vector<std::int32_t> local_experts() const;
+
+  /// `x` is [T, hidden] with unit stride along a row. `topk_ids` (int32 or int64) and
+  /// `topk_weights` (floating) are [T, top_k]. An id of -1 means no expert.
+  Batch dispatch(const TensorView& x, const TensorView& topk_ids, const TensorView& topk_weights,
+                 Stream stream = {});
+
+  /// Returns [T, hidden]: for each token, the sum over its slots of weight * row of `expert_out`.
+  Tensor combine(const TensorView& expert_out, const Batch& batch, CombineOptions options = {});
+
+  /// Waits for the device, and throws if it failed or the group has ended.
+  void check();
+
+  [[nodiscard]] ExpertGroupStats stats() const;
+
+  /// Leaves the group. Results stay valid.
+  void close();
+
+ private:
+  std::unique_ptr<ep::Engine> engine_;
+};
+
+}  // namespace tokenferry

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tokenferry/errors.hpp"
+#include "tokenferry/tensor.hpp"
+
+namespace tokenferry {
+
+namespace kv {
+class Job;
+class Lease;
+class Store;
+}  // namespace kv
+
+/// One entry a layer, each of one or more tensors with pages along dimension 0 and any strides.
+using Pages = std::vector<std::vector<TensorView>>;
+
+struct KVStoreOptions {
+  std::string model;  ///< Names the weights, such as "name@revision".
+  std::int64_t shard_index = 0;
+  std::int64_t shard_count = 1;
+  std::int64_t page_tokens = 16;
+  std::int64_t chunk_tokens = 256;                ///< A multiple of `page_tokens`.
+  std::int64_t capacity = std::int64_t{4} << 30;  ///< Bytes of the host pool.
+  std::chrono::duration<double> timeout = std::chrono::minutes(10);
+};
+
+/// What, beside the tokens, decides the KV.
+struct KeyScope {
+  std::string tenant = "default";
+  /// Bytes that count from a token position on: an adapter at 0, an image where it starts.
+  std::map<std::int64_t, std::string> extra{};
+};
+
+struct LoadOptions {
+  std::int64_t start = 0;              ///< A token position on a page bound.
+  std::optional<std::int64_t> stop{};  ///< Likewise; by default the end of the hit.
+  Stream stream{};                     ///< The load starts after the work queued here so far.
+};
+
+struct KVStoreStats {
+  std::int64_t pool_bytes = 0;    ///< The size of the host pool.
+  std::int64_t raw_bytes = 0;     ///< The KV in it.
+  std::int64_t stored_bytes = 0;  ///< What that KV takes there.
+  std::int64_t chunks = 0;
+  std::int64_t leased_chunks = 0;
+  std::int64_t saved_chunks = 0;    ///< This and the rest count since creation or `reset`.
+  std::int64_t skipped_chunks = 0;  ///< Not saved, for lack of room that could be freed.
+  std::int64_t evicted_chunks = 0;
+  std::int64_t lookup_tokens = 0;
+  std::int64_t hit_tokens = 0;
+  bool pinned = false;  ///< Whether the pool is locked in memory.
+};
+
+/// A cached prefix. It cannot be evicted until every copy of the hit is released or destroyed.
+class Hit {
+ public:
+  [[nodiscard]] std::int64_t tokens() const { return tokens_; }
+  void release() { lease_.reset(); }
+
+ private:
+  friend class kv::Store;
+  std::shared_ptr<const kv::Lease> lease_;
+  std::int64_t tokens_ = 0;
+};
+
+/// A save or load in progress. Destroying it does not stop it.
+class Transfer {
+ public:
+  /// `stream` waits for one layer; the host, only until that layer is queued.
+  void wait_layer(std::int64_t layer, Stream stream = {}) const;
+  /// After this, `cancel` or a true `done`, the device has left the pages.
+  void wait() const;
+  [[nodiscard]] bool done() const;
+  /// Stops early. A save that it stops stores nothing; a load leaves its pages partly written.
+  void cancel() const;
+
+ private:
+  friend class kv::Store;
+  explicit Transfer(std::shared_ptr<kv::Job> job);
+  std::shared_ptr<kv::Job> job_;
+};
+
+/// Keeps KV cache in host memory, by token prefix. Any thread may call any method.
+class KVStore {
+ public:
+  /// The pages must stay alive until `close` or `rebind`.
+  KVStore(const Pages& pages, const KVStoreOptions& options);
+  KVStore(KVStore&&) noexcept;
+  KVStore& operator=(KVStore&&) noexcept;
+  ~KVStore();
+
+  /// Saves the whole chunks of `tokens` that the store lacks, after the work queued on `stream`.
+  /// `page_ids[i]` holds the i-th page of `tokens`.
+  Transfer save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
+                const KeyScope& scope = {}, Stream stream = {});
+
+  /// The longest cached prefix, in whole chunks. A miss is a hit of no tokens.
+  Hit lookup(std::span<const std::int32_t> tokens, const KeyScope& scope = {});
+
+  /// Restores layer by layer. `page_ids` is as in `save`; only those from start to stop are read.
+  Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids,
+                const LoadOptions& options = {});
+
+  /// Waits for every save so far.
+  void flush();
+  /// Waits for all transfers, then uses other pages of the same layout.
+  void rebind(const Pages& pages);
+  /// Waits for all transfers, then forgets everything. Earlier hits can no longer be loaded.
+  void reset();
+  [[nodiscard]] KVStoreStats stats() const;
+  /// Waits for all transfers and frees the pool.
+  void close();
+
+ private:
+  std::unique_ptr<kv::Store> store_;
+};
+
+}  // namespace tokenferry

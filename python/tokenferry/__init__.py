@@ -1,0 +1,21 @@
+"""Fast, exact expert AllToAll and KV cache restore for PyTorch."""
+
+from tokenferry import _native
+from tokenferry.errors import AccessDenied, Error, IntegrityError, InvalidArgument, PeerLost
+from tokenferry.experts import Batch, ExpertGroup
+from tokenferry.kv import Hit, KVStore, Transfer
+
+__version__: str = _native.version()
+
+__all__ = [
+    "AccessDenied",
+    "Batch",
+    "Error",
+    "ExpertGroup",
+    "Hit",
+    "IntegrityError",
+    "InvalidArgument",
+    "KVStore",
+    "PeerLost",
+    "Transfer",
+]

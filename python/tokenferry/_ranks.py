@@ -1,0 +1,61 @@
+"""The little that the engine needs of torch.distributed."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from tokenferry._arguments import typed
+from tokenferry.errors import InvalidArgument, PeerLost
+
+
+class Ranks:
+    """A process group, or one rank where there is none."""
+
+    def __init__(self, group: object, device: torch.device, timeout: object) -> None:
+        self.rank, self.size = position(group)
+        self._group = dist.group.WORLD if group is None and self.size > 1 else group
+        self._device = torch.device("cpu")
+        own_timeout = timedelta(minutes=30)
+        if isinstance(self._group, dist.ProcessGroup):
+            # An NCCL group carries only GPU tensors. PyTorch has no public getter for these two.
+            if self._device not in self._group._device_types:
+                on_gpu = device.type == "cuda"
+                self._device = device if on_gpu else torch.device("cuda")
+            options = getattr(self._group._get_backend(self._device), "options", None)
+            own_timeout = getattr(options, "_timeout", own_timeout)
+        self.timeout = _seconds(own_timeout if timeout is None else timeout)
+
+    def gather(self, mine: bytes) -> bytes:
+        """Every rank's bytes, joined in rank order."""
+        if self.size == 1:
+            return mine
+        sent = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self._device)
+        parts = [torch.empty_like(sent) for _ in range(self.size)]
+        try:
+            work = dist.all_gather(parts, sent, group=self._group, async_op=True)
+            work.wait(timedelta(seconds=self.timeout))
+        except RuntimeError as error:
+            raise PeerLost(
+                f"ExpertGroup: not every rank joined within {self.timeout:g} s: {error}",
+                [1 - self.rank] if self.size == 2 else [],
+            ) from error
+        return torch.cat(parts).cpu().numpy().tobytes()
+
+
+def position(group: object) -> tuple[int, int]:
+    """This process's rank in `group`, and the group's size."""
+    if group is None:
+        return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise InvalidArgument("ExpertGroup: this rank must be a member of group")
+    checked = typed("ExpertGroup", "group", group, dist.ProcessGroup)
+    return checked.rank(), checked.size()
+
+
+def _seconds(timeout: object) -> float:
+    if isinstance(timeout, timedelta):
+        return timeout.total_seconds()
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+        raise InvalidArgument(f"ExpertGroup: timeout must be in seconds, got {timeout!r}")
+    return float(timeout)

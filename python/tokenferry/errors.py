@@ -1,0 +1,30 @@
+"""What tokenferry raises. A message names the operation, the rule and the value."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of all of them."""
+
+
+class InvalidArgument(Error, ValueError):
+    """The call was refused. It moved no data, and the object stays usable."""
+
+
+class PeerLost(Error):
+    """A rank exited, left or did not answer in time. This ends the group.
+
+    `ranks` lists who is gone, by rank in the group; it is empty where that cannot be known.
+    """
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+
+
+class IntegrityError(Error):
+    """Data is not what was written."""
+
+
+class AccessDenied(Error):
+    """The caller may not touch what it asked for."""

@@ -1,0 +1,60 @@
+add_library(tokenferry STATIC
+  core/environment.cpp
+  core/tensor.cpp
+  core/thread_pool.cpp
+  device/backend.cpp
+  device/cpu/backend.cpp
+  device/cpu/block_cache.cpp
+  device/cpu/vectors.cpp
+  device/host_memory.cpp
+  ep/arguments.cpp
+  ep/census.cpp
+  ep/cpu/kernels.cpp
+  ep/engine.cpp
+  ep/expert_group.cpp
+  fabric/fabric.cpp
+  fabric/handshake.cpp
+  fabric/mailboxes.cpp
+  fabric/process_watch.cpp
+  fabric/window.cpp
+  kv/chunk_keys.cpp
+  kv/cpu/mover.cpp
+  kv/cuda/staged_mover.cpp # Needs no CUDA, and is tested in every build.
+  kv/index.cpp
+  kv/job.cpp
+  kv/kv_store.cpp
+  kv/lane.cpp
+  kv/layout.cpp
+  kv/pool.cpp
+  kv/store.cpp
+  record/digest.cpp)
+add_library(tokenferry::tokenferry ALIAS tokenferry)
+target_compile_features(tokenferry PUBLIC cxx_std_20)
+target_include_directories(tokenferry PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_link_libraries(tokenferry PRIVATE
+  $<BUILD_INTERFACE:tokenferry_internal> OpenSSL::Crypto Threads::Threads)
+
+if(TOKENFERRY_HAS_CUDA)
+  target_sources(tokenferry PRIVATE
+    device/cuda/backend.cpp device/cuda/context.cpp ep/cuda/kernels.cu kv/cuda/mover.cu)
+  target_link_libraries(tokenferry PRIVATE CUDA::cudart_static)
+else()
+  target_sources(tokenferry PRIVATE device/cuda/absent.cpp ep/cuda/absent.cpp kv/cuda/absent.cpp)
+endif()
+
+# Compiles the CPU's inner loops for one instruction set; further arguments are its flags.
+function(add_vector_loops name bytes)
+  add_library(${name}_loops OBJECT device/cpu/vector_loops.cpp)
+  target_link_libraries(${name}_loops PRIVATE tokenferry_internal)
+  target_compile_definitions(${name}_loops PRIVATE
+    TF_VECTOR_BYTES=${bytes} TF_VECTOR_NAME="${name}" TF_VECTOR_FUNCTION=${name}_vectors)
+  target_compile_options(${name}_loops PRIVATE ${ARGN})
+  target_sources(tokenferry PRIVATE $<TARGET_OBJECTS:${name}_loops>)
+endfunction()
+
+add_vector_loops(portable 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  add_vector_loops(avx2 32 -mavx2 -mf16c)
+  add_vector_loops(avx512 64 -mavx512f)
+endif()

@@ -1,0 +1,13 @@
+#pragma once
+
+// Every environment variable that the engine reads. Each is read when a group or store is made.
+namespace tokenferry::environment {
+
+/// TOKENFERRY_THREADS: CPU threads for one transfer. By default this rank's share of the cores, up
+/// to 16, which is enough to fill a socket's memory channels.
+int threads(int ranks_on_host = 1);
+
+/// TOKENFERRY_PEER_ACCESS=0 sends GPU rows through host memory even where peers could be mapped.
+bool peer_access();
+
+}  // namespace tokenferry::environment

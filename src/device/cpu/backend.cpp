@@ -1,0 +1,41 @@
+#include "device/backend.hpp"
+
+#include <cstring>
+#include <new>
+
+#include "core/check.hpp"
+
+namespace tokenferry::device {
+namespace {
+
+constexpr std::align_val_t kCacheLine{64};
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] Device device() const override { return {}; }
+  [[nodiscard]] int numa_node() const override { return -1; }
+  PeerMemory* peer_memory() override { return nullptr; }
+
+  Memory allocate(std::int64_t bytes) override {
+    void* data = operator new(bytes, kCacheLine, std::nothrow);
+    if (data == nullptr) throw Error(concat("cannot allocate ", bytes, " bytes of host memory"));
+    return {static_cast<std::byte*>(data), [](std::byte* p) { operator delete(p, kCacheLine); }};
+  }
+  Memory allocate_pinned(std::int64_t bytes) override { return allocate(bytes); }
+  Memory pin(std::byte* host, std::int64_t /*bytes*/) override { return {Memory(), host}; }
+
+  OwnedStream make_stream() override { return {}; }
+  Event make_event() override { return {}; }
+  void record(const Event& /*event*/, Stream /*stream*/) override {}
+  void wait(Stream /*stream*/, const Event& /*event*/) override {}
+  bool passed(const Event& /*event*/) override { return true; }
+  void copy(std::span<const Copy> copies, Stream /*stream*/) override {
+    for (const auto& one : copies) std::memcpy(one.to, one.from, one.bytes);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> open_cpu() { return std::make_shared<CpuBackend>(); }
+
+}  // namespace tokenferry::device

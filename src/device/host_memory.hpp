@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/file_descriptor.hpp"
+#include "device/backend.hpp"
+
+namespace tokenferry::device {
+
+/// What could be allocated now without swapping or passing the container's limit.
+std::int64_t available_host_bytes();
+
+/// Private memory on huge pages where the host has them. Only what is touched becomes resident.
+Memory map_private(std::int64_t bytes);
+
+/// Memory that other processes of this user can map. It has no name in any file system, so it goes
+/// with the last process that holds it, however that one ends.
+class SharedMemory {
+ public:
+  /// Plain bytes, to be sent to a peer. It works while the creator holds the memory.
+  struct Handle {
+    std::int32_t process = 0;
+    std::int32_t descriptor = -1;
+    std::uint64_t inode = 0;
+    std::int64_t bytes = 0;
+  };
+
+  /// Zeroed and resident, on `numa_node` if that is not -1 and has room.
+  explicit SharedMemory(std::int64_t bytes, int numa_node = -1);
+  explicit SharedMemory(const Handle& handle);
+
+  [[nodiscard]] std::byte* data() const { return memory_.get(); }
+  [[nodiscard]] const Handle& handle() const { return handle_; }
+
+ private:
+  FileDescriptor file_;
+  Handle handle_;
+  Memory memory_;
+};
+
+}  // namespace tokenferry::device

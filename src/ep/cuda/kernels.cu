@@ -1,0 +1,10 @@
+#include "device/cuda/launcher.cuh"
+#include "ep/cuda/grid_kernels.hpp"
+
+namespace tokenferry::ep {
+
+std::unique_ptr<Kernels> cuda_kernels(int index) {
+  return std::make_unique<GridKernels<device::CudaLauncher>>(device::CudaLauncher(index));
+}
+
+}  // namespace tokenferry::ep

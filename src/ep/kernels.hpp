@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+
+#include "ep/tables.hpp"
+
+namespace tokenferry::ep {
+
+/// The device's part of an exchange. Each call queues its work on the stream.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  /// The int32 values that `RouteArgs::scratch` must hold.
+  [[nodiscard]] virtual std::int64_t route_scratch(const Shape& shape,
+                                                   std::int64_t tokens) const = 0;
+
+  virtual void route(const RouteArgs& args, Stream stream) = 0;
+  virtual void resolve(const ResolveArgs& args, Stream stream) = 0;
+  virtual void pad(const PadArgs& args, Stream stream) = 0;
+  virtual void spread(const SpreadArgs& args, Stream stream) = 0;
+  virtual void sum(const SumArgs& args, Stream stream) = 0;
+};
+
+std::unique_ptr<Kernels> cpu_kernels(int threads);
+std::unique_ptr<Kernels> cuda_kernels(int index);
+
+}  // namespace tokenferry::ep

@@ -1,0 +1,175 @@
+#include "fabric/handshake.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <random>
+#include <sstream>
+
+#include "core/check.hpp"
+#include "core/environment.hpp"
+#include "fabric/process_watch.hpp"
+
+namespace tokenferry::fabric {
+namespace {
+
+/// Text of a fixed size, so that it can travel as bytes.
+class Text {
+ public:
+  Text() = default;
+  explicit Text(const std::string& text) { text.copy(letters_.data(), letters_.size()); }
+  [[nodiscard]] std::string str() const {
+    return {letters_.data(), strnlen(letters_.data(), letters_.size())};
+  }
+
+ private:
+  std::array<char, 320> letters_{};
+};
+
+struct Hello {
+  Text settings;
+  Text space;
+  Text failure;
+  Window::Handle box;
+  Window::Handle probe;  // Serial 0 if this rank offers no device memory.
+  std::uint64_t mark = 0;
+};
+
+struct Verdict {
+  Text failure;
+  bool read_probes = false;
+};
+
+template <class Item>
+std::vector<Item> gather(Collective& collective, const Item& mine) {
+  std::vector<Item> all(collective.size());
+  collective.all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
+  return all;
+}
+
+template <class Item>
+void throw_first_failure(const char* operation, const std::vector<Item>& all) {
+  for (std::size_t rank = 0; rank < all.size(); ++rank) {
+    const std::string failure = all[rank].failure.str();
+    if (!failure.empty()) throw Error(concat(operation, ": on rank ", rank, ": ", failure));
+  }
+}
+
+void check_agreement(const char* operation, const std::vector<Hello>& all) {
+  for (std::size_t rank = 1; rank < all.size(); ++rank) {
+    std::istringstream first(all[0].settings.str());
+    std::istringstream other(all[rank].settings.str());
+    for (std::string a, b; first >> a && other >> b;) {
+      if (a != b)
+        refuse(operation, "ranks must agree, but rank 0 has ", a, " and rank ", rank, " has ", b);
+    }
+    if (all[rank].space.str() != all[0].space.str()) {
+      refuse(operation, "ranks must share one host and process namespace, but rank ", rank,
+             " does not share rank 0's");
+    }
+  }
+}
+
+/// Passes a number through device memory. A mapping can succeed on a host whose PCIe switches then
+/// drop the traffic, so only a read shows that peers reach each other.
+class Probe {
+ public:
+  Probe(device::Backend& backend, Seconds timeout)
+      : backend_(backend),
+        timeout_(timeout),
+        word_(backend.allocate_pinned(kBytes)),
+        stream_(backend.make_stream()),
+        event_(backend.make_event()) {}
+
+  void write(const Window& window, std::uint64_t mark) {
+    std::memcpy(word_.get(), &mark, kBytes);
+    run({window.data(), word_.get(), kBytes});
+  }
+
+  bool reads(const Hello& peer) {
+    if (peer.probe.serial == 0) return false;
+    try {
+      const auto window = Window::open(backend_, peer.probe);
+      run({word_.get(), window->data(), kBytes});
+    } catch (const Error&) {
+      return false;
+    }
+    return std::memcmp(word_.get(), &peer.mark, kBytes) == 0;
+  }
+
+  static constexpr std::int64_t kBytes = sizeof(std::uint64_t);
+
+ private:
+  void run(device::Copy copy) {
+    backend_.copy_one(copy, {stream_.get()});
+    backend_.record(event_, {stream_.get()});
+    backend_.finish(event_, timeout_);
+  }
+
+  device::Backend& backend_;
+  Seconds timeout_;
+  device::Memory word_;
+  device::OwnedStream stream_;
+  device::Event event_;
+};
+
+/// Null where the device has no memory of its own, or cannot share it.
+std::shared_ptr<Window> offer_probe(device::Backend& backend, std::uint64_t mark, Seconds timeout) {
+  if (backend.peer_memory() == nullptr || !environment::peer_access()) return nullptr;
+  try {
+    auto window = Window::create(backend, Window::Kind::device, Probe::kBytes);
+    Probe(backend, timeout).write(*window, mark);
+    return window;
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+Meeting handshake(const char* operation, Collective& collective, device::Backend& backend,
+                  const Settings& settings, std::int64_t box_bytes, Seconds timeout) {
+  std::string words = "version=" TF_VERSION;
+  for (const auto& [name, value] : settings) words += concat(" ", name, "=", value);
+  Hello hello;
+  hello.settings = Text(words);
+  hello.space = Text(process_space());
+  hello.mark = std::random_device()() | 1U;
+
+  std::shared_ptr<Window> box;
+  std::shared_ptr<Window> probe;
+  try {
+    box = Window::create(backend, Window::Kind::control, box_bytes);
+    hello.box = box->handle();
+    if (collective.size() > 1) probe = offer_probe(backend, hello.mark, timeout);
+    if (probe) hello.probe = probe->handle();
+  } catch (const Error& error) {
+    hello.failure = Text(error.what());
+  }
+  const auto hellos = gather(collective, hello);
+  check_agreement(operation, hellos);
+  throw_first_failure(operation, hellos);
+
+  Meeting meeting{{}, Window::Kind::local};
+  Verdict verdict;
+  try {
+    for (const auto& peer : hellos) meeting.boxes.push_back(Window::open(backend, peer.box));
+    if (probe) {
+      Probe reader(backend, timeout);
+      verdict.read_probes =
+          std::ranges::all_of(hellos, [&](auto& peer) { return reader.reads(peer); });
+    }
+  } catch (const Error& error) {
+    verdict.failure = Text(concat(error.what(), " (ranks must run as one user)"));
+  }
+  // Also keeps every probe alive until all have let go of it.
+  const auto verdicts = gather(collective, verdict);
+  throw_first_failure(operation, verdicts);
+  if (collective.size() > 1) {
+    const bool direct = std::ranges::all_of(verdicts, &Verdict::read_probes);
+    meeting.data_kind = direct ? Window::Kind::device : Window::Kind::host;
+  }
+  return meeting;
+}
+
+}  // namespace tokenferry::fabric

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/deadline.hpp"
+#include "fabric/process_watch.hpp"
+#include "fabric/window.hpp"
+
+namespace tokenferry::fabric {
+
+struct Patience {
+  Seconds timeout;
+  std::function<void()> interrupt;  ///< If set, called every few milliseconds of a long wait.
+};
+
+/// An all-gather of small notes through shared memory, which notices ranks that are gone.
+///
+/// A rank posts round n + 1 only once it has read every note of round n, and nobody posts n + 2
+/// before all have posted n + 1. So two notes a box are enough, and no read needs an answer.
+class Mailboxes {
+ public:
+  static std::int64_t box_bytes(std::int64_t note_bytes);
+
+  /// `boxes` has a zeroed window of `box_bytes` for each rank.
+  Mailboxes(std::vector<std::shared_ptr<Window>> boxes, int rank, std::int64_t note_bytes,
+            Patience patience);
+
+  /// Posts `mine` and fills `all` with every rank's note. Both empty make a barrier.
+  void exchange(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all);
+
+  /// Says that this rank will post nothing more and maps no peer's data. `blamed` is the rank whose
+  /// loss made it go, so that others name the cause and not the messenger; -1 if there is none.
+  void leave(int blamed);
+
+  /// Whether `rank` has left or ended.
+  [[nodiscard]] bool gone(int rank) const;
+  /// For a rank that is gone: the third rank whose loss made it go, or else itself.
+  [[nodiscard]] int cause_of_leaving(int rank) const;
+
+ private:
+  struct Box;
+
+  [[nodiscard]] Box& box(int rank) const;
+  [[nodiscard]] std::byte* note(int rank) const;
+  [[nodiscard]] bool posted(int rank) const;
+  void await(const char* operation, int rank, const Deadline& deadline) const;
+  void throw_if_lost(const char* operation, const Deadline& deadline) const;
+
+  std::vector<std::shared_ptr<Window>> boxes_;
+  std::vector<ProcessWatch> processes_;
+  int rank_;
+  std::int64_t note_bytes_;
+  Patience patience_;
+  std::uint32_t round_ = 0;
+};
+
+}  // namespace tokenferry::fabric

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "core/file_descriptor.hpp"
+
+namespace tokenferry::fabric {
+
+/// Equal for two processes exactly when they run on one kernel and see each other's ids.
+std::string process_space();
+
+/// Tells when another process has ended, without mistaking a later one with its id for it.
+class ProcessWatch {
+ public:
+  explicit ProcessWatch(int process);
+
+  [[nodiscard]] bool ended() const;
+
+ private:
+  FileDescriptor status_;
+};
+
+}  // namespace tokenferry::fabric

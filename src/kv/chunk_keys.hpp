@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kv/index.hpp"
+#include "kv/layout.hpp"
+#include "record/digest.hpp"
+#include "tokenferry/kv_store.hpp"
+
+namespace tokenferry::kv {
+
+/// Names chunks. Every field is prefixed with its length, and numbers are little-endian:
+///
+///   root   = HMAC(HMAC(secret, tenant), model, layout, page and chunk tokens, shard, tenant)
+///   key[i] = SHA-256(root, key[i - 1], the extras that start in chunk i, its tokens)
+///
+/// The root is in every link, so knowing one key does not let anyone test a guess at the next
+/// chunk.
+class ChunkKeys {
+ public:
+  ChunkKeys(const record::Digest& secret, const KVStoreOptions& options, const Layout& layout);
+
+  /// One key for each whole chunk. Refuses negative tokens and positions.
+  [[nodiscard]] std::vector<Key> of(const char* operation, std::span<const std::int32_t> tokens,
+                                    const KeyScope& scope) const;
+
+ private:
+  record::Digest secret_;
+  std::int64_t chunk_tokens_;
+  std::vector<std::byte> common_;  // The root's fields before the tenant.
+};
+
+}  // namespace tokenferry::kv

@@ -1,0 +1,9 @@
+#include "kv/mover.hpp"
+
+namespace tokenferry::kv {
+
+std::unique_ptr<Mover> cuda_mover(const MoverOptions& /*options*/) {
+  throw InvalidArgument("KVStore: this build has no CUDA kernels");
+}
+
+}  // namespace tokenferry::kv

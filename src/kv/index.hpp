@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "record/digest.hpp"
+
+namespace tokenferry::kv {
+
+using Key = record::Digest;
+/// A chunk's place in the pool.
+using Slot = std::int64_t;
+
+class Lease;
+
+/// Which chunks are held, and where. It needs no device, and any thread may call it.
+///
+/// The least recently used chunk is evicted first. A lease always covers a whole prefix and is
+/// returned from its end, so a chunk is never older than one that follows it: no chunk outlives its
+/// prefix.
+class Index : public std::enable_shared_from_this<Index> {
+ public:
+  struct Counts {
+    std::int64_t chunks = 0;
+    std::int64_t leased = 0;
+    std::int64_t inserted = 0;
+    std::int64_t refused = 0;
+    std::int64_t evicted = 0;
+  };
+
+  explicit Index(std::int64_t slots) : slots_(slots) {}
+
+  /// Leases the longest prefix of `keys` that is held.
+  std::shared_ptr<Lease> find(std::span<const Key> keys);
+
+  /// Up to `count` slots in rising order, evicting what is not leased. They go to `insert` or
+  /// `give_back`.
+  std::vector<Slot> reserve(std::int64_t count);
+  /// Adds chunks after those of `prefix`, and to that lease. Callers take turns from `find` to
+  /// here.
+  void insert(Lease& prefix, std::span<const Key> keys, std::span<const Slot> slots);
+  void give_back(std::span<const Slot> slots);
+
+  [[nodiscard]] Counts counts() const;
+
+ private:
+  friend class Lease;
+
+  struct Chunk {
+    Key key;
+    Slot slot;
+    std::int64_t leases;
+  };
+  using Chunks = std::list<Chunk>;
+
+  struct KeyHash {  // Keys are keyed digests, so any part of one is a good hash.
+    std::size_t operator()(const Key& key) const noexcept {
+      std::size_t hash = 0;
+      std::memcpy(&hash, key.data(), sizeof hash);
+      return hash;
+    }
+  };
+
+  void release(std::span<const Chunks::iterator> chunks);
+
+  mutable std::mutex mutex_;
+  std::int64_t slots_;
+  Slot never_used_ = 0;  // From here on.
+  std::vector<Slot> free_;
+  Chunks idle_;  // Next to be evicted first.
+  Chunks leased_;
+  std::unordered_map<Key, Chunks::iterator, KeyHash> by_key_;
+  Counts counts_;
+};
+
+/// Keeps a prefix from eviction.
+class Lease {
+ public:
+  explicit Lease(std::shared_ptr<Index> index) : index_(std::move(index)) {}
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() { index_->release(chunks_); }
+
+  [[nodiscard]] bool from(const Index& index) const { return index_.get() == &index; }
+  [[nodiscard]] std::int64_t size() const { return std::ssize(chunks_); }
+  [[nodiscard]] Slot slot(std::int64_t chunk) const { return chunks_[chunk]->slot; }
+
+ private:
+  friend class Index;
+  std::shared_ptr<Index> index_;
+  std::vector<Index::Chunks::iterator> chunks_;
+};
+
+}  // namespace tokenferry::kv

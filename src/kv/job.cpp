@@ -1,0 +1,108 @@
+#include "kv/job.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "core/check.hpp"
+
+namespace tokenferry::kv {
+
+Job::Job(std::shared_ptr<device::Backend> backend, std::size_t layers, Stream stream,
+         Seconds timeout, Body body)
+    : backend_(std::move(backend)),
+      timeout_(timeout),
+      ready_(backend_->make_event()),
+      layer_ends_(layers),
+      body_(std::move(body)) {
+  backend_->record(ready_, stream);
+}
+
+std::exception_ptr Job::run() {
+  std::unique_lock lock(mutex_);
+  Body body = std::exchange(body_, nullptr);
+  if (!body) return nullptr;
+  lock.unlock();
+  std::exception_ptr failure;
+  try {
+    body(*this);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  body = nullptr;
+  lock.lock();
+  failure_ = failure;
+  done_ = true;
+  changed_.notify_all();
+  return failure;
+}
+
+bool Job::move(Mover& mover, const Layout& layout, const Pool& pool,
+               std::span<const std::int64_t> slots, const PageList& pages) {
+  const device::Event end = backend_->make_event();
+  std::exception_ptr failure;
+  std::size_t layer = 0;
+  try {
+    mover.begin(pages, ready_);
+    std::vector<std::int64_t> records(slots.size());
+    for (; layer < layout.layers.size(); ++layer) {
+      std::ranges::transform(slots, records.begin(),
+                             [&](auto slot) { return pool.record_offset(layer, slot); });
+      mover.move(layout.layers[layer], records, cancelled_);
+      if (cancelled_) break;
+      layer_ends_[layer] = backend_->make_event();
+      mover.mark(layer_ends_[layer]);
+      const std::scoped_lock lock(mutex_);
+      ++queued_layers_;
+      changed_.notify_all();
+    }
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  // Also after a failure: the device must leave the pages and the pool before either is reused.
+  mover.mark(end);
+  backend_->finish(end, timeout_);
+  if (failure) std::rethrow_exception(failure);
+  return layer == layout.layers.size();
+}
+
+void Job::wait_layer(std::int64_t layer, Stream stream) {
+  require_range("wait_layer", "the layer", layer, 0, std::ssize(layer_ends_) - 1);
+  std::unique_lock lock(mutex_);
+  await(lock, "wait_layer", [&] { return done_ || layer < queued_layers_; });
+  if (failure_) std::rethrow_exception(failure_);
+  if (layer >= queued_layers_)
+    refuse("wait_layer", "the transfer was cancelled before layer ", layer);
+  backend_->wait(stream, layer_ends_[layer]);
+}
+
+void Job::wait() {
+  std::unique_lock lock(mutex_);
+  await(lock, "wait", [this] { return done_; });
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+bool Job::done() {
+  const std::scoped_lock lock(mutex_);
+  return done_;
+}
+
+void Job::cancel() {
+  cancelled_ = true;
+  std::unique_lock lock(mutex_);
+  if (body_) {
+    body_ = nullptr;
+    done_ = true;
+    changed_.notify_all();
+  }
+  await(lock, "cancel", [this] { return done_; });
+}
+
+void Job::await(std::unique_lock<std::mutex>& lock, const char* operation,
+                const std::function<bool()>& reached) {
+  if (!changed_.wait_until(lock, Deadline(timeout_).end(), reached)) {
+    throw Error(concat(operation, ": the transfer did not get there in ", timeout_.count(), " s"));
+  }
+}
+
+}  // namespace tokenferry::kv

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "device/backend.hpp"
+#include "kv/mover.hpp"
+
+namespace tokenferry::kv {
+
+/// One save or load: what its caller waits on, and what a lane runs.
+class Job {
+ public:
+  /// Whatever the body holds, such as a lease, is let go before the job counts as done.
+  using Body = std::function<void(Job&)>;
+
+  /// The job will start behind the work queued on `stream` so far.
+  Job(std::shared_ptr<device::Backend> backend, std::size_t layers, Stream stream, Seconds timeout,
+      Body body);
+
+  /// Runs the body unless the job was cancelled, and returns what it threw.
+  std::exception_ptr run();
+
+  /// For the body: moves every layer and waits for the device. False if it was cancelled.
+  bool move(Mover& mover, const Layout& layout, const Pool& pool,
+            std::span<const std::int64_t> slots, const PageList& pages);
+
+  void wait_layer(std::int64_t layer, Stream stream);
+  void wait();
+  bool done();
+  void cancel();
+
+ private:
+  void await(std::unique_lock<std::mutex>& lock, const char* operation,
+             const std::function<bool()>& reached);
+
+  std::shared_ptr<device::Backend> backend_;
+  Seconds timeout_;
+  device::Event ready_;
+  std::vector<device::Event> layer_ends_;
+  std::atomic<bool> cancelled_ = false;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Body body_;  // Empty once the job has started.
+  std::int64_t queued_layers_ = 0;
+  bool done_ = false;
+  std::exception_ptr failure_;
+};
+
+}  // namespace tokenferry::kv

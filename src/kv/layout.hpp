@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kv/page_view.hpp"
+#include "tokenferry/kv_store.hpp"
+
+namespace tokenferry::kv {
+
+/// A record holds a chunk's pages of the first tensor, then those of the next.
+struct Layer {
+  std::vector<PageView> parts;
+  std::int64_t payload_bytes = 0;
+  std::int64_t record_bytes = 0;
+  std::string signature;  ///< The types and logical page shapes; no strides and no device.
+};
+
+/// The caller's pages, checked and reduced to what a transfer needs.
+struct Layout {
+  Layout(const char* operation, const Pages& pages, std::int64_t chunk_pages);
+
+  /// Throws unless records of one layout fit the other, on the same device.
+  void check_matches(const char* operation, const Layout& other) const;
+
+  Device device;
+  std::int64_t chunk_pages;
+  std::int64_t page_count;  ///< The fewest of any tensor.
+  std::vector<Layer> layers;
+  std::int64_t chunk_raw_bytes = 0;
+  std::int64_t chunk_stored_bytes = 0;
+};
+
+}  // namespace tokenferry::kv

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "kv/chunk_keys.hpp"
+#include "kv/index.hpp"
+#include "kv/lane.hpp"
+#include "kv/mover.hpp"
+#include "tokenferry/kv_store.hpp"
+
+namespace tokenferry::kv {
+
+/// The parts of a store that depend on the device.
+struct Hardware {
+  std::function<std::shared_ptr<device::Backend>(Device)> open_backend;
+  std::function<std::unique_ptr<Mover>(const MoverOptions&)> make_mover;
+  std::int64_t pin_bytes = Pool::kPinBytes;
+};
+
+/// Checks requests and turns them into jobs. `KVStore` documents the methods.
+///
+/// Jobs use the layout, index and pool without the lock: whatever replaces one of those holds the
+/// lock, so that no job can be added, and drains the lanes first.
+class Store {
+ public:
+  Store(const Pages& pages, KVStoreOptions options, const Hardware& hardware);
+
+  Transfer save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
+                const KeyScope& scope, Stream stream);
+  Hit lookup(std::span<const std::int32_t> tokens, const KeyScope& scope);
+  Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids, const LoadOptions& options);
+  void flush();
+  void rebind(const Pages& pages);
+  void reset();
+  KVStoreStats stats();
+  void close();
+
+ private:
+  std::unique_lock<std::mutex> enter(const char* operation);
+  /// The ids of the pages from token `start` to `stop`, checked.
+  [[nodiscard]] std::vector<std::int32_t> select_pages(const char* operation,
+                                                       std::span<const std::int32_t> page_ids,
+                                                       std::int64_t start, std::int64_t stop) const;
+  Transfer submit(Lane& lane, Stream stream, Job::Body body);
+  void run_save(Job& job, std::span<const Key> keys, std::span<const std::int32_t> page_ids);
+  std::exception_ptr drain(const char* operation);
+
+  KVStoreOptions options_;
+  Layout layout_;
+  ChunkKeys keys_;
+  std::shared_ptr<device::Backend> backend_;
+  std::mutex mutex_;
+  std::unique_ptr<Pool> pool_;  // Null once closed.
+  std::shared_ptr<Index> index_;
+  std::unique_ptr<Mover> saver_;
+  std::unique_ptr<Mover> loader_;
+  std::int64_t lookup_tokens_ = 0;
+  std::int64_t hit_tokens_ = 0;
+  Lane saves_;  // Last, so that jobs end before what they use.
+  Lane loads_;
+};
+
+}  // namespace tokenferry::kv

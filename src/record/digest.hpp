@@ -1,0 +1,31 @@
+#pragma once
+
+#include <openssl/types.h>
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <span>
+
+namespace tokenferry::record {
+
+using Digest = std::array<std::byte, 32>;
+
+/// SHA-256 that is cheap to use many times over.
+class Sha256 {
+ public:
+  Sha256();
+
+  void add(std::span<const std::byte> bytes);
+  /// Also starts the next digest.
+  Digest finish();
+
+ private:
+  std::shared_ptr<EVP_MD_CTX> context_;
+};
+
+Digest hmac_sha256(const Digest& key, std::span<const std::byte> message);
+
+Digest random_key();
+
+}  // namespace tokenferry::record
