@@ -1,5 +1,6 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,6 +10,7 @@
 
 #include "areas.hpp"
 #include "core/check.hpp"
+#include "plan/placement.hpp"
 #include "tokenferry/expert_group.hpp"
 #include "torch.hpp"
 
@@ -122,6 +124,15 @@ void bind_experts(nb::module_& module) {
           })
       .def_rw("invariant", &Options::invariant)
       .def_rw("expert_alignment", &Options::expert_alignment);
+
+  module.def(
+      "expert_run",
+      [](int experts, int ranks, int rank) {
+        require_range("expert_run", "rank", rank, 0, ranks - 1);
+        const plan::Placement placement{experts, ranks};
+        return std::pair(placement.first(rank), placement.count(rank));
+      },
+      "experts"_a, "ranks"_a, "rank"_a, "A rank's first expert, and how many it has.");
 
   const nb::class_<Route> route(module, "Route");
 

@@ -16,6 +16,7 @@ namespace {
 constexpr std::int64_t kLine = 64;
 constexpr std::int64_t kVector = TF_VECTOR_BYTES;
 constexpr int kLineVectors = kLine / kVector;
+constexpr std::int64_t kAhead = 1024;  // How far ahead of its use a line is fetched.
 
 using Words = std::uint32_t __attribute__((vector_size(kVector)));
 using Floats = float __attribute__((vector_size(kVector)));
@@ -53,22 +54,53 @@ std::int64_t past_line(const std::byte* address) {
   return reinterpret_cast<std::intptr_t>(address) % kLine;
 }
 
-void copy(const std::byte* from, std::byte* const* to, int count, std::int64_t bytes,
-          Stores stores) {
-  // A streamed line that is written in parts costs more than a cached one.
-  const bool stream = stores == Stores::streaming && bytes >= 2 * kLine;
-  for (int i = 0; i < count; ++i) {
-    std::int64_t at = 0;
-    if (stream) {
-      at = (kLine - past_line(to[i])) % kLine;
-      if (at > 0) std::memcpy(to[i], from, at);
-      for (std::byte* target = to[i]; at + kLine <= bytes; at += kLine) {
-        for (int v = 0; v < kLineVectors; ++v) {
-          store<Stores::streaming>(target + at + (v * kVector), load(from + at + (v * kVector)));
-        }
+void fetch(const std::byte* line) { __builtin_prefetch(line); }
+
+void copy_cached(const RowCopy& row) {
+  for (int i = 0; i < row.count; ++i) std::memcpy(row.to[i], row.from, row.bytes);
+}
+
+/// Copies the bytes from `begin` to `end`, both on line bounds of `to`.
+void stream_lines(const std::byte* from, std::byte* to, std::int64_t begin, std::int64_t end) {
+  for (auto at = begin; at < end; at += kLine) {
+    for (int v = 0; v < kLineVectors; ++v) {
+      store<Stores::streaming>(to + at + (v * kVector), load(from + at + (v * kVector)));
+    }
+  }
+}
+
+// Goes round the targets a block at a time, so that the next block's read runs beside the writes.
+void copy_streaming(RowCopy row) {
+  const std::int64_t head = (kLine - past_line(row.to[0])) % kLine;
+  const std::int64_t tail = row.bytes - ((row.bytes - head) % kLine);
+  for (auto begin = head; begin < tail; begin += kAhead) {
+    const auto end = begin + kAhead < tail ? begin + kAhead : tail;
+    for (auto at = begin + kAhead; at < end + kAhead; at += kLine) {
+      if (at < row.bytes) {
+        fetch(row.from + at);
+      } else if (row.next != nullptr) {
+        fetch(row.next + (row.bytes < kAhead ? at - kAhead : at - row.bytes));
       }
     }
-    if (at < bytes) std::memcpy(to[i] + at, from + at, bytes - at);
+    for (int i = 0; i < row.count; ++i) stream_lines(row.from, row.to[i], begin, end);
+  }
+  // A streamed line that is written in parts costs more than a cached one.
+  for (int i = 0; i < row.count; ++i) {
+    if (head > 0) std::memcpy(row.to[i], row.from, head);
+    if (tail < row.bytes) std::memcpy(row.to[i] + tail, row.from + tail, row.bytes - tail);
+  }
+}
+
+void copy(const RowCopy& row, Stores stores) {
+  if (stores == Stores::cached || row.bytes < 2 * kLine) {
+    copy_cached(row);
+    return;
+  }
+  bool in_step = true;
+  for (int i = 1; i < row.count; ++i) in_step = in_step && past_line(row.to[i]) == past_line(row.to[0]);
+  const int together = in_step ? row.count : 1;
+  for (int i = 0; i < row.count; i += together) {
+    copy_streaming({row.from, row.to + i, together, row.bytes, row.next});
   }
 }
 
@@ -135,65 +167,80 @@ struct Float16Format {
   }
 };
 
-/// The running sums of one cache line.
+// Two lines at a time keep enough additions in flight, and still fit AVX2's registers.
+constexpr std::int64_t kStep = 2 * kLine;
+constexpr int kStepVectors = kStep / kVector;
+
+/// The running sums of kStep bytes.
 template <class Format>
-class LineSum {
+class StepSum {
  public:
-  void add(const std::byte* line, float weight) {
-    for (int v = 0; v < kLineVectors; ++v) {
+  void add(const std::byte* from, float weight) {
+    for (int v = 0; v < kStepVectors; ++v) {
       Floats parts[Format::kParts];
-      Format::unpack(load(line + (v * kVector)), parts);
+      Format::unpack(load(from + (v * kVector)), parts);
       for (int p = 0; p < Format::kParts; ++p) sums_[v][p] += weight * parts[p];
     }
   }
 
   template <Stores kStores>
-  void write(std::byte* line) const {
-    for (int v = 0; v < kLineVectors; ++v) {
-      store<kStores>(line + (v * kVector), Format::pack(sums_[v]));
-    }
+  void write(std::byte* to) const {
+    for (int v = 0; v < kStepVectors; ++v) store<kStores>(to + (v * kVector), Format::pack(sums_[v]));
   }
 
  private:
-  Floats sums_[kLineVectors][Format::kParts] = {};
+  Floats sums_[kStepVectors][Format::kParts] = {};
 };
 
+void fetch_step(const std::byte* const* rows, int count, std::int64_t at) {
+  for (int i = 0; i < count; ++i) {
+    fetch(rows[i] + at);
+    fetch(rows[i] + at + kLine);
+  }
+}
+
 template <class Format, Stores kStores>
-void sum_lines(RowTerms terms, std::byte* to, std::int64_t bytes) {
+void sum_steps(RowSum row) {
+  const std::int64_t ahead = row.bytes < kAhead ? row.bytes : kAhead;
   std::int64_t at = 0;
-  for (; at + kLine <= bytes; at += kLine) {
-    LineSum<Format> line;
-    for (int i = 0; i < terms.count; ++i) line.add(terms.rows[i] + at, terms.weights[i]);
-    line.template write<kStores>(to + at);
+  for (; at + kStep <= row.bytes; at += kStep) {
+    if (at + ahead < row.bytes) {
+      fetch_step(row.rows, row.count, at + ahead);
+    } else {
+      fetch_step(row.next, row.next_count, at + ahead - row.bytes);
+    }
+    StepSum<Format> step;
+    for (int i = 0; i < row.count; ++i) step.add(row.rows[i] + at, row.weights[i]);
+    step.template write<kStores>(row.to + at);
   }
-  if (at == bytes) return;
-  // The last, partial line goes through a whole one, so that it gets the same arithmetic.
-  LineSum<Format> line;
-  std::byte padded[kLine] = {};
-  for (int i = 0; i < terms.count; ++i) {
-    std::memcpy(padded, terms.rows[i] + at, bytes - at);
-    line.add(padded, terms.weights[i]);
+  if (at == row.bytes) return;
+  // The last, partial step goes through a whole one, so that it gets the same arithmetic.
+  StepSum<Format> step;
+  std::byte padded[kStep] = {};
+  for (int i = 0; i < row.count; ++i) {
+    std::memcpy(padded, row.rows[i] + at, row.bytes - at);
+    step.add(padded, row.weights[i]);
   }
-  line.template write<Stores::cached>(padded);
-  std::memcpy(to + at, padded, bytes - at);
+  step.template write<Stores::cached>(padded);
+  std::memcpy(row.to + at, padded, row.bytes - at);
 }
 
 template <class Format>
-void sum_as(const RowTerms& terms, std::byte* to, std::int64_t bytes, Stores stores) {
-  if (stores == Stores::streaming && past_line(to) == 0) {
-    sum_lines<Format, Stores::streaming>(terms, to, bytes);
+void sum_as(const RowSum& row, Stores stores) {
+  if (stores == Stores::streaming && past_line(row.to) == 0) {
+    sum_steps<Format, Stores::streaming>(row);
   } else {
-    sum_lines<Format, Stores::cached>(terms, to, bytes);
+    sum_steps<Format, Stores::cached>(row);
   }
 }
 
-void sum(DType dtype, const RowTerms& terms, std::byte* to, std::int64_t bytes, Stores stores) {
+void sum(DType dtype, const RowSum& row, Stores stores) {
   if (dtype.code == kBFloat16.code) {
-    sum_as<BFloat16Format>(terms, to, bytes, stores);
+    sum_as<BFloat16Format>(row, stores);
   } else if (dtype.bits == kFloat16.bits) {
-    sum_as<Float16Format>(terms, to, bytes, stores);
+    sum_as<Float16Format>(row, stores);
   } else {
-    sum_as<Float32Format>(terms, to, bytes, stores);
+    sum_as<Float32Format>(row, stores);
   }
 }
 

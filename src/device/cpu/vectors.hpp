@@ -16,20 +16,32 @@ constexpr Stores stores_for(std::int64_t output_bytes) {
   return output_bytes >= (std::int64_t{4} << 20) ? Stores::streaming : Stores::cached;
 }
 
-/// One row's sum: `rows[i]` has the weight `weights[i]`.
-struct RowTerms {
+/// Copies `from` to each of `count` places, reading it once.
+struct RowCopy {
+  const std::byte* from;
+  std::byte* const* to;
+  int count;
+  std::int64_t bytes;
+  const std::byte* next;  ///< What the next copy will read, or null.
+};
+
+/// Adds `weights[i] * rows[i]` in FP32, in order, and rounds once.
+struct RowSum {
   const std::byte* const* rows;
   const float* weights;
   int count;
+  std::byte* to;
+  std::int64_t bytes;
+  const std::byte* const* next;  ///< What the next sum will read.
+  int next_count;
 };
 
-/// The CPU's inner loops, for one instruction set. All sets give the same numbers.
+/// The CPU's inner loops, for one instruction set. All sets give the same numbers. Rows are short
+/// and scattered, so the loops fetch ahead by themselves, into the next rows at the end of these.
 struct Vectors {
   const char* name;
-  /// Copies `from` to each of `count` places, reading it once.
-  void (*copy)(const std::byte* from, std::byte* const* to, int count, std::int64_t bytes, Stores);
-  /// Adds in FP32, in order, and rounds once.
-  void (*sum)(DType, const RowTerms& terms, std::byte* to, std::int64_t bytes, Stores);
+  void (*copy)(const RowCopy&, Stores);
+  void (*sum)(DType, const RowSum&, Stores);
   void (*fence)();
 };
 

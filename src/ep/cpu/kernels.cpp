@@ -35,6 +35,22 @@ void route_token(const RouteArgs& args, std::int64_t token) {
   }
 }
 
+/// A list of terms, with the rows found.
+struct Addends {
+  std::array<const std::byte*, kMaxTopK> rows{};
+  std::array<float, kMaxTopK> weights{};
+  int count = 0;
+
+  /// Empty from `end` on.
+  void read(const SumArgs& args, std::int64_t index, std::int64_t end) {
+    const Term* terms = args.terms + (index * args.width);
+    for (count = 0; index < end && count < args.width && terms[count].row >= 0; ++count) {
+      rows[count] = args.sources.row(terms[count].rank, terms[count].row);
+      weights[count] = args.weighted ? terms[count].weight : 1.0F;
+    }
+  }
+};
+
 class CpuKernels final : public Kernels {
  public:
   explicit CpuKernels(int threads)
@@ -69,14 +85,21 @@ class CpuKernels final : public Kernels {
   void spread(const SpreadArgs& args, Stream /*stream*/) override {
     const auto stores = device::stores_for(args.out_rows * args.row_bytes);
     threads_.for_ranges(args.arrivals, args.row_bytes * args.width, [&](auto begin, auto end) {
+      const auto wanted_from = [&](std::int64_t number) {
+        while (number < end && args.targets[number * args.width] < 0) ++number;
+        return number;
+      };
       std::array<std::byte*, kMaxTopK> to{};
-      for (auto number = begin; number < end; ++number) {
+      for (auto number = wanted_from(begin); number < end;) {
         const std::int32_t* targets = args.targets + (number * args.width);
         int count = 0;
         for (; count < args.width && targets[count] >= 0; ++count) {
           to[count] = args.out + (targets[count] * args.out_stride);
         }
-        if (count > 0) vectors_.copy(args.source(number), to.data(), count, args.row_bytes, stores);
+        const auto next = wanted_from(number + 1);
+        vectors_.copy({args.source(number), to.data(), count, args.row_bytes,
+                       next < end ? args.source(next) : nullptr}, stores);
+        number = next;
       }
       vectors_.fence();
     });
@@ -85,17 +108,16 @@ class CpuKernels final : public Kernels {
   void sum(const SumArgs& args, Stream /*stream*/) override {
     const auto stores = device::stores_for(args.out_rows * args.row_bytes);
     threads_.for_ranges(args.out_rows, args.row_bytes * args.width, [&](auto begin, auto end) {
-      std::array<const std::byte*, kMaxTopK> rows{};
-      std::array<float, kMaxTopK> weights{};
+      std::array<Addends, 2> lists;
+      lists[begin % 2].read(args, begin, end);
       for (auto index = begin; index < end; ++index) {
-        const Term* terms = args.terms + (index * args.width);
-        int count = 0;
-        for (; count < args.width && terms[count].row >= 0; ++count) {
-          rows[count] = args.sources.row(terms[count].rank, terms[count].row);
-          weights[count] = args.weighted ? terms[count].weight : 1.0F;
-        }
-        vectors_.sum(args.dtype, {rows.data(), weights.data(), count},
-                     args.out + (index * args.out_stride), args.row_bytes, stores);
+        const Addends& now = lists[index % 2];
+        Addends& next = lists[(index + 1) % 2];
+        next.read(args, index + 1, end);
+        vectors_.sum(args.dtype,
+                     {now.rows.data(), now.weights.data(), now.count, args.out + (index * args.out_stride),
+                      args.row_bytes, next.rows.data(), next.count},
+                     stores);
       }
       vectors_.fence();
     });

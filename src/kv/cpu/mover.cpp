@@ -1,6 +1,7 @@
 #include "kv/mover.hpp"
 
 #include <iterator>
+#include <utility>
 
 #include "core/environment.hpp"
 #include "core/thread_pool.hpp"
@@ -29,14 +30,22 @@ class CpuMover final : public Mover {
             const std::atomic<bool>& cancelled) override {
     const auto page_bytes = layer.payload_bytes / chunk_pages_;
     threads_.for_ranges(std::ssize(pages_->ids), page_bytes, [&](auto begin, auto end) {
+      // Each run is copied once the next is known, so that the copy can fetch ahead.
+      Run pending;
       for (const PageView& part : layer.parts) {
+        const auto runs = static_cast<std::uint32_t>(part.page_bytes / part.run_bytes);
         for (auto i = begin; i < end && !cancelled; ++i) {
           const std::int64_t position = pages_->skipped + i;
-          std::byte* record = pool_.at(records[position / chunk_pages_]);
-          move_page(part, part.page(pages_->ids[i]),
-                    record + part.in_record(position % chunk_pages_));
+          std::byte* page = part.page(pages_->ids[i]);
+          std::byte* stored = pool_.at(records[position / chunk_pages_]) + part.in_record(position % chunk_pages_);
+          for (std::uint32_t run = 0; run < runs; ++run, stored += part.run_bytes) {
+            Run next{stored, page + part.run_offset(run), part.run_bytes};
+            if (direction_ == Direction::save) std::swap(next.from, next.to);
+            copy(std::exchange(pending, next), next.from);
+          }
         }
       }
+      copy(pending, nullptr);
       vectors_.fence();
     });
   }
@@ -44,16 +53,14 @@ class CpuMover final : public Mover {
   void mark(const device::Event& /*event*/) override {}
 
  private:
-  void move_page(const PageView& part, std::byte* page, std::byte* stored) const {
-    const auto runs = static_cast<std::uint32_t>(part.page_bytes / part.run_bytes);
-    for (std::uint32_t run = 0; run < runs; ++run, stored += part.run_bytes) {
-      std::byte* placed = page + part.run_offset(run);
-      if (direction_ == Direction::load) {
-        vectors_.copy(stored, &placed, 1, part.run_bytes, stores_);
-      } else {
-        vectors_.copy(placed, &stored, 1, part.run_bytes, stores_);
-      }
-    }
+  struct Run {
+    std::byte* from = nullptr;
+    std::byte* to = nullptr;
+    std::int64_t bytes = 0;
+  };
+
+  void copy(const Run& run, const std::byte* next) const {
+    if (run.bytes > 0) vectors_.copy({run.from, &run.to, 1, run.bytes, next}, stores_);
   }
 
   Direction direction_;

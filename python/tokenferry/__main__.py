@@ -1,0 +1,3 @@
+from tokenferry.cli import main
+
+main()

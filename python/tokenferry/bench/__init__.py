@@ -1,0 +1,1 @@
+"""What `tokenferry bench` measures. These modules are not a Python API."""

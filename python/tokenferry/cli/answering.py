@@ -1,0 +1,167 @@
+"""The work of `tokenferry run`. Rank 0 runs the model, and the others only its experts."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tokenferry.bench.timing import synchronize
+from tokenferry.cli import prompting
+from tokenferry.cli.launch import Rank
+from tokenferry.errors import Error, InvalidArgument
+from tokenferry.integrations.transformers import StoredCache, spread_experts
+from tokenferry.integrations.transformers._experts import Experts
+
+_CHUNK_TOKENS = 32
+_PREFILL_TOKENS = 8192  # Bounds the activations of a long context.
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    context: Path
+    prompt: str
+    max_new_tokens: int
+    dtype: str
+
+
+@dataclass
+class Answer:
+    model: str
+    ranks: int
+    device: str
+    dtype: str
+    experts: int = 0
+    local_experts: int = 0
+    answer: str = ""
+    prompt_tokens: int = 0
+    restored_tokens: int = 0
+    restored_bytes: int = 0
+    cold_seconds: float = 0.0
+    restored_seconds: float = 0.0
+    same_first_token: bool = False
+    exchange_share: float = 0.0
+
+
+class _Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.seconds = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        synchronize(self.device)
+        start = time.perf_counter()
+        yield
+        synchronize(self.device)
+        self.seconds += time.perf_counter() - start
+
+
+def answer(job: Job, rank: Rank, step: Callable[[str], None]) -> Answer | None:
+    """The answer and its figures on rank 0, and None elsewhere."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = _load(AutoConfig, job.model)
+    asker = _Asker(job, config) if rank.index == 0 else None
+
+    step(f"Loading {job.model}")
+    model = _load(AutoModelForCausalLM, job.model, dtype=_dtype(job.dtype, rank.device))
+    dtype = str(model.dtype).removeprefix("torch.")
+    result = Answer(job.model, rank.count, rank.device.type, dtype)
+    layers = Experts.find(model)
+    if not layers and rank.count > 1:
+        raise InvalidArgument(f"{job.model} has no experts to spread, so it needs --ranks 1")
+    exchange = _Stopwatch(rank.device)
+    spread = spread_experts(model) if layers else None
+    model.to(rank.device)
+    if spread is not None:
+        result.experts, result.local_experts = layers[0].count, len(layers[0].weight)
+        spread._around_exchange = exchange.running
+    if asker is not None:
+        asker.ask(model, exchange, result, step)
+    if spread is not None:
+        spread.serve()
+        spread.close()
+    return result if asker is not None else None
+
+
+class _Asker:
+    def __init__(self, job: Job, config: Any) -> None:
+        self.max_new_tokens = job.max_new_tokens
+        limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
+        text = prompting.read_context(job.context, limit)
+        self.tokenizer = _load(AutoTokenizer, job.model)
+        self.context, question = prompting.tokenize(self.tokenizer, text, job.prompt)
+        self.tokens = self.context + question
+        if len(self.tokens) + job.max_new_tokens > limit:
+            raise InvalidArgument(
+                f"{job.model} takes {limit} tokens, but the context and prompt have"
+                f" {len(self.tokens)}, and --max-new-tokens adds {job.max_new_tokens}"
+            )
+
+    @torch.inference_mode()
+    def ask(self, model: Any, exchange: _Stopwatch, result: Answer, step: Callable[[str], None]) -> None:
+        # A first, short pass joins the ranks and loads the kernels, and shows the KV's size.
+        probe = StoredCache(model, max_tokens=len(self.tokens[:_CHUNK_TOKENS]))
+        _next_token(model, probe, self.tokens[:_CHUNK_TOKENS])
+        token_bytes = sum(b[:, :, 0].nbytes for layer in probe._layers for b in layer.buffers)
+        exchange.seconds = 0.0
+
+        cold, restored, rest = (_Stopwatch(exchange.device) for _ in range(3))
+        with StoredCache(
+            model,
+            max_tokens=len(self.tokens) + self.max_new_tokens,
+            capacity=int(len(self.context) * token_bytes * 1.01) + _CHUNK_TOKENS * token_bytes + 2**20,
+            chunk_tokens=_CHUNK_TOKENS,
+        ) as cache:
+            step(f"Reading {len(self.tokens):,} tokens")
+            with cold.running():
+                cold_token = _next_token(model, cache, self.tokens)
+            step("Saving the context's KV, and dropping it")
+            cache.save(self.context).wait()
+            cache.reset()
+            for layer in cache._layers:
+                for buffer in layer.buffers:
+                    buffer.zero_()
+            step("Restoring it, and answering")
+            with restored.running():
+                result.restored_tokens = cache.restore(self.tokens)
+                new = [_next_token(model, cache, self.tokens[result.restored_tokens :])]
+            ends = model.generation_config.eos_token_id
+            ends = ends if isinstance(ends, list) else [ends]
+            with rest.running():
+                while new[-1] not in ends and len(new) < self.max_new_tokens:
+                    new.append(_next_token(model, cache, new[-1:]))
+
+        result.answer = self.tokenizer.decode(new, skip_special_tokens=True).strip()
+        result.prompt_tokens = len(self.tokens)
+        result.restored_bytes = result.restored_tokens * token_bytes
+        result.cold_seconds, result.restored_seconds = cold.seconds, restored.seconds
+        result.same_first_token = cold_token == new[0]
+        result.exchange_share = exchange.seconds / (cold.seconds + restored.seconds + rest.seconds)
+
+
+def _next_token(model: Any, cache: StoredCache, tokens: list[int]) -> int:
+    for piece in torch.tensor([tokens], device=model.device).split(_PREFILL_TOKENS, dim=1):
+        logits = model(piece, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
+    return int(logits[0, -1].argmax())
+
+
+def _dtype(choice: str, device: torch.device) -> str:
+    # Without AVX-512, PyTorch's 16-bit matrix products are many times slower than FP32 ones.
+    slow = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return "float32" if choice == "auto" and slow else choice
+
+
+def _load(kind: Any, name: str, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # The hub, the parsers and the weight readers share no base class.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise Error(f"--model: cannot load {name}: {cause}") from error

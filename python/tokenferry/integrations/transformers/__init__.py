@@ -1,0 +1,6 @@
+"""Hugging Face transformers: experts spread over ranks, and context kept in host memory."""
+
+from tokenferry.integrations.transformers._cache import StoredCache
+from tokenferry.integrations.transformers._spread import SpreadExperts, spread_experts
+
+__all__ = ["SpreadExperts", "StoredCache", "spread_experts"]

@@ -1,0 +1,155 @@
+"""Runs a model's MoE layers through an ExpertGroup."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tokenferry import _native
+from tokenferry._arguments import typed
+from tokenferry._ranks import position
+from tokenferry.errors import InvalidArgument
+from tokenferry.experts import ExpertGroup
+from tokenferry.integrations.transformers._experts import Experts
+
+# What configurations call the number of experts that a token chooses.
+_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
+def spread_experts(
+    model: nn.Module,
+    group: dist.ProcessGroup | None = None,
+    *,
+    timeout: float | None = None,
+    invariant: bool = False,
+) -> "SpreadExperts":
+    """Leaves each rank only its own experts of a loaded MoE model, for inference.
+
+    Every rank calls this on the same model. The model may be moved or cast afterwards, until its
+    first forward pass: one that is too large for a GPU is loaded on the CPU, spread, then moved.
+    From then on a forward pass is collective, each rank with inputs of its own; a rank without any
+    calls `serve()`. The other arguments are those of `ExpertGroup`.
+    """
+    layers = Experts.find(typed("spread_experts", "model", model, nn.Module))
+    if not layers:
+        raise InvalidArgument(
+            "spread_experts: the model must have layers that use transformers' experts interface,"
+            f" and {type(model).__name__} has none"
+        )
+    if any(hasattr(layer.module, "_tokenferry_spread") for layer in layers):
+        raise InvalidArgument("spread_experts: the model's experts are spread already")
+    config = layers[0].module.config
+    top_k = next((getattr(config, name) for name in _TOP_K_NAMES if hasattr(config, name)), None)
+    if not isinstance(top_k, int):
+        raise InvalidArgument(f"spread_experts: the model's config must have one of {_TOP_K_NAMES}")
+    rank, ranks = position(group)
+    make_group = partial(
+        ExpertGroup,
+        group,
+        top_k=top_k,
+        max_tokens=(2**31 - 1) // top_k,
+        timeout=timeout,
+        invariant=invariant,
+    )
+    spread = SpreadExperts(layers, top_k, make_group)
+    for index, layer in enumerate(layers):
+        layer.keep(*_native.expert_run(layer.count, ranks, rank))
+        layer.module.forward = partial(spread._forward, index)
+        layer.module._tokenferry_spread = True
+    return spread
+
+
+class SpreadExperts:
+    """What `spread_experts` returns. Also a context manager."""
+
+    def __init__(
+        self, layers: list[Experts], top_k: int, make_group: Callable[..., ExpertGroup]
+    ) -> None:
+        self._layers = layers
+        self._top_k = top_k
+        self._make_group = make_group
+        self._groups: dict[tuple[int, int, torch.dtype, torch.device], ExpertGroup] = {}
+        self._closed = False
+        self._next = 0  # The layer that the ranks run next.
+        self._around_exchange: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @torch.no_grad()
+    def serve(self) -> None:
+        """Runs this rank's experts for the others, until every rank has called `serve()`.
+
+        Ranks that may run different numbers of forward passes, as in `generate`, all end with it.
+        """
+        while self._step(*self._no_choices(tokens=0)) is not None:
+            pass
+
+    def close(self) -> None:
+        """Leaves the group. The model cannot run afterwards."""
+        self._closed = True
+        for group in self._groups.values():
+            group.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _forward(
+        self,
+        index: int,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+    ) -> torch.Tensor:
+        if hidden_states.numel() == 0:
+            return hidden_states  # The next call makes up for this layer.
+        # A pass that was broken off, or that skips layers, must not meet the others at a different
+        # layer. The one token keeps `serve()` from taking this rank for finished.
+        while self._next != index:
+            self._step(*self._no_choices(tokens=1))
+        x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(self._layers[index].weight.dtype)
+        y = self._step(x, top_k_index.reshape(len(x), -1), top_k_weights.reshape(len(x), -1))
+        assert y is not None
+        return y.to(hidden_states.dtype).view(hidden_states.shape)
+
+    def _step(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor | None:
+        """Runs the next layer with all ranks, or returns None if no rank has a token."""
+        layer = self._layers[self._next]
+        group = self._group_for(layer)
+        with self._around_exchange():
+            batch = group.dispatch(x, ids, weights)
+        if batch._group_tokens == 0:
+            return None
+        rows = layer(batch)
+        with self._around_exchange():
+            y = group.combine(rows, batch)
+        self._next = (self._next + 1) % len(self._layers)
+        return y
+
+    def _no_choices(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        layer = self._layers[self._next]
+        return (
+            layer.weight.new_zeros(tokens, layer.hidden),
+            layer.weight.new_full((tokens, self._top_k), -1, dtype=torch.int32),
+            layer.weight.new_zeros(tokens, self._top_k),
+        )
+
+    def _group_for(self, layer: Experts) -> ExpertGroup:
+        """Layers of one shape share a group, and so its buffers."""
+        if self._closed:
+            raise InvalidArgument("spread_experts: the group is closed")
+        count, hidden, dtype, device = key = (
+            layer.count,
+            layer.hidden,
+            layer.weight.dtype,
+            layer.weight.device,
+        )
+        if key not in self._groups:
+            self._groups[key] = self._make_group(
+                num_experts=count, hidden=hidden, dtype=dtype, device=device
+            )
+        return self._groups[key]
