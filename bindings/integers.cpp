@@ -1,7 +1,6 @@
 #include "integers.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "core/check.hpp"
 
@@ -17,47 +16,55 @@ template <class Value>
          position);
 }
 
-std::vector<std::int32_t> from_list(const char* operation, const char* name, const nb::list& list) {
-  std::vector<std::int32_t> values(list.size());
-  // An item's __index__ could shorten the list.
-  for (std::size_t i = 0; i < values.size() && i < list.size(); ++i) {
-    const nb::object item = nb::borrow(PyList_GET_ITEM(list.ptr(), i));
-    const long value = PyLong_AsLong(item.ptr());
-    if ((value == -1 && PyErr_Occurred() != nullptr) || !std::in_range<std::int32_t>(value)) {
-      PyErr_Clear();
-      const auto shown = nb::isinstance<nb::int_>(item) ? nb::repr(item) : nb::inst_name(item);
-      refuse_item(operation, name, shown.c_str(), i);
-    }
-    values[i] = static_cast<std::int32_t>(value);
-  }
-  return values;
+/// Runs no Python code for a plain int, and so needs no reference to it.
+bool read_item(PyObject* item, std::int32_t& value) {
+  const nb::object held = PyLong_CheckExact(item) ? nb::object() : nb::borrow(item);
+  int overflow = 0;
+  const long wide = PyLong_AsLongAndOverflow(item, &overflow);
+  value = static_cast<std::int32_t>(wide);
+  return overflow == 0 && value == wide && (wide != -1 || PyErr_Occurred() == nullptr);
 }
 
-std::vector<std::int32_t> narrowed(const char* operation, const char* name,
-                                   std::span<const std::int64_t> wide) {
-  std::vector<std::int32_t> values(wide.size());
-  std::uint64_t outside = 0;  // A loop without an exit vectorises.
+void read_list(const char* operation, const char* name, const nb::list& list,
+               std::span<std::int32_t> values) {
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (list.size() != values.size()) refuse(operation, name, " must not change during the call");
+    if (read_item(PyList_GET_ITEM(list.ptr(), i), values[i])) continue;
+    PyErr_Clear();
+    const nb::object item = list[i];
+    const auto shown = nb::isinstance<nb::int_>(item) ? nb::repr(item) : nb::inst_name(item);
+    refuse_item(operation, name, shown.c_str(), i);
+  }
+}
+
+void narrow(const char* operation, const char* name, std::span<const std::int64_t> wide,
+            std::span<std::int32_t> values) {
+  std::uint64_t all_bits = 0;  // A loop without an exit vectorises.
   for (std::size_t i = 0; i < wide.size(); ++i) {
     values[i] = static_cast<std::int32_t>(wide[i]);
-    outside |= (static_cast<std::uint64_t>(wide[i]) + 0x80000000U) >> 32U;
+    all_bits |= static_cast<std::uint64_t>(wide[i]) + 0x80000000U;
   }
-  if (outside != 0) {
-    const auto bad = std::ranges::mismatch(wide, values).in1;
-    refuse_item(operation, name, *bad, bad - wide.begin());
-  }
-  return values;
+  if (all_bits >> 32U == 0) return;
+  const auto bad = std::ranges::mismatch(wide, values).in1;
+  refuse_item(operation, name, *bad, bad - wide.begin());
 }
 
 }  // namespace
 
 Integers::Integers(const char* operation, const char* name, nb::handle source) {
+  const auto make_room = [&](std::size_t count) {
+    converted_ = std::make_unique_for_overwrite<std::int32_t[]>(count);
+    values_ = {converted_.get(), count};
+    return std::span(converted_.get(), count);
+  };
   if (nb::isinstance<nb::list>(source)) {
-    values_ = converted_ = from_list(operation, name, nb::borrow<nb::list>(source));
+    const auto list = nb::borrow<nb::list>(source);
+    read_list(operation, name, list, make_room(list.size()));
   } else if (nb::try_cast(source, borrowed_, false)) {
     values_ = {borrowed_.data(), borrowed_.size()};
   } else {
     const auto wide = nb::cast<Array<std::int64_t>>(source, false);
-    values_ = converted_ = narrowed(operation, name, {wide.data(), wide.size()});
+    narrow(operation, name, {wide.data(), wide.size()}, make_room(wide.size()));
   }
 }
 

@@ -4,8 +4,8 @@
 #include <nanobind/ndarray.h>
 
 #include <cstdint>
+#include <memory>
 #include <span>
-#include <vector>
 
 namespace tokenferry::python {
 
@@ -23,7 +23,7 @@ class Integers {
       nanobind::ndarray<const Number, nanobind::ndim<1>, nanobind::c_contig, nanobind::device::cpu>;
 
   Array<std::int32_t> borrowed_;
-  std::vector<std::int32_t> converted_;
+  std::unique_ptr<std::int32_t[]> converted_;
   std::span<const std::int32_t> values_;
 };
 

@@ -108,9 +108,9 @@ TensorView view_of(const char* operation, const char* name, nb::handle tensor) {
   if (!viewed) PyErr_Clear();
   const bool on_host = seen.device_type == dlpack::kCpu || seen.device_type == dlpack::kCudaHost;
   if (!viewed || !(on_host || seen.device_type == dlpack::kCuda)) {
+    const auto found = nb::str("{0.layout} {0.dtype} on {0.device}").format(tensor);
     refuse(operation, name, " must be a plain, dense tensor on the CPU or CUDA, got a ",
-           nb::str(tensor.attr("layout")).c_str(), " ", nb::str(tensor.attr("dtype")).c_str(),
-           " on ", nb::str(tensor.attr("device")).c_str());
+           found.c_str());
   }
   if (seen.dims > TensorView::kMaxDims) {
     refuse(operation, name, " must have at most ", TensorView::kMaxDims, " dimensions, got ",

@@ -87,7 +87,9 @@ class ExpertGroup:
         """This rank's global expert ids. Ranks hold contiguous runs, the longer ones first."""
         return self._local_experts.copy()
 
-    def dispatch(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> Batch:
+    def dispatch(
+        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+    ) -> Batch:
         """Sends each token to the ranks of its experts, once to each.
 
         Args:
@@ -102,7 +104,9 @@ class ExpertGroup:
         weights = _without_gradient(weights, topk_weights)
         return Batch(rows, self.local_experts, offsets, counts, weights, group_tokens, route)
 
-    def combine(self, expert_out: torch.Tensor, batch: Batch, *, weighted: bool = True) -> torch.Tensor:
+    def combine(
+        self, expert_out: torch.Tensor, batch: Batch, *, weighted: bool = True
+    ) -> torch.Tensor:
         """Returns [T, hidden]: for each token, the sum over its slots of weight * that row.
 
         Args:

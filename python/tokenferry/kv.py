@@ -94,7 +94,9 @@ class KVStore:
         operation = "KVStore"
         for name, wanted in (("pack", pack), ("seal", seal)):
             if typed(operation, name, wanted, bool):
-                raise InvalidArgument(f"KVStore: this release cannot {name} records, got {name}=True")
+                raise InvalidArgument(
+                    f"KVStore: this release cannot {name} records, got {name}=True"
+                )
         if not isinstance(shard, tuple | list) or len(shard) != 2:
             raise InvalidArgument(f"KVStore: shard must be (index, count), got {shard!r}")
         options = _native.KVStoreOptions()
@@ -106,7 +108,12 @@ class KVStore:
         self._native = _native.KVStore(_layers(operation, pages), options)
 
     def save(
-        self, tokens: _Integers, page_ids: _Integers, *, tenant: str = "default", extra: _Extra = b""
+        self,
+        tokens: _Integers,
+        page_ids: _Integers,
+        *,
+        tenant: str = "default",
+        extra: _Extra = b"",
     ) -> Transfer:
         """Saves the whole chunks that the store lacks, behind the work on the current stream.
 
@@ -138,7 +145,9 @@ class KVStore:
             )
         )
 
-    def load(self, hit: Hit, page_ids: _Integers, *, start: int = 0, stop: int | None = None) -> Transfer:
+    def load(
+        self, hit: Hit, page_ids: _Integers, *, start: int = 0, stop: int | None = None
+    ) -> Transfer:
         """Restores a hit layer by layer, behind the work on the current stream.
 
         Args:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <iterator>
+#include <type_traits>
 
 #include "core/check.hpp"
 
@@ -12,6 +13,15 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 using Bytes = std::vector<std::byte>;
+
+/// What a chunk's message starts with. Its tokens and its extras follow.
+struct Link {
+  Key root;
+  Key previous{};
+  std::int64_t token_bytes;
+  std::int64_t extra_bytes = 0;
+};
+static_assert(std::has_unique_object_representations_v<Link>);
 
 template <class Range>
 void append(Bytes& out, const Range& range) {
@@ -27,13 +37,14 @@ void append_field(Bytes& out, const Range& field) {
   append(out, field);
 }
 
-void check_tokens(const char* operation, std::span<const std::int32_t> tokens) {
+/// `start` is the position of the first of them.
+void check_tokens(const char* operation, std::span<const std::int32_t> tokens, std::int64_t start) {
   std::int32_t all_bits = 0;  // A loop without an exit vectorises.
   for (const std::int32_t token : tokens) all_bits |= token;
   if (all_bits >= 0) return;
   const auto bad = std::ranges::find_if(tokens, [](auto token) { return token < 0; });
   refuse(operation, "tokens must not be negative, got ", *bad, " at position ",
-         bad - tokens.begin());
+         start + (bad - tokens.begin()));
 }
 
 }  // namespace
@@ -52,7 +63,6 @@ ChunkKeys::ChunkKeys(const record::Digest& secret, const KVStoreOptions& options
 
 std::vector<Key> ChunkKeys::of(const char* operation, std::span<const std::int32_t> tokens,
                                const KeyScope& scope) const {
-  check_tokens(operation, tokens);
   auto extra = scope.extra.begin();
   if (extra != scope.extra.end() && extra->first < 0) {
     refuse(operation, "positions in extra must not be negative, got ", extra->first);
@@ -64,7 +74,7 @@ std::vector<Key> ChunkKeys::of(const char* operation, std::span<const std::int32
 
   std::vector<Key> keys(tokens.size() / chunk_tokens_);
   record::Sha256 sha;
-  Key previous{};
+  Link link{.root = root, .token_bytes = chunk_tokens_ * std::int64_t{sizeof(std::int32_t)}};
   Bytes extras;
   std::int64_t start = 0;
   for (Key& key : keys) {
@@ -74,17 +84,16 @@ std::vector<Key> ChunkKeys::of(const char* operation, std::span<const std::int32
       append_number(extras, extra->first);
       append_field(extras, extra->second);
     }
-    const auto chunk = std::as_bytes(tokens.subspan(start, chunk_tokens_));
-    message.clear();
-    append_field(message, root);
-    append_field(message, previous);
-    append_field(message, extras);
-    append_number(message, std::ssize(chunk));
-    sha.add(message);
-    sha.add(chunk);
-    previous = key = sha.finish();
+    const auto chunk = tokens.subspan(start, chunk_tokens_);
+    link.extra_bytes = std::ssize(extras);
+    sha.add(std::as_bytes(std::span(&link, 1)));
+    sha.add(std::as_bytes(chunk));
+    if (!extras.empty()) sha.add(extras);
+    link.previous = key = sha.finish();
+    check_tokens(operation, chunk, start);  // Only now, when they are in the cache.
     start += chunk_tokens_;
   }
+  check_tokens(operation, tokens.subspan(start), start);
   return keys;
 }
 

@@ -12,10 +12,11 @@
 
 namespace tokenferry::kv {
 
-/// Names chunks. Every field is prefixed with its length, and numbers are little-endian:
+/// Names chunks. The length of every field that can vary comes before it; numbers are
+/// little-endian:
 ///
 ///   root   = HMAC(HMAC(secret, tenant), model, layout, page and chunk tokens, shard, tenant)
-///   key[i] = SHA-256(root, key[i - 1], the extras that start in chunk i, its tokens)
+///   key[i] = SHA-256(root, key[i - 1], chunk i's tokens, the extras that start in it)
 ///
 /// The root is in every link, so knowing one key does not let anyone test a guess at the next
 /// chunk.

@@ -9,10 +9,15 @@ std::shared_ptr<Lease> Index::find(std::span<const Key> keys) {
   auto lease = std::make_shared<Lease>(shared_from_this());
   lease->chunks_.reserve(keys.size());
   const std::scoped_lock lock(mutex_);
+  std::optional<Chunks::iterator> guess;
   for (const Key& key : keys) {
-    const auto found = by_key_.find(key);
-    if (found == by_key_.end()) break;
-    const auto chunk = found->second;
+    if (!guess || std::memcmp((*guess)->key.data(), key.data(), key.size()) != 0) {
+      const auto found = by_key_.find(key);
+      if (found == by_key_.end()) break;
+      guess = found->second;
+    }
+    const auto chunk = *guess;
+    guess = chunk->after;
     if (chunk->leases++ == 0) leased_.splice(leased_.end(), idle_, chunk);
     lease->chunks_.push_back(chunk);
   }
@@ -39,9 +44,7 @@ std::vector<Slot> Index::reserve(std::int64_t count) {
       taken.push_back(never_used_++);
     } else if (!idle_.empty()) {
       taken.push_back(idle_.front().slot);
-      by_key_.erase(idle_.front().key);
-      idle_.pop_front();
-      ++counts_.evicted;
+      evict_oldest();
     } else {
       break;
     }
@@ -52,10 +55,20 @@ std::vector<Slot> Index::reserve(std::int64_t count) {
   return taken;
 }
 
+void Index::evict_oldest() {
+  const auto oldest = idle_.begin();
+  if (oldest->before != nullptr && oldest->before->after == oldest) oldest->before->after.reset();
+  by_key_.erase(oldest->key);
+  idle_.erase(oldest);
+  ++counts_.evicted;
+}
+
 void Index::insert(Lease& prefix, std::span<const Key> keys, std::span<const Slot> slots) {
   const std::scoped_lock lock(mutex_);
   for (std::size_t i = 0; i < slots.size(); ++i) {
-    const auto chunk = leased_.insert(leased_.end(), {keys[i], slots[i], 1});
+    Chunk* before = prefix.chunks_.empty() ? nullptr : &*prefix.chunks_.back();
+    const auto chunk = leased_.insert(leased_.end(), {keys[i], slots[i], 1, before, std::nullopt});
+    if (before != nullptr) before->after = chunk;
     prefix.chunks_.push_back(chunk);
     by_key_.emplace(keys[i], chunk);
     ++counts_.inserted;

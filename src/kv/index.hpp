@@ -5,6 +5,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -52,12 +53,17 @@ class Index : public std::enable_shared_from_this<Index> {
  private:
   friend class Lease;
 
+  struct Chunk;
+  using Chunks = std::list<Chunk>;
   struct Chunk {
     Key key;
     Slot slot;
     std::int64_t leases;
+    Chunk* before;  // Null at the start of a sequence.
+    // The newest chunk that follows this one. Trying it first spares most look-ups the hash table,
+    // whose cache misses cost a fifth as much as hashing the tokens.
+    std::optional<Chunks::iterator> after;
   };
-  using Chunks = std::list<Chunk>;
 
   struct KeyHash {  // Keys are keyed digests, so any part of one is a good hash.
     std::size_t operator()(const Key& key) const noexcept {
@@ -67,6 +73,7 @@ class Index : public std::enable_shared_from_this<Index> {
     }
   };
 
+  void evict_oldest();
   void release(std::span<const Chunks::iterator> chunks);
 
   mutable std::mutex mutex_;

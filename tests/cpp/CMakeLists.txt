@@ -1,0 +1,20 @@
+find_package(GTest REQUIRED)
+
+add_executable(tokenferry_tests
+  core/floats_test.cpp
+  core/thread_pool_test.cpp
+  device/host_memory_test.cpp
+  device/vectors_test.cpp
+  ep/exchange_test.cpp
+  ep/faults_test.cpp
+  fabric/fabric_test.cpp
+  kv/chunk_keys_test.cpp
+  kv/index_test.cpp
+  kv/store_test.cpp
+  support/model_gpu.cpp)
+target_include_directories(tokenferry_tests PRIVATE .)
+target_link_libraries(tokenferry_tests PRIVATE
+  tokenferry tokenferry_internal OpenSSL::Crypto GTest::gtest_main)
+# One process for all of them: starting one is slow under a sanitizer.
+add_test(NAME tokenferry_tests COMMAND tokenferry_tests)
+set_tests_properties(tokenferry_tests PROPERTIES TIMEOUT 900)

@@ -36,7 +36,9 @@ class RankStage(Stage):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         # An empty dispatch lines ranks up within microseconds; Gloo's barrier takes hundreds.
-        self._barrier = ExpertGroup(num_experts=1, hidden=1, top_k=1, dtype=torch.float32, device="cpu")
+        self._barrier = ExpertGroup(
+            num_experts=1, hidden=1, top_k=1, dtype=torch.float32, device="cpu"
+        )
         self._nothing = (torch.empty(0, 1), torch.empty(0, 1, dtype=torch.int32), torch.empty(0, 1))
 
     def line_up(self) -> None:
@@ -69,7 +71,9 @@ class ExchangeBench:
     def measure(self, tokens: int, seconds: float) -> Case:
         shape, device = self._shape, self._device
         row_bytes = 2 * shape.hidden
-        sharing = self._ranks if device.type == "cpu" else -(-self._ranks // torch.cuda.device_count())
+        sharing = (
+            self._ranks if device.type == "cpu" else -(-self._ranks // torch.cuda.device_count())
+        )
         dist.barrier()
         require_memory(device, sharing * 10 * (shape.top_k + 1) * tokens * row_bytes)
         dist.barrier()

@@ -29,7 +29,9 @@ def torch_round_trip(
         arrived = rows.new_empty(sum(received), x.shape[1])
         dist.all_to_all_single(arrived, rows, received, sent, group=group)
         experts = torch.arange(num_experts // ranks, device=x.device).repeat(ranks)
-        by_expert = experts.repeat_interleave(arrived_counts, output_size=len(arrived)).argsort(stable=True)
+        by_expert = experts.repeat_interleave(arrived_counts, output_size=len(arrived)).argsort(
+            stable=True
+        )
         grouped = arrived.index_select(0, by_expert)
         # The experts would run here.
         arrived.index_copy_(0, by_expert, grouped)
@@ -38,7 +40,9 @@ def torch_round_trip(
     return torch.bmm(weights.to(x.dtype).unsqueeze(1), by_slot).squeeze(1)
 
 
-def bare_alltoallv(world: Any, ids: torch.Tensor, num_experts: int, row_bytes: int) -> Callable[[], None]:
+def bare_alltoallv(
+    world: Any, ids: torch.Tensor, num_experts: int, row_bytes: int
+) -> Callable[[], None]:
     """Two `MPI_Alltoallv` of K * T rows between buffers that exist: no sorting and no sum."""
     from mpi4py import MPI
 

@@ -49,7 +49,9 @@ def measure_transfers(name: str, size: int, device: torch.device, seconds: float
 
     page = (PAGE_TOKENS, *shape.token)
     host = torch.empty(
-        (shape.layers, shape.tensors, count, *page), dtype=torch.bfloat16, pin_memory=device.type == "cuda"
+        (shape.layers, shape.tensors, count, *page),
+        dtype=torch.bfloat16,
+        pin_memory=device.type == "cuda",
     )
     pages = [[torch.empty_like(part, device=device).normal_() for part in layer] for layer in host]
     tensors = list(itertools.chain(*pages))

@@ -35,7 +35,9 @@ class Stage:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         # Larger than any GPU's L2 cache.
-        self._flush = torch.empty(2**28 if device.type == "cuda" else 0, dtype=torch.uint8, device=device)
+        self._flush = torch.empty(
+            2**28 if device.type == "cuda" else 0, dtype=torch.uint8, device=device
+        )
 
     def line_up(self) -> None:
         """Returns on all ranks at once."""
@@ -61,9 +63,13 @@ class Stage:
         turns = 5
         for candidate in candidates.values():
             candidate()
-        costs = dict(zip(candidates, self.slowest([*map(self.once, candidates.values())]), strict=True))
+        costs = dict(
+            zip(candidates, self.slowest([*map(self.once, candidates.values())]), strict=True)
+        )
         samples: dict[str, list[float]] = {name: [] for name in candidates}
-        rounds = {name: min(200, max(1, int(seconds / turns / cost))) for name, cost in costs.items()}
+        rounds = {
+            name: min(200, max(1, int(seconds / turns / cost))) for name, cost in costs.items()
+        }
         for _ in range(turns):
             for name, candidate in candidates.items():
                 if costs[name] < 1:
@@ -79,7 +85,9 @@ def synchronize(device: torch.device) -> None:
 
 def require_memory(device: torch.device, device_bytes: int, host_bytes: int = 0) -> None:
     """Refuses a case that would end in the kernel's out-of-memory killer."""
-    needs = [("host", host_bytes + device_bytes * (device.type == "cpu"), _native.available_host_bytes())]
+    needs = [
+        ("host", host_bytes + device_bytes * (device.type == "cpu"), _native.available_host_bytes())
+    ]
     if device.type == "cuda":
         torch.cuda.empty_cache()
         needs.append(("GPU", device_bytes, torch.cuda.mem_get_info(device)[0]))

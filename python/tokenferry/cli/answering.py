@@ -1,5 +1,6 @@
 """The work of `tokenferry run`. Rank 0 runs the model, and the others only its experts."""
 
+import inspect
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -106,7 +107,9 @@ class _Asker:
             )
 
     @torch.inference_mode()
-    def ask(self, model: Any, exchange: _Stopwatch, result: Answer, step: Callable[[str], None]) -> None:
+    def ask(
+        self, model: Any, exchange: _Stopwatch, result: Answer, step: Callable[[str], None]
+    ) -> None:
         # A first, short pass joins the ranks and loads the kernels, and shows the KV's size.
         probe = StoredCache(model, max_tokens=len(self.tokens[:_CHUNK_TOKENS]))
         _next_token(model, probe, self.tokens[:_CHUNK_TOKENS])
@@ -117,7 +120,9 @@ class _Asker:
         with StoredCache(
             model,
             max_tokens=len(self.tokens) + self.max_new_tokens,
-            capacity=int(len(self.context) * token_bytes * 1.01) + _CHUNK_TOKENS * token_bytes + 2**20,
+            capacity=int(len(self.context) * token_bytes * 1.01)
+            + _CHUNK_TOKENS * token_bytes
+            + 2**20,
             chunk_tokens=_CHUNK_TOKENS,
         ) as cache:
             step(f"Reading {len(self.tokens):,} tokens")
@@ -148,8 +153,10 @@ class _Asker:
 
 
 def _next_token(model: Any, cache: StoredCache, tokens: list[int]) -> int:
+    # Later releases of transformers renamed the argument.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for piece in torch.tensor([tokens], device=model.device).split(_PREFILL_TOKENS, dim=1):
-        logits = model(piece, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
+        logits = model(piece, use_cache=True, logits_to_keep=1, **{name: cache}).logits
     return int(logits[0, -1].argmax())
 
 

@@ -68,7 +68,10 @@ def ep(
     device = launch.DeviceChoice.CPU if mpi else device
     gpus = 0 if device == launch.DeviceChoice.CPU else len(_native.cuda_info().gpus)
     shape = ep_bench.Shape(hidden, top_k, experts)
-    with launch.ranks(ranks, gpus or 2, device, mpi) as rank, output.progress(rank.index == 0) as step:
+    with (
+        launch.ranks(ranks, gpus or 2, device, mpi) as rank,
+        output.progress(rank.index == 0) as step,
+    ):
         if experts % rank.count:
             raise InvalidArgument(
                 f"the baselines need --experts to be a multiple of {rank.count} ranks, got {experts}"
@@ -83,14 +86,14 @@ def ep(
 
     hardware = _hardware(rank.device, rank.count)
     title = f"Round trip, {rank.count} ranks, H {hidden}, top-{top_k} of {experts}; {hardware}"
-    panels = {f"{case.tokens:,} tokens a rank": case.timings for case in cases}
+    panels = {f"Tokens a rank: {case.tokens:,}": case.timings for case in cases}
     if json:
         setting = {"hardware": hardware, "ranks": rank.count, **asdict(shape)}
         output.print_json(setting | {"cases": [asdict(case) for case in cases]})
     else:
         print(f"{title}\n")
         for case in cases:
-            name = f"{case.tokens:,} tokens a rank; buffers {output.amount(case.buffer_bytes)}"
+            name = f"Tokens a rank: {case.tokens:,}; buffers {output.amount(case.buffer_bytes)}"
             name += f" for {output.amount(case.traffic_bytes)} of rows sent and received"
             _print_times(name, case.timings, ["floor", "tokenferry"])
     _draw(plot, title, panels)
@@ -131,7 +134,11 @@ def kv(
         for name, case in named.items():
             copy = case.timings["copy"].median
             rows = [
-                (*_time_cells(label, t), f"{case.bytes / t.median / 1e9:.1f}", f"{copy / t.median:.2f}")
+                (
+                    *_time_cells(label, t),
+                    f"{case.bytes / t.median / 1e9:.1f}",
+                    f"{copy / t.median:.2f}",
+                )
                 for label, t in case.timings.items()
             ]
             output.print_table(name, (*_TIME_HEADER, "GB/s", "Rate / copy's"), rows)

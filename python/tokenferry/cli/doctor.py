@@ -50,7 +50,9 @@ def _versions(cuda: _native.CudaInfo) -> dict[str, str | None]:
         "tokenferry": _native.version(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "transformers": next((d.version for d in metadata.distributions(name="transformers")), None),
+        "transformers": next(
+            (d.version for d in metadata.distributions(name="transformers")), None
+        ),
         "openssl": _native.openssl_version(),
         "cuda_runtime": dotted(cuda.runtime_version),
         "cuda_driver": dotted(cuda.driver_version),
@@ -95,8 +97,13 @@ def _print(report: dict[str, Any]) -> None:
     def rows(values: dict[str, Any], absent: str) -> list[tuple[str, str]]:
         return [
             (
-                name.removesuffix("_bytes").replace("_", " ") + " memory" * name.endswith("le_bytes"),
-                absent if value is None else output.amount(value) if "_bytes" in name else str(value),
+                name.removesuffix("_bytes").replace("_", " ")
+                + " memory" * name.endswith("le_bytes"),
+                absent
+                if value is None
+                else output.amount(value)
+                if "_bytes" in name
+                else str(value),
             )
             for name, value in values.items()
         ]
@@ -111,7 +118,12 @@ def _print(report: dict[str, Any]) -> None:
         "Self-tests",
         ("Back end", "Part", "Result", "Detail"),
         [
-            (test["backend"], test["part"], "passed" if test["passed"] else "FAILED", test["detail"])
+            (
+                test["backend"],
+                test["part"],
+                "passed" if test["passed"] else "FAILED",
+                test["detail"],
+            )
             for test in report["self_tests"]
         ],
     )

@@ -56,7 +56,9 @@ def pick_device(choice: DeviceChoice, rank: int = 0) -> torch.device:
 
 
 @contextmanager
-def ranks(wanted: int | None, default: int, choice: DeviceChoice, mpi: bool = False) -> Iterator[Rank]:
+def ranks(
+    wanted: int | None, default: int, choice: DeviceChoice, mpi: bool = False
+) -> Iterator[Rank]:
     """Yields this process's rank. A process that has to start the ranks exits when they have."""
     with ExitStack() as stack:
         world = _mpi_world() if mpi else None
@@ -76,7 +78,9 @@ def ranks(wanted: int | None, default: int, choice: DeviceChoice, mpi: bool = Fa
         if wanted not in (None, count):
             raise InvalidArgument(f"--ranks is {wanted}, but the launcher started {count}")
 
-        torch.set_num_threads(max(1, min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // count)))
+        torch.set_num_threads(
+            max(1, min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // count))
+        )
         device = pick_device(choice, index)
         if folder is None and count > 1:
             dist.init_process_group("gloo")

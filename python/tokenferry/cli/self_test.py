@@ -66,4 +66,6 @@ def _kv(device: str) -> tuple[bool, str]:
         pinned = store.stats()["pinned"]
     if not all(torch.equal(a[order[32:]], b) for a, b in zip(pages, saved, strict=True)):
         return False, "the restored pages differ from the saved ones"
-    return True, "a 64 MiB pool is " + ("locked in memory" if pinned else "not locked: see ulimit -l")
+    return True, "a 64 MiB pool is " + (
+        "locked in memory" if pinned else "not locked: see ulimit -l"
+    )

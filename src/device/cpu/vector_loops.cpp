@@ -97,7 +97,8 @@ void copy(const RowCopy& row, Stores stores) {
     return;
   }
   bool in_step = true;
-  for (int i = 1; i < row.count; ++i) in_step = in_step && past_line(row.to[i]) == past_line(row.to[0]);
+  for (int i = 1; i < row.count; ++i)
+    in_step = in_step && past_line(row.to[i]) == past_line(row.to[0]);
   const int together = in_step ? row.count : 1;
   for (int i = 0; i < row.count; i += together) {
     copy_streaming({row.from, row.to + i, together, row.bytes, row.next});
@@ -185,7 +186,8 @@ class StepSum {
 
   template <Stores kStores>
   void write(std::byte* to) const {
-    for (int v = 0; v < kStepVectors; ++v) store<kStores>(to + (v * kVector), Format::pack(sums_[v]));
+    for (int v = 0; v < kStepVectors; ++v)
+      store<kStores>(to + (v * kVector), Format::pack(sums_[v]));
   }
 
  private:

@@ -98,7 +98,8 @@ class CpuKernels final : public Kernels {
         }
         const auto next = wanted_from(number + 1);
         vectors_.copy({args.source(number), to.data(), count, args.row_bytes,
-                       next < end ? args.source(next) : nullptr}, stores);
+                       next < end ? args.source(next) : nullptr},
+                      stores);
         number = next;
       }
       vectors_.fence();
@@ -114,10 +115,11 @@ class CpuKernels final : public Kernels {
         const Addends& now = lists[index % 2];
         Addends& next = lists[(index + 1) % 2];
         next.read(args, index + 1, end);
-        vectors_.sum(args.dtype,
-                     {now.rows.data(), now.weights.data(), now.count, args.out + (index * args.out_stride),
-                      args.row_bytes, next.rows.data(), next.count},
-                     stores);
+        vectors_.sum(
+            args.dtype,
+            {now.rows.data(), now.weights.data(), now.count, args.out + (index * args.out_stride),
+             args.row_bytes, next.rows.data(), next.count},
+            stores);
       }
       vectors_.fence();
     });

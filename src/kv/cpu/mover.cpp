@@ -37,7 +37,8 @@ class CpuMover final : public Mover {
         for (auto i = begin; i < end && !cancelled; ++i) {
           const std::int64_t position = pages_->skipped + i;
           std::byte* page = part.page(pages_->ids[i]);
-          std::byte* stored = pool_.at(records[position / chunk_pages_]) + part.in_record(position % chunk_pages_);
+          std::byte* stored =
+              pool_.at(records[position / chunk_pages_]) + part.in_record(position % chunk_pages_);
           for (std::uint32_t run = 0; run < runs; ++run, stored += part.run_bytes) {
             Run next{stored, page + part.run_offset(run), part.run_bytes};
             if (direction_ == Direction::save) std::swap(next.from, next.to);

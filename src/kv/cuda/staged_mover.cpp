@@ -47,6 +47,7 @@ Stream StagedMover::emptier() const {
 
 void StagedMover::begin(const PageList& pages, const device::Event& ready) {
   pages_ = &pages;
+  first_piece_ = pieces_;
   const std::int64_t bytes = std::ssize(pages.ids) * kIdBytes;
   if (bytes > 0) {
     std::memcpy(host_ids_.get(), pages.ids.data(), bytes);
@@ -64,7 +65,7 @@ void StagedMover::move(const Layer& layer, std::span<const std::int64_t> records
     const auto piece = records.subspan(first, std::min(step, std::ssize(records) - first));
     std::byte* buffer = ring_.get() + (pieces_ % kBuffers * piece_bytes_);
     const device::Event& emptied = emptied_[pieces_ % kAhead];
-    backend_.finish(emptied, timeout_);
+    if (pieces_ - first_piece_ >= kAhead) backend_.finish(emptied, timeout_);
     backend_.wait(filler(), emptied_[(pieces_ + kAhead - kBuffers) % kAhead]);
     if (direction_ == Direction::load) {
       copy_records(layer, piece, buffer);

@@ -116,7 +116,9 @@ class SpreadExperts:
         assert y is not None
         return y.to(hidden_states.dtype).view(hidden_states.shape)
 
-    def _step(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor | None:
+    def _step(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor | None:
         """Runs the next layer with all ranks, or returns None if no rank has a token."""
         layer = self._layers[self._next]
         group = self._group_for(layer)

@@ -1,0 +1,64 @@
+# Each target sets up what it needs, in .venv and build/.
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+SYSTEM_PATH := $(PATH)
+export PATH := $(VENV)/bin:$(PATH)
+# Makes every command go through a shell, which searches the new PATH. make itself may not.
+SHELL := /bin/bash
+.SHELLFLAGS := -eu -c
+
+DEMO_MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+CPP = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: test demo build test-slow lint format sanitize bench gpu-check clean
+
+test: build
+	ctest --test-dir build/python --verbose --no-tests=error
+	pytest
+
+demo: build
+	tokenferry run --model $(DEMO_MODEL) --ranks 2 --context examples/harbour.txt \
+	  --prompt "Which ferry may carry horses, and when does it leave?"
+
+# An editable install, with the C++ tests built beside it.
+build: $(VENV)/.installed
+	pip install --quiet --no-build-isolation --no-deps --editable . -Cbuild-dir=build/python \
+	  -Ccmake.define.TOKENFERRY_TESTS=ON -Ccmake.define.TOKENFERRY_WERROR=$(if $(CI),ON,OFF)
+
+$(VENV)/.installed: requirements-dev.txt
+	scripts/system-packages.sh $(PYTHON)
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+test-slow: build
+	pytest -m slow
+
+lint: build
+	clang-format --dry-run --Werror $(CPP)
+	ruff format --check
+	ruff check
+	cp build/python/bindings/_native.pyi python/tokenferry/
+	mypy
+	scripts/tidy.sh
+
+format: $(VENV)/.installed
+	clang-format -i $(CPP)
+	ruff format
+
+sanitize: $(VENV)/.installed
+	for preset in asan tsan; do \
+	  cmake -G Ninja --preset $$preset && cmake --build --preset $$preset && \
+	  ctest --preset $$preset || exit; \
+	done
+
+# Needs Open MPI or MPICH, for the MPI baseline.
+bench: build
+	mpiexec -n 2 tokenferry bench ep --mpi --seconds 5
+	tokenferry bench kv --device cpu --seconds 5
+
+gpu-check:
+	PATH='$(SYSTEM_PATH)' scripts/gpu-check.sh $(PYTHON)
+
+clean:
+	rm -rf build

@@ -1,0 +1,36 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tokenferry import _native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--need-gpu", action="store_true", help="fail where GPU tests would be skipped"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if torch.cuda.is_available() and _native.cuda_info().gpus:
+        return
+    reason = f"no GPU: {_native.cuda_info().problem or 'PyTorch sees none'}"
+    if config.getoption("--need-gpu"):
+        raise pytest.UsageError(reason)
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,69 @@
+"""Runs a function on several ranks, each a process of its own."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+# A fork server imports PyTorch once, and has started neither threads nor CUDA.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "tokenferry", "pytest", "tiny_models"])
+
+
+def run_ranks(count, function, *arguments, lost=(), variables=None, group_timeout=120):
+    """Returns what `function(rank, *arguments)` does on each rank, or None for the `lost` ranks,
+    which are expected to die or hang."""
+    with tempfile.TemporaryDirectory() as folder:
+        setting = (count, folder, variables or {}, group_timeout)
+        processes, pending = [], {}
+        for rank in range(count):
+            reader, writer = CONTEXT.Pipe(duplex=False)
+            processes.append(
+                CONTEXT.Process(target=_main, args=(rank, setting, writer, function, arguments))
+            )
+            processes[-1].start()
+            writer.close()
+            if rank not in lost:
+                pending[reader] = rank
+        results = [None] * count
+        deadline = time.monotonic() + 600
+        try:
+            while pending:
+                ready = wait(pending, deadline - time.monotonic())
+                assert ready, f"ranks {sorted(pending.values())} hang"
+                for reader in ready:
+                    rank = pending.pop(reader)
+                    failure, results[rank] = reader.recv()
+                    assert failure is None, f"rank {rank}: {failure}"
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        return results
+
+
+def _main(rank, setting, writer, function, arguments):
+    count, folder, variables, group_timeout = setting
+    try:
+        os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
+        torch.set_num_threads(1)
+        if torch.cuda.is_available():
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+        dist.init_process_group(
+            "gloo",
+            store=dist.FileStore(f"{folder}/store", count),
+            rank=rank,
+            world_size=count,
+            timeout=timedelta(seconds=group_timeout),
+        )
+        dist.barrier()
+        writer.send((None, function(rank, *arguments)))
+    except BaseException:
+        writer.send((traceback.format_exc(), None))
+    time.sleep(600)  # An exit would be a fault to the ranks that are still at work.

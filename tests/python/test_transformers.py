@@ -1,0 +1,145 @@
+"""Spread experts and the stored cache, against the unchanged model."""
+
+import pytest
+import torch
+import transformers
+from ranks import run_ranks
+from tiny_models import CACHE, MOE, assert_same, greedy, make_model, prompt
+
+from tokenferry import InvalidArgument
+from tokenferry.integrations.transformers import StoredCache, spread_experts
+
+
+def expert_bytes(model):
+    weights = [p for name, p in model.named_parameters() if ".experts." in name]
+    return sum(weight.untyped_storage().nbytes() for weight in weights)
+
+
+def spread_and_restore(rank, device):
+    shares = []
+    for name in MOE:
+        plain, model = make_model(name).to(device), make_model(name)
+        with (
+            spread_experts(model) as spread,
+            StoredCache(model, max_tokens=99, capacity="1MiB", chunk_tokens=8) as cache,
+        ):
+            model.to(device)
+            shares.append(expert_bytes(model) / expert_bytes(plain))
+            batch = prompt(rank, 2 * (5 + rank), device).view(2, -1)
+            assert_same(model(batch).logits, plain(batch).logits)
+            spread.serve()
+
+            # Rank 0 has nothing to ask, and the others stop at different times.
+            ids = prompt(rank, 30 * rank, device)
+            for restored in (0, ids.shape[1] // 8 * 8) if rank > 0 else ():
+                assert cache.restore(ids) == restored
+                assert_same(greedy(model, ids, cache, 3 * rank), greedy(plain, ids, None, 3 * rank))
+                cache.save(ids)
+            spread.serve()
+    return shares
+
+
+def test_spread_models_answer_as_the_unchanged_ones(device):
+    shares = torch.tensor(run_ranks(3, spread_and_restore, device))
+    torch.testing.assert_close(shares.sum(0), torch.ones(len(MOE)))
+    assert shares.max() <= 0.5
+
+
+def break_off_a_pass(rank):
+    plain, model = make_model("qwen3_moe"), make_model("qwen3_moe")
+    ids = prompt(0, 9, "cpu")
+    with spread_experts(model) as spread:
+        if rank == 0:
+            hook = model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                model(ids)
+            hook.remove()
+            assert_same(model(ids).logits, plain(ids).logits)
+        spread.serve()
+
+
+def test_a_pass_that_breaks_off_does_not_put_ranks_on_different_layers():
+    run_ranks(2, break_off_a_pass)
+
+
+def test_a_spread_model_can_be_cast(device):
+    plain, model = (make_model("granite_moe") for _ in range(2))
+    ids = prompt(0, 40, device)
+    with spread_experts(model), torch.inference_mode():
+        exact = plain.to(device)(ids).logits
+        ours, theirs = (m.to(device, torch.bfloat16)(ids).logits for m in (model, plain))
+    assert (ours - exact).abs().median() < 2 * (theirs - exact).abs().median()
+
+
+def test_refuses_what_it_cannot_spread():
+    with pytest.raises(InvalidArgument, match="LlamaForCausalLM has none"):
+        spread_experts(make_model("llama"))
+    model = make_model("mixtral")
+    experts = model.model.layers[2].mlp.experts
+    experts.scale = torch.nn.Parameter(torch.ones(2))
+    with pytest.raises(InvalidArgument, match="layers.2.mlp.experts must hold just"):
+        spread_experts(model)
+    del experts.scale
+    spread_experts(model).close()
+    with pytest.raises(InvalidArgument, match="spread already"):
+        spread_experts(model)
+    with pytest.raises(InvalidArgument, match="closed"):
+        model(prompt(0, 3, "cpu"))
+
+
+@pytest.mark.parametrize("name", [*MOE, "llama"])
+def test_restored_context_answers_as_the_unchanged_model(device, name):
+    model = make_model(name).to(device)
+    first, second = prompt(0, 64, device), prompt(1, 50, device)
+    with StoredCache(model, max_tokens=90, capacity="1MiB", chunk_tokens=16) as cache:
+        for ids in (first, second):
+            assert cache.restore(ids) == 0
+            assert_same(greedy(model, ids, cache), greedy(model, ids))
+            cache.save(ids)
+        longer = torch.cat([first[:, :40], second[:, :20]], dim=1)
+        # A hit on the whole prompt leaves its last token to be read.
+        for ids, restored in ((first, 63), (longer, 32), (second, 48), (first[:, :1], 0)):
+            assert cache.restore(ids) == cache.get_seq_length() == restored
+            assert_same(greedy(model, ids, cache), greedy(model, ids))
+        assert cache.restore(first, tenant="other") == 0
+        assert cache.stats()["chunks"] == 7
+
+
+def test_restored_kv_is_bit_for_bit_what_was_computed(device):
+    model, ids = make_model("deepseek_v3").to(device, torch.bfloat16), prompt(0, 33, device)
+    with StoredCache(model, max_tokens=40, capacity="1MiB", chunk_tokens=16) as cache:
+        with torch.inference_mode():
+            model(ids, **{CACHE: cache})
+        computed = [
+            t[:, :, :32].clone() for layer in cache.layers for t in (layer.keys, layer.values)
+        ]
+        cache.save(ids[0].tolist())
+        cache.crop(-30)
+        model(prompt(1, 35, device), **{CACHE: cache})
+        assert cache.restore(ids) == 32
+        model(ids[:, 32:], **{CACHE: cache})
+        restored = [t[:, :, :32] for layer in cache.layers for t in (layer.keys, layer.values)]
+        assert all(map(torch.equal, restored, computed))
+
+
+def test_the_cache_refuses_what_it_cannot_hold():
+    model = make_model("llama")
+    cache = StoredCache(model, max_tokens=8, capacity="1MiB")
+    for call, words in [
+        (lambda: cache.save([1, 2]), "it is empty"),
+        (lambda: cache.restore(range(9)), "max_tokens = 8, got 9 tokens"),
+        (lambda: model(prompt(0, 9, "cpu"), **{CACHE: cache}), "max_tokens = 8, got 9 tokens"),
+        (lambda: model(prompt(0, 4, "cpu").view(2, 2), **{CACHE: cache}), "size must be 1, got 2"),
+        (lambda: StoredCache(model, max_tokens=0), "max_tokens must be positive"),
+    ]:
+        with pytest.raises(InvalidArgument, match=words):
+            call()
+    config = transformers.Lfm2Config(
+        vocab_size=9,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        layer_types=["conv", "full_attention"],
+    )
+    with pytest.raises(InvalidArgument, match="only full or windowed attention"):
+        StoredCache(transformers.Lfm2ForCausalLM(config), max_tokens=8)
