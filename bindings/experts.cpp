@@ -141,8 +141,12 @@ void bind_experts(nb::module_& module) {
       .def(nb::init<Options, nb::handle, int, int, const Gather&>(), "options"_a, "like"_a,
            "rank"_a, "size"_a, "gather"_a)
       .def("local_experts", [](Group& self) { return (*self).local_experts(); })
-      .def("dispatch", &Group::dispatch, "x"_a.none(), "topk_ids"_a.none(), "topk_weights"_a.none())
-      .def("combine", &Group::combine, "expert_out"_a.none(), "route"_a, "weighted"_a)
+      .def("dispatch", &Group::dispatch, "x"_a.none(), "topk_ids"_a.none(), "topk_weights"_a.none(),
+           nb::sig("def dispatch(self, x: object, topk_ids: object, topk_weights: object) -> "
+                   "tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, int, Route]"))
+      .def("combine", &Group::combine, "expert_out"_a.none(), "route"_a, "weighted"_a,
+           nb::sig("def combine(self, expert_out: object, route: Route, weighted: bool) -> "
+                   "torch.Tensor"))
       .def(
           "check", [](Group& self) { (*self).check(); }, no_gil)
       .def("stats", stats_of, no_gil)

@@ -107,7 +107,7 @@ TensorView view_of(const char* operation, const char* name, nb::handle tensor) {
   const bool viewed = torch().api->view(tensor.ptr(), &seen) == 0;
   if (!viewed) PyErr_Clear();
   const bool on_host = seen.device_type == dlpack::kCpu || seen.device_type == dlpack::kCudaHost;
-  if (!viewed || !(on_host || seen.device_type == dlpack::kCuda)) {
+  if (!viewed || (!on_host && seen.device_type != dlpack::kCuda)) {
     const auto found = nb::str("{0.layout} {0.dtype} on {0.device}").format(tensor);
     refuse(operation, name, " must be a plain, dense tensor on the CPU or CUDA, got a ",
            found.c_str());

@@ -12,7 +12,9 @@ from tokenferry.errors import InvalidArgument, PeerLost
 class Ranks:
     """A process group, or one rank where there is none."""
 
-    def __init__(self, group: object, device: torch.device, timeout: object) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup | None, device: torch.device, timeout: object
+    ) -> None:
         self.rank, self.size = position(group)
         self._group = dist.group.WORLD if group is None and self.size > 1 else group
         self._device = torch.device("cpu")

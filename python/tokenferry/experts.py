@@ -117,7 +117,7 @@ class ExpertGroup:
         """
         route = typed("combine", "batch", batch, Batch)._route
         weighted = typed("combine", "weighted", weighted, bool)
-        y: torch.Tensor = self._native.combine(_unit_stride(expert_out), route, weighted)
+        y = self._native.combine(_unit_stride(expert_out), route, weighted)
         return _without_gradient(y, expert_out if expert_out.requires_grad else batch.weights)
 
     def apply(
@@ -182,7 +182,7 @@ def _unit_stride(rows: torch.Tensor) -> torch.Tensor:
 
 
 class _NoGradient(torch.autograd.Function):
-    """Fails a backward pass, where a result cut off from its input would train wrongly in silence."""
+    """Fails a backward pass. A result cut off from its input would train wrongly in silence."""
 
     @staticmethod
     def forward(ctx: Any, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

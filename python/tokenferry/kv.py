@@ -136,7 +136,7 @@ class KVStore:
         )
 
     def lookup(self, tokens: _Integers, *, tenant: str = "default", extra: _Extra = b"") -> Hit:
-        """Finds and leases the longest cached prefix of `tokens`. The arguments are as in `save`."""
+        """Finds and leases the longest cached prefix of `tokens`. Arguments are as in `save`."""
         return Hit(
             self._native.lookup(
                 integers("lookup", "tokens", tokens),
@@ -174,7 +174,7 @@ class KVStore:
         self._native.rebind(_layers("rebind", pages))
 
     def reset(self) -> None:
-        """Waits for all transfers, then forgets everything. Earlier hits can no longer be loaded."""
+        """Waits for all transfers, then forgets everything. Earlier hits cannot be loaded."""
         self._native.reset()
 
     def stats(self) -> dict[str, int]:

@@ -15,7 +15,7 @@ namespace tokenferry::environment {
 namespace {
 
 std::optional<int> integer(const char* name, int low, int high) {
-  const char* set = std::getenv(name);
+  const char* set = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets one.
   if (set == nullptr || *set == '\0') return std::nullopt;
   const std::string_view text(set);
   int value = 0;

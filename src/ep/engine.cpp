@@ -97,7 +97,7 @@ Batch Engine::dispatch(const TensorView& x, const TensorView& ids, const TensorV
   }
   trade_notes("dispatch", {Call::dispatch, batches_ + 1, tokens});
 
-  auto routing = std::make_shared<Routing>();
+  const auto routing = std::make_shared<Routing>();
   const Census& census = routing->census =
       take_census(shape_, options_.expert_alignment, notes_, {shape_, held.host_tables.get()});
   routing->group = identity_;

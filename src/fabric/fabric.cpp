@@ -57,7 +57,7 @@ Fabric::~Fabric() {
   // CUDA forbids freeing memory that another process still maps.
   if (kind_ != Window::Kind::device || !apart_ || peers_let_go()) return;
   for (auto& side : mapped_) keep_for_good(side[rank_]);
-  for (auto& window : own_) keep_for_good(window);
+  for (const auto& window : own_) keep_for_good(window);
 }
 
 bool Fabric::peers_let_go() const {

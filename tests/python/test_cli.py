@@ -1,6 +1,8 @@
 """The commands, run as users run them."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -157,6 +159,20 @@ def test_bench_ep_times_the_floor_and_the_baseline(device, tmp_path):
         ["floor", "tokenferry", baseline]
     ] * 2
     assert (tmp_path / "ep.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(not shutil.which("mpiexec"), reason="no MPI")
+def test_bench_ep_times_mpi_under_mpiexec():
+    shape = ["--tokens", "9", "--hidden", "64", "--seconds", "0"]
+    line = [sys.executable, "-m", "tokenferry", "bench", "ep", "--mpi", "--json", *shape]
+    open_mpi = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "OMPI_MCA_btl": "^tcp",
+    }
+    printed = subprocess.check_output(["mpiexec", "-n", "2", *line], env=os.environ | open_mpi)
+    assert json.loads(printed)["cases"][0]["timings"]["mpi_alltoallv"]["median"] > 0
 
 
 def test_bench_kv_times_both_shapes_and_the_lookup(device):

@@ -77,7 +77,7 @@ def test_refuses_what_it_cannot_spread():
     model = make_model("mixtral")
     experts = model.model.layers[2].mlp.experts
     experts.scale = torch.nn.Parameter(torch.ones(2))
-    with pytest.raises(InvalidArgument, match="layers.2.mlp.experts must hold just"):
+    with pytest.raises(InvalidArgument, match=r"layers\.2\.mlp\.experts must hold just"):
         spread_experts(model)
     del experts.scale
     spread_experts(model).close()

@@ -60,7 +60,7 @@ class ExchangeBench:
         self._ranks = dist.get_world_size()
         self._stage = RankStage(device)
         self._baseline: str | None = "pytorch"
-        self._group = None
+        self._group: Any = None
         if self._ranks > 1 and device.type == "cpu":
             self._baseline = "pytorch_gloo"
         elif self._ranks > 1:

@@ -46,7 +46,7 @@ SecondsOption = Annotated[
 @app.command()
 def ep(
     ranks: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Default: one for each GPU, or 2 on the CPU.")
+        int | None, typer.Option(min=1, max=64, help="Default: one a GPU, or 2 on the CPU.")
     ] = None,
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, help="Of a rank; repeatable. Default: 1, 128, 4096.")
@@ -74,7 +74,7 @@ def ep(
     ):
         if experts % rank.count:
             raise InvalidArgument(
-                f"the baselines need --experts to be a multiple of {rank.count} ranks, got {experts}"
+                f"--experts must divide among {rank.count} ranks for the baselines, got {experts}"
             )
         bench = ep_bench.ExchangeBench(shape, rank.device, rank.mpi)
         cases = []

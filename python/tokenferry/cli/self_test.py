@@ -43,7 +43,7 @@ def _experts(device: str) -> tuple[bool, str]:
     weights = torch.randint(1, 3, (100, 2), device=device).float()
 
     def scale_by_id(batch: Batch) -> torch.Tensor:
-        factors = torch.tensor(batch.experts, device=device).repeat_interleave(batch.counts)
+        factors = batch.offsets.new_tensor(batch.experts).repeat_interleave(batch.counts)
         return batch.x * factors[:, None]
 
     with ExpertGroup(num_experts=8, hidden=520, top_k=2, device=device, timeout=60) as group:

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cctype>
 #include <fstream>
+#include <utility>
 
 #include "core/check.hpp"
 #include "device/cuda/context.hpp"
@@ -55,10 +56,10 @@ class CudaBackend final : public Backend, private PeerMemory {
     const ContextScope scope(context_);
     check_cuda(cudaHostRegister(host, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable),
                concat("cudaHostRegister of ", bytes, " bytes").c_str());
-    const Memory registered = own(host, cudaHostUnregister);
+    Memory registered = own(host, cudaHostUnregister);
     void* address = nullptr;
     check_cuda(cudaHostGetDevicePointer(&address, host, 0), "cudaHostGetDevicePointer");
-    return {registered, static_cast<std::byte*>(address)};
+    return {std::move(registered), static_cast<std::byte*>(address)};
   }
 
   OwnedStream make_stream() override {

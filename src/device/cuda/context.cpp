@@ -49,6 +49,7 @@ CUcontext primary_context(int index) {
   return context;
 }
 
+// NOLINTBEGIN(bugprone-exception-escape): whoever has a context has loaded the driver.
 ContextScope::ContextScope(CUcontext context) noexcept
     : entered_(driver().push(context) == CUDA_SUCCESS) {}
 
@@ -56,5 +57,6 @@ ContextScope::~ContextScope() {
   CUcontext left = nullptr;
   if (entered_) driver().pop(&left);
 }
+// NOLINTEND(bugprone-exception-escape)
 
 }  // namespace tokenferry::device

@@ -75,36 +75,45 @@ void check_and_run_experts(const Scenario& scenario, const std::vector<Tokens>& 
   EXPECT_EQ(batch.x.shape[0], row);
 }
 
-/// The documented order: slot by slot, where another rank's slots are added and rounded there
-/// first.
+struct Addend {
+  int owner;
+  float value;
+};
+
+/// The documented order: slot by slot, but the slots of another rank are added and rounded there.
+float sum_in_order(const ExpertGroupOptions& options, const std::vector<Addend>& addends,
+                   int rank) {
+  float sum = 0;
+  std::uint64_t answered = 0;
+  for (const auto [owner, value] : addends) {
+    if (options.invariant || owner == rank) {
+      sum += value;
+    } else if ((answered >> owner & 1U) == 0) {
+      answered |= std::uint64_t{1} << owner;
+      float reply = 0;
+      for (const Addend& other : addends) reply += other.owner == owner ? other.value : 0;
+      sum += rounded(options.dtype, reply);
+    }
+  }
+  return rounded(options.dtype, sum);
+}
+
 void check_sums(const Scenario& scenario, const Tokens& own, int rank, bool weighted,
                 const Tensor& y) {
   const auto owners = scenario.owners();
   ASSERT_EQ(y.shape[0], own.count);
+  std::vector<Addend> addends;
   for (std::int64_t at = 0; at < own.count * own.hidden; ++at) {
     const std::int64_t token = at / own.hidden;
-    const auto term = [&](std::int64_t slot) {
-      return (weighted ? own.weights[slot] : 1.0F) *
-             expert_function(own.dtype, own.ids[slot], own.value(token, at % own.hidden));
-    };
-    const auto owner = [&](std::int64_t slot) {
-      return own.ids[slot] < 0 ? -1 : owners[own.ids[slot]];
-    };
-    float sum = 0;
-    std::uint64_t answered = 0;
-    for (auto slot = token * own.top_k, end = slot + own.top_k; slot < end; ++slot) {
-      if (owner(slot) < 0) continue;
-      if (scenario.options.invariant || owner(slot) == rank) {
-        sum += term(slot);
-      } else if ((answered >> owner(slot) & 1U) == 0) {
-        answered |= std::uint64_t{1} << owner(slot);
-        float reply = 0;
-        for (auto same = slot; same < end; ++same)
-          reply += owner(same) == owner(slot) ? term(same) : 0;
-        sum += rounded(own.dtype, reply);
-      }
+    addends.clear();
+    for (auto slot = token * own.top_k; slot < (token + 1) * own.top_k; ++slot) {
+      if (own.ids[slot] < 0) continue;
+      const float row =
+          expert_function(own.dtype, own.ids[slot], own.value(token, at % own.hidden));
+      addends.push_back({owners[own.ids[slot]], weighted ? own.weights[slot] * row : row});
     }
-    ASSERT_EQ(read_element(own.dtype, y.data, at), rounded(own.dtype, sum)) << "token " << token;
+    ASSERT_EQ(read_element(own.dtype, y.data, at), sum_in_order(scenario.options, addends, rank))
+        << "token " << token;
   }
 }
 
@@ -193,7 +202,7 @@ TEST_P(Exchange, ATokenCrossesOnceForAllItsExpertsOnARank) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Paths, Exchange, kEveryPath, path_name);
+INSTANTIATE_TEST_SUITE_P(Paths, Exchange, every_path(), path_name);
 
 }  // namespace
 }  // namespace tokenferry::ep

@@ -67,7 +67,7 @@ TEST_P(Faults, RanksThatCallOutOfOrderAreToldHow) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Paths, Faults, kEveryPath, path_name);
+INSTANTIATE_TEST_SUITE_P(Paths, Faults, every_path(), path_name);
 
 TEST(Census, AllRanksRefuseABatchThatInt32CannotNumber) {
   struct Counted {

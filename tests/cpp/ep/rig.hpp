@@ -17,8 +17,9 @@ namespace tokenferry::ep {
 
 enum class Path : std::uint8_t { cpu, gpu_peers, gpu_through_host };
 
-inline const auto kEveryPath =
-    ::testing::Values(Path::cpu, Path::gpu_peers, Path::gpu_through_host);
+inline auto every_path() {
+  return ::testing::Values(Path::cpu, Path::gpu_peers, Path::gpu_through_host);
+}
 
 inline std::string path_name(const ::testing::TestParamInfo<Path>& path) {
   return std::array{"Cpu", "GpuPeers", "GpuThroughHost"}[static_cast<int>(path.param)];
