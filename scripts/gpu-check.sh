@@ -17,7 +17,7 @@ step() {
   local limit=$1
   shift
   echo "== at ${SECONDS} s: $*"
-  timeout "$limit" "$python" -m "$@" || failed+=("$*")
+  timeout --signal=INT --kill-after=8 "$limit" "$python" -m "$@" || failed+=("$*")
 }
 
 step 30 tokenferry doctor
@@ -26,7 +26,8 @@ if [ "$("$python" -c 'import torch; print(torch.cuda.device_count())')" -gt 1 ];
   step 45 tokenferry bench ep --device cuda --seconds 0.5
 fi
 step 75 tokenferry bench kv --device cuda --seconds 0.5
-step $((SECONDS < 440 ? 470 - SECONDS : 30)) pytest -m gpu --need-gpu --tb=short --durations=5
+step $((SECONDS < 440 ? 470 - SECONDS : 30)) pytest -m gpu --need-gpu --timeout=90 \
+  --verbose --tb=short --durations=5
 
 echo "== done in ${SECONDS} s"
 for command in "${failed[@]}"; do echo "FAILED: $command"; done

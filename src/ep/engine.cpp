@@ -262,7 +262,7 @@ void Engine::trade_notes(const char* operation, const Note& mine) {
 }
 
 void Engine::upload_tables(Stream stream) {
-  backend_->copy_one(
+  held_->kernels->upload(
       {held_->device_tables.get(), held_->host_tables.get(), HostTables::bytes(shape_)}, stream);
 }
 

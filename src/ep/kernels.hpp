@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "device/backend.hpp"
 #include "ep/tables.hpp"
 
 namespace tokenferry::ep {
@@ -15,6 +16,8 @@ class Kernels {
   [[nodiscard]] virtual std::int64_t route_scratch(const Shape& shape,
                                                    std::int64_t tokens) const = 0;
 
+  /// Copies a few words from pinned memory. A copy engine might first finish a piece of KV.
+  virtual void upload(const device::Copy& words, Stream stream) = 0;
   virtual void route(const RouteArgs& args, Stream stream) = 0;
   virtual void resolve(const ResolveArgs& args, Stream stream) = 0;
   virtual void pad(const PadArgs& args, Stream stream) = 0;

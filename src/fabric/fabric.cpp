@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <list>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -22,12 +23,19 @@ std::int64_t letter_bytes(const FabricOptions& options) {
   return kHandleBytes + round_up(options.note_bytes, 8);
 }
 
-/// Holds a window until the process ends.
-void keep_for_good(std::shared_ptr<Window> window) {
+/// The windows of a closed group that a peer may still map. CUDA forbids freeing those.
+struct Parked {
+  Mailboxes mailboxes;
+  std::vector<std::shared_ptr<Window>> windows;
+};
+
+/// Adds `more`, if any, and frees the windows whose peers have all gone by now.
+void park(std::optional<Parked> more) {
   static std::mutex mutex;
-  static auto* const kept = new std::vector<std::shared_ptr<Window>>();
+  static auto* const parked = new std::list<Parked>();  // Not freed at exit: peers may outlive it.
   const std::scoped_lock lock(mutex);
-  kept->push_back(std::move(window));
+  if (more) parked->push_back(std::move(*more));
+  parked->remove_if([](const Parked& one) { return one.mailboxes.all_gone(); });
 }
 
 }  // namespace
@@ -50,25 +58,16 @@ Fabric::Fabric(const Meeting& meeting, int rank, const std::shared_ptr<device::B
       apart_(std::ranges::any_of(meeting.boxes,
                                  [](auto& box) { return box->handle().process != getpid(); })) {
   for (auto& side : mapped_) side.resize(ranks_);
+  park(std::nullopt);
 }
 
 Fabric::~Fabric() {
   leave(-1);
-  // CUDA forbids freeing memory that another process still maps.
-  if (kind_ != Window::Kind::device || !apart_ || peers_let_go()) return;
-  for (auto& side : mapped_) keep_for_good(side[rank_]);
-  for (const auto& window : own_) keep_for_good(window);
-}
-
-bool Fabric::peers_let_go() const {
-  const Deadline deadline(end_ ? 100ms : 5s);
-  for (int rank = 0; rank < ranks_; ++rank) {
-    while (!mailboxes_.gone(rank)) {
-      if (deadline.passed()) return false;
-      std::this_thread::sleep_for(1ms);
-    }
-  }
-  return true;
+  if (kind_ != Window::Kind::device || !apart_) return;
+  // Ranks mostly close together, so a short wait mostly frees the windows at once.
+  const Deadline deadline(end_ ? 0ms : 500ms);
+  while (!mailboxes_.all_gone() && !deadline.passed()) std::this_thread::sleep_for(1ms);
+  park(Parked{std::move(mailboxes_), {own_[0], own_[1], mapped_[0][rank_], mapped_[1][rank_]}});
 }
 
 std::int64_t Fabric::window_bytes() const {

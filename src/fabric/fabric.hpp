@@ -56,7 +56,6 @@ class Fabric {
   [[nodiscard]] Window::Handle handle_of(int rank) const;
   void map_new_windows(const char* operation);
   void leave(int blamed);
-  [[nodiscard]] bool peers_let_go() const;
 
   std::shared_ptr<device::Backend> backend_;
   int rank_;

@@ -63,6 +63,13 @@ bool Mailboxes::posted(int rank) const {
 
 bool Mailboxes::gone(int rank) const { return box(rank).left || processes_[rank].ended(); }
 
+bool Mailboxes::all_gone() const {
+  for (int rank = 0; std::cmp_less(rank, boxes_.size()); ++rank) {
+    if (!gone(rank)) return false;
+  }
+  return true;
+}
+
 int Mailboxes::cause_of_leaving(int rank) const {
   const int blamed = box(rank).left ? box(rank).blamed.load() : -1;
   return blamed >= 0 && blamed != rank_ ? blamed : rank;

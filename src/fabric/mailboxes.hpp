@@ -38,6 +38,7 @@ class Mailboxes {
 
   /// Whether `rank` has left or ended.
   [[nodiscard]] bool gone(int rank) const;
+  [[nodiscard]] bool all_gone() const;
   /// For a rank that is gone: the third rank whose loss made it go, or else itself.
   [[nodiscard]] int cause_of_leaving(int rank) const;
 

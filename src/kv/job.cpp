@@ -13,6 +13,7 @@ Job::Job(std::shared_ptr<device::Backend> backend, std::size_t layers, Stream st
     : backend_(std::move(backend)),
       timeout_(timeout),
       ready_(backend_->make_event()),
+      end_(backend_->make_event()),
       layer_ends_(layers),
       body_(std::move(body)) {
   backend_->record(ready_, stream);
@@ -39,7 +40,6 @@ std::exception_ptr Job::run() {
 
 bool Job::move(Mover& mover, const Layout& layout, const Pool& pool,
                std::span<const std::int64_t> slots, const PageList& pages) {
-  const device::Event end = backend_->make_event();
   std::exception_ptr failure;
   std::size_t layer = 0;
   try {
@@ -60,8 +60,8 @@ bool Job::move(Mover& mover, const Layout& layout, const Pool& pool,
     failure = std::current_exception();
   }
   // Also after a failure: the device must leave the pages and the pool before either is reused.
-  mover.mark(end);
-  backend_->finish(end, timeout_);
+  mover.mark(end_);
+  backend_->finish(end_, timeout_);
   if (failure) std::rethrow_exception(failure);
   return layer == layout.layers.size();
 }
@@ -84,7 +84,7 @@ void Job::wait() {
 
 bool Job::done() {
   const std::scoped_lock lock(mutex_);
-  return done_;
+  return done_ && (!failure_ || backend_->passed(end_));  // The failure may be a timeout.
 }
 
 void Job::cancel() {
@@ -96,6 +96,9 @@ void Job::cancel() {
     changed_.notify_all();
   }
   await(lock, "cancel", [this] { return done_; });
+  if (!failure_) return;
+  lock.unlock();
+  backend_->finish(end_, timeout_);
 }
 
 void Job::await(std::unique_lock<std::mutex>& lock, const char* operation,

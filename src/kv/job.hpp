@@ -43,6 +43,7 @@ class Job {
   std::shared_ptr<device::Backend> backend_;
   Seconds timeout_;
   device::Event ready_;
+  device::Event end_;
   std::vector<device::Event> layer_ends_;
   std::atomic<bool> cancelled_ = false;
   std::mutex mutex_;

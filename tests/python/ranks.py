@@ -7,11 +7,15 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 # A fork server imports PyTorch once, and has started neither threads nor CUDA.
+os.environ["PYTHONPATH"] = os.pathsep.join(  # It does not take over sys.path.
+    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+)
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "tokenferry", "pytest", "tiny_models"])
 

@@ -45,7 +45,7 @@ def measure_transfers(name: str, size: int, device: torch.device, seconds: float
     token_bytes = shape.layers * shape.tensors * math.prod(shape.token) * 2
     tokens = -(-size // (token_bytes * CHUNK_TOKENS)) * CHUNK_TOKENS
     size, count = tokens * token_bytes, tokens // PAGE_TOKENS
-    require_memory(device, 3 * size, int(3.1 * size))
+    require_memory(device, 3 * size, int((4.1 if device.type == "cuda" else 3.1) * size))
 
     page = (PAGE_TOKENS, *shape.token)
     host = torch.empty(

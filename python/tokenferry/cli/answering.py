@@ -12,7 +12,6 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from tokenferry.bench.timing import synchronize
 from tokenferry.cli import prompting
 from tokenferry.cli.launch import Rank
 from tokenferry.errors import Error, InvalidArgument
@@ -57,17 +56,24 @@ class _Stopwatch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        synchronize(self.device)
+        self._catch_up()
         start = time.perf_counter()
         yield
-        synchronize(self.device)
+        self._catch_up()
         self.seconds += time.perf_counter() - start
+
+    def _catch_up(self) -> None:
+        # The model's stream alone: a restore goes on beside it.
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
 
 def answer(job: Job, rank: Rank, step: Callable[[str], None]) -> Answer | None:
     """The answer and its figures on rank 0, and None elsewhere."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    # cuDNN's attention builds a plan for each new length, which would swamp the timings.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     config = _load(AutoConfig, job.model)
     asker = _Asker(job, config) if rank.index == 0 else None
 

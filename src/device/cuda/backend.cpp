@@ -93,7 +93,11 @@ class CudaBackend final : public Backend, private PeerMemory {
 
   bool passed(const Event& event) override {
     const ContextScope scope(context_);
+    // By default a graph capture on any thread forbids queries on all, and is spoilt by one.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
     const cudaError_t status = cudaEventQuery(native(event));
+    cudaThreadExchangeStreamCaptureMode(&mode);
     if (status == cudaErrorNotReady) return false;
     check_cuda(status, "work on the GPU");
     return true;

@@ -5,10 +5,13 @@
 namespace tokenferry::device {
 namespace {
 
+// Not the toolkit's own version, which an older driver of the same major release would refuse.
+constexpr unsigned kInterfaceVersion = 13000;
+
 template <class Function>
 Function* driver_function(const char* name) {
   void* address = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion(name, &address, CUDA_VERSION, cudaEnableDefault),
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &address, kInterfaceVersion, cudaEnableDefault),
              name);
   if (address == nullptr) throw Error(concat("the CUDA driver has no ", name));
   return reinterpret_cast<Function*>(address);

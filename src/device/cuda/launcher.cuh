@@ -9,8 +9,9 @@
 
 namespace tokenferry::device {
 
+// Without the bound of one block an SM, ptxas saves registers by issuing loads one at a time.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads)
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
     run_grid(const __grid_constant__ Kernel kernel) {
   __shared__ typename Kernel::Shared shared;
   const Position at{blockIdx.x, static_cast<int>(threadIdx.x)};

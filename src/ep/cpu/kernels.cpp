@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "core/thread_pool.hpp"
 #include "device/cpu/vectors.hpp"
@@ -59,6 +60,10 @@ class CpuKernels final : public Kernels {
   [[nodiscard]] std::int64_t route_scratch(const Shape& /*shape*/,
                                            std::int64_t /*tokens*/) const override {
     return 0;
+  }
+
+  void upload(const device::Copy& words, Stream /*stream*/) override {
+    std::memcpy(words.to, words.from, words.bytes);
   }
 
   void route(const RouteArgs& args, Stream /*stream*/) override {

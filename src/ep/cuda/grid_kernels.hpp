@@ -18,6 +18,12 @@ class GridKernels final : public Kernels {
     return Tiling{tokens, shape.top_k, shape.bins()}.scratch();
   }
 
+  void upload(const device::Copy& words, Stream stream) override {
+    const Upload kernel{static_cast<std::uint32_t*>(words.to),
+                        static_cast<const std::uint32_t*>(words.from), words.bytes / 4};
+    launcher_.launch(kernel, divide_up(kernel.count, Upload::kThreads), stream);
+  }
+
   void route(const RouteArgs& args, Stream stream) override {
     const Tiling tiling{args.tokens, args.shape.top_k, args.shape.bins()};
     launcher_.launch(NumberInTiles{args, tiling}, tiling.tiles(), stream);

@@ -165,6 +165,21 @@ struct WriteSlots {
   }
 };
 
+struct Upload {
+  static constexpr int kThreads = 256;
+  static constexpr int kPhases = 1;
+  struct Shared {};
+
+  std::uint32_t* to;
+  const std::uint32_t* from;
+  std::int64_t count;
+
+  TF_HOST_DEVICE void operator()(int /*phase*/, Position at, Shared& /*shared*/) const {
+    const std::int64_t word = (at.block * kThreads) + at.thread;
+    if (word < count) to[word] = from[word];
+  }
+};
+
 struct Resolve {
   static constexpr int kThreads = 64;  // Small blocks spread a small batch over many SMs.
   static constexpr int kPhases = 1;

@@ -46,8 +46,9 @@ Stream StagedMover::emptier() const {
 }
 
 void StagedMover::begin(const PageList& pages, const device::Event& ready) {
+  // A transfer that timed out may still be queued, with its page ids.
+  if (last_mark_) backend_.finish(last_mark_, timeout_);
   pages_ = &pages;
-  first_piece_ = pieces_;
   const std::int64_t bytes = std::ssize(pages.ids) * kIdBytes;
   if (bytes > 0) {
     std::memcpy(host_ids_.get(), pages.ids.data(), bytes);
@@ -65,7 +66,7 @@ void StagedMover::move(const Layer& layer, std::span<const std::int64_t> records
     const auto piece = records.subspan(first, std::min(step, std::ssize(records) - first));
     std::byte* buffer = ring_.get() + (pieces_ % kBuffers * piece_bytes_);
     const device::Event& emptied = emptied_[pieces_ % kAhead];
-    if (pieces_ - first_piece_ >= kAhead) backend_.finish(emptied, timeout_);
+    backend_.finish(emptied, timeout_);
     backend_.wait(filler(), emptied_[(pieces_ + kAhead - kBuffers) % kAhead]);
     if (direction_ == Direction::load) {
       copy_records(layer, piece, buffer);
@@ -90,6 +91,7 @@ void StagedMover::mark_filled() {
 void StagedMover::mark(const device::Event& event) {
   mark_filled();  // In case a transfer stopped between the streams, or before its first piece.
   backend_.record(event, emptier());
+  last_mark_ = event;
 }
 
 void StagedMover::copy_records(const Layer& layer, std::span<const std::int64_t> records,

@@ -52,9 +52,9 @@ class StagedMover final : public Mover {
   device::OwnedStream copies_;
   device::OwnedStream kernels_;
   device::Event filled_;
+  device::Event last_mark_;
   std::array<device::Event, kAhead> emptied_;  // By piece number.
   std::int64_t pieces_ = 0;
-  std::int64_t first_piece_ = 0;  // Of this transfer; all before it are done.
   const PageList* pages_ = nullptr;
 };
 

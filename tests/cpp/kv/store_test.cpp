@@ -303,6 +303,8 @@ TEST(StagedStore, ADeviceThatHangsEndsTheWait) {
   rig.gpu->stall(true);
   const Transfer save = rig.store->save(run_of(0, kChunkTokens), run_of(0, 3), {}, {});
   expect_error<Error>(" in 0.1 s", [&] { save.wait(); });
+  expect_error<Error>(" in 0.1 s", [&] { save.cancel(); });
+  EXPECT_FALSE(save.done());
 }
 
 TEST(Layout, MergesDimensionsIntoTheLongestRuns) {

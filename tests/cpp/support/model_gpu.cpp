@@ -117,8 +117,9 @@ void ModelGpu::wait(Stream stream, const device::Event& event) {
 
 bool ModelGpu::passed(const device::Event& event) {
   const std::scoped_lock lock(state_->mutex);
-  if (!state_->stalled) static_cast<Mark*>(event.get())->reach();
-  return !state_->stalled;
+  const Mark mark = *static_cast<Mark*>(event.get());
+  if (!state_->stalled) mark.reach();
+  return mark.queue == nullptr || mark.queue->finished >= mark.length;
 }
 
 void ModelGpu::copy(std::span<const device::Copy> copies, Stream stream) {

@@ -25,7 +25,7 @@ class ModelGpu final : public device::Backend, private device::PeerMemory {
   void synchronize(Stream stream = {});
   /// Makes the `count`-th copy from now throw.
   void fail_copy(int count);
-  /// While set, no event passes.
+  /// While set, asking after an event runs nothing.
   void stall(bool stalled);
 
   [[nodiscard]] Device device() const override { return {}; }
