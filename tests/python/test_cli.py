@@ -155,7 +155,7 @@ def test_bench_ep_times_the_floor_and_the_baseline(device, tmp_path):
     shape = ("--tokens", 1, "--tokens", 9, "--hidden", 64, "--experts", 8 * ranks, "--seconds", 0)
     result = figures("bench", "ep", "--device", device, *shape, "--plot", tmp_path / "ep.png")
     baseline = "pytorch_gloo" if device == "cpu" else "pytorch_nccl" if ranks > 1 else "pytorch"
-    assert [list(case["timings"]) for case in result["cases"]] == [
+    assert [list(case["timings"])[:3] for case in result["cases"]] == [
         ["floor", "tokenferry", baseline]
     ] * 2
     assert (tmp_path / "ep.png").read_bytes().startswith(b"\x89PNG")

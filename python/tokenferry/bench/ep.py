@@ -75,7 +75,7 @@ class ExchangeBench:
             self._ranks if device.type == "cpu" else -(-self._ranks // torch.cuda.device_count())
         )
         dist.barrier()
-        require_memory(device, sharing * 10 * (shape.top_k + 1) * tokens * row_bytes)
+        require_memory(device, sharing * 11 * (shape.top_k + 1) * tokens * row_bytes)
         dist.barrier()
         torch.manual_seed(dist.get_rank())
         x = torch.randn(tokens, shape.hidden, device=device).bfloat16()
@@ -109,6 +109,10 @@ class ExchangeBench:
                 "floor": floor.memory_copy(size, device, _native.threads(self._ranks)),
                 **trips,
             }
+            if device.type == "cpu" and _native.threads(self._ranks) == 1:
+                candidates["write_then_read"] = floor.write_then_read(
+                    shape.top_k * tokens * row_bytes
+                )
             if self._mpi is not None:
                 candidates["mpi_alltoallv"] = ep_baselines.bare_alltoallv(
                     self._mpi, ids, shape.experts, row_bytes

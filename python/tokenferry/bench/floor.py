@@ -19,3 +19,14 @@ def memory_copy(size: int, device: torch.device, threads: int) -> Callable[[], o
         return lambda: list(map(np.copyto, targets, sources))
     pool = ThreadPoolExecutor(threads)
     return lambda: list(pool.map(np.copyto, targets, sources))
+
+
+def write_then_read(size: int) -> Callable[[], object]:
+    """What dispatch and combine must do one after the other, and a copy does at once."""
+    words = np.ones(-(-size // 8), np.uint64)
+
+    def both() -> object:
+        words.view(np.uint8).fill(1)
+        return np.bitwise_or.reduce(words)
+
+    return both
