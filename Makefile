@@ -10,7 +10,7 @@ SHELL := /bin/bash
 DEMO_MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 CPP = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: test demo build test-slow lint format sanitize bench gpu-check clean
+.PHONY: test demo build test-slow lint format sanitize kv-sample bench gpu-check clean
 
 test: build
 	ctest --test-dir build/python --verbose --no-tests=error
@@ -52,10 +52,15 @@ sanitize: $(VENV)/.installed
 	  ctest --preset $$preset || exit; \
 	done
 
+# Real KV for the benchmarks, from a small model. gpu-check uses the file if it is there.
+kv-sample: build
+	tokenferry bench sample build/kv-sample.npy
+
 # Needs Open MPI or MPICH, for the MPI baseline.
-bench: build
+bench: kv-sample
 	mpiexec -n 2 tokenferry bench ep --mpi --seconds 5
-	tokenferry bench kv --device cpu --seconds 5
+	tokenferry bench kv --device cpu --seconds 5 --sample build/kv-sample.npy
+	tokenferry bench ttft --device cpu --sample build/kv-sample.npy --plot build/ttft.png
 
 gpu-check:
 	PATH='$(SYSTEM_PATH)' scripts/gpu-check.sh $(PYTHON)

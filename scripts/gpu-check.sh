@@ -13,21 +13,32 @@ TOKENFERRY_CUDA=ON "$python" -m pip install --quiet --no-index --no-build-isolat
 export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
 
 failed=()
+deadline=470 # With the 8 s that a step gets to stop, the whole run stays under 8 minutes.
 step() {
-  local limit=$1
+  local limit=$(($1 < deadline - SECONDS ? $1 : deadline - SECONDS))
   shift
+  if [ "$limit" -lt 5 ]; then
+    failed+=("$* (no time was left)")
+    return
+  fi
   echo "== at ${SECONDS} s: $*"
   timeout --signal=INT --kill-after=8 "$limit" "$python" -m "$@" || failed+=("$*")
 }
+
+values=(--noise)
+if [ -f build/kv-sample.npy ]; then values=(--sample build/kv-sample.npy); fi
 
 step 30 tokenferry doctor
 step 30 tokenferry bench ep --device cuda --ranks 1 --seconds 0.5
 if [ "$("$python" -c 'import torch; print(torch.cuda.device_count())')" -gt 1 ]; then
   step 45 tokenferry bench ep --device cuda --seconds 0.5
 fi
-step 75 tokenferry bench kv --device cuda --seconds 0.5
-step $((SECONDS < 440 ? 470 - SECONDS : 30)) pytest -m gpu --need-gpu --timeout=90 \
-  --verbose --tb=short --durations=5
+step 90 tokenferry bench kv --device cuda --seconds 0.5 "${values[@]}"
+step 240 pytest -m gpu --need-gpu --timeout=90 --verbose --tb=short --durations=5
+# 1M tokens run last and apart, so that running out of time loses no other figure.
+ttft=(tokenferry bench ttft --device cuda "${values[@]}")
+step 75 "${ttft[@]}" --tokens 32768 --tokens 131072 --plot build/gpu/ttft.png
+step 240 "${ttft[@]}" --tokens 1048576 --plot build/gpu/ttft-1m.png
 
 echo "== done in ${SECONDS} s"
 for command in "${failed[@]}"; do echo "FAILED: $command"; done

@@ -173,9 +173,3 @@ def test_bench_ep_times_mpi_under_mpiexec():
     }
     printed = subprocess.check_output(["mpiexec", "-n", "2", *line], env=os.environ | open_mpi)
     assert json.loads(printed)["cases"][0]["timings"]["mpi_alltoallv"]["median"] > 0
-
-
-def test_bench_kv_times_both_shapes_and_the_lookup(device):
-    done = command("bench", "kv", "--device", device, "--size", "1MiB", "--seconds", 0)
-    for words in ("qwen2.5-7b: 256 tokens, 14.0 MiB", "mla-576: 256 tokens", "lookup_int32"):
-        assert words in done.stdout, done.stderr

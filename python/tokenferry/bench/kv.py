@@ -3,98 +3,116 @@
 import array
 import hashlib
 import itertools
-import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
 from tokenferry import _native
-from tokenferry.bench import floor
+from tokenferry.bench import contention, floor, openssl
+from tokenferry.bench.cache import CHUNK_TOKENS, MLA, PAGE_TOKENS, QWEN, Cache, require_all_saved
+from tokenferry.bench.sample import Sample
 from tokenferry.bench.timing import Stage, Timing, require_memory
 from tokenferry.errors import Error
 from tokenferry.kv import KVStore
 
-PAGE_TOKENS = 16
-CHUNK_TOKENS = 256
 LOOKUP_TOKENS = 2**20
+SHAPES = {"qwen2.5-7b": QWEN, "mla-576": MLA}
 
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    tensors: int
-    token: tuple[int, ...]
-
-
-SHAPES = {"qwen2.5-7b": Shape(28, 2, (4, 128)), "mla-576": Shape(61, 1, (576,))}
+# Each figure is the rate of the first candidate over that of the second, where both ran.
+RATIOS = {
+    "sealed_restore_over_copy": ("sealed_restore", "copy"),
+    "sealed_save_over_copy_to_host": ("sealed_save", "copy_to_host"),
+    "sealed_restore_over_openssl": ("sealed_restore", "openssl_decrypt"),
+}
 
 
 @dataclass(frozen=True)
 class Case:
+    """`stored_bytes` and `staging_bytes` are those of the packed and sealed store."""
+
     shape: str
     tokens: int
     bytes: int
+    stored_bytes: int
+    staging_bytes: int
     timings: dict[str, Timing]
+    products: contention.Contention | None
+
+    def ratios(self) -> dict[str, float]:
+        ratios = {"raw_over_stored": self.bytes / self.stored_bytes}
+        for name, (ours, baseline) in RATIOS.items():
+            if baseline in self.timings:
+                ratios[name] = self.timings[baseline].median / self.timings[ours].median
+        return ratios | ({"product_slowdown": self.products.slowdown} if self.products else {})
 
 
-def measure_transfers(name: str, size: int, device: torch.device, seconds: float) -> Case:
-    """Moves at least `size` bytes of BF16 KV between the pool and shuffled pages."""
-    shape = SHAPES[name]
-    token_bytes = shape.layers * shape.tensors * math.prod(shape.token) * 2
-    tokens = -(-size // (token_bytes * CHUNK_TOKENS)) * CHUNK_TOKENS
-    size, count = tokens * token_bytes, tokens // PAGE_TOKENS
-    require_memory(device, 3 * size, int((4.1 if device.type == "cuda" else 3.1) * size))
+def measure_transfers(
+    name: str, size: int, sample: Sample, device: torch.device, seconds: float
+) -> Case:
+    """Moves at least `size` bytes of BF16 KV between each store's pool and shuffled pages."""
+    shape, on_gpu = SHAPES[name], device.type == "cuda"
+    tokens = -(-size // (shape.token_bytes * CHUNK_TOKENS)) * CHUNK_TOKENS
+    size = tokens * shape.token_bytes
+    # The host holds two pools of two sequences, and PyTorch's copy, which pinning may double.
+    # The floors take one more on a GPU, and four on the CPU.
+    require_memory(device, int(2.2 * size) + 2**30 * on_gpu, int((6.4 if on_gpu else 8.4) * size))
 
-    page = (PAGE_TOKENS, *shape.token)
+    cache = Cache(shape, tokens, sample, device)
     host = torch.empty(
-        (shape.layers, shape.tensors, count, *page),
-        dtype=torch.bfloat16,
-        pin_memory=device.type == "cuda",
+        (len(cache.tensors), *cache.tensors[0].shape), dtype=torch.bfloat16, pin_memory=on_gpu
     )
-    pages = [[torch.empty_like(part, device=device).normal_() for part in layer] for layer in host]
-    tensors = list(itertools.chain(*pages))
-    saved_ids, loaded_ids = torch.randperm(count), torch.randperm(count)
-    on_device = loaded_ids.to(device)
-    for kept, tensor in zip(host.flatten(0, 1), tensors, strict=True):
-        kept.copy_(tensor[saved_ids])
-    sequence = np.arange(tokens, dtype=np.int32)
+    for kept, content in zip(host, cache.contents(), strict=True):
+        kept.copy_(content)
     tenants = map(str, itertools.count())
 
-    # Room for two sequences: the one that is restored, and the one that the last save brought.
-    with KVStore(pages, model=name, capacity=int(2.01 * size) + 2**20) as store:
-        store.save(sequence, saved_ids).wait()
-        with store.lookup(sequence) as lease:
+    def restore(store: KVStore) -> None:
+        with store.lookup(cache.sequence) as hit:
+            store.load(hit, cache.ids).wait()
 
-            def restore() -> None:
-                with store.lookup(sequence) as hit:
-                    store.load(hit, loaded_ids).wait()
+    def pytorch_restore() -> None:
+        for kept, tensor in zip(host, cache.tensors, strict=True):
+            tensor.index_copy_(0, cache.device_ids, kept.to(device, non_blocking=True))
 
-            def pytorch_restore() -> None:
-                for kept, tensor in zip(host.flatten(0, 1), tensors, strict=True):
-                    tensor.index_copy_(0, on_device, kept.to(device, non_blocking=True))
+    def save(store: KVStore) -> None:
+        store.save(cache.sequence, cache.ids, tenant=next(tenants)).wait()
 
-            def save() -> None:
-                store.save(sequence, saved_ids, tenant=next(tenants)).wait()
+    with ExitStack() as stack:
+        # Room for two sequences: the one that is restored, and the one that the last save brought.
+        plain = stack.enter_context(cache.open_store(sealed=False, sequences=2))
+        sealed = stack.enter_context(cache.open_store(sealed=True, sequences=2))
+        for label, store in (("the plain store", plain), ("the sealed store", sealed)):
+            cache.save_to(store)
+            stack.enter_context(store.lookup(cache.sequence))
+            cache.clear()
+            restore(store)
+            cache.check(label)
+        stored = sealed.stats()["stored_bytes"]
 
-            restore()
-            if lease.tokens != tokens or not all(
-                torch.equal(tensor[on_device].cpu(), kept)
-                for kept, tensor in zip(host.flatten(0, 1), tensors, strict=True)
-            ):
-                raise Error(f"bench kv: the restored pages of {name} differ from the saved ones")
-            candidates = _floors(host, device) | {
-                "restore": restore,
-                "pytorch_restore": pytorch_restore,
-                "save": save,
-            }
-            return Case(name, tokens, size, Stage(device).compare(candidates, seconds))
+        candidates = _floors(host, device)
+        candidates |= {
+            "restore": partial(restore, plain),
+            "sealed_restore": partial(restore, sealed),
+            "pytorch_restore": pytorch_restore,
+            "save": partial(save, plain),
+            "sealed_save": partial(save, sealed),
+        }
+        timings = Stage(device).compare(candidates, seconds)
+        for store in (plain, sealed):
+            require_all_saved(store)  # A save that skips chunks would look fast.
+        products = contention.measure(partial(restore, sealed), device, seconds) if on_gpu else None
+        return Case(name, tokens, size, stored, sealed.stats()["staging_bytes"], timings, products)
 
 
 def _floors(host: torch.Tensor, device: torch.device) -> dict[str, Callable[[], object]]:
     if device.type == "cpu":
-        return {"copy": floor.memory_copy(host.nbytes, device, _native.threads())}
+        return {
+            "copy": floor.memory_copy(host.nbytes, device, _native.threads()),
+            "openssl_decrypt": openssl.decryption(host.nbytes, _native.threads()),
+        }
     plain = host.to(device)
     return {
         "copy": lambda: plain.copy_(host, non_blocking=True),
@@ -107,7 +125,7 @@ def measure_lookup(seconds: float) -> dict[str, Timing]:
     narrow = np.random.default_rng(0).integers(150_000, size=LOOKUP_TOKENS, dtype=np.int32)
     wide, listed = torch.from_numpy(narrow).long(), narrow.tolist()
     pages = [torch.zeros(LOOKUP_TOKENS // PAGE_TOKENS, PAGE_TOKENS, dtype=torch.uint8)]
-    with KVStore(pages, model="lookup", capacity="4MiB") as store:
+    with KVStore(pages, model="lookup", capacity="32MiB") as store:
         store.save(narrow, torch.arange(len(pages[0]))).wait()
         if store.lookup(listed).tokens != LOOKUP_TOKENS:
             raise Error("bench kv: the lookup missed tokens that were saved")

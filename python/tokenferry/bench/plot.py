@@ -1,13 +1,22 @@
 """Draws timings."""
 
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from tokenferry.bench.timing import Timing
 from tokenferry.errors import InvalidArgument
+
+_WAYS = {
+    "recompute": ("Recompute", "#d55e00"),
+    "load_then_compute": ("Load, then compute", "#c4c4c4"),
+    "pytorch_pipeline": ("PyTorch layer-wise pipeline, plain KV", "#777777"),
+    "tokenferry": ("tokenferry, packed and sealed", "#0072b2"),
+}
 
 
 def check_target(path: Path) -> None:
@@ -30,7 +39,7 @@ def draw(path: Path, title: str, panels: Mapping[str, Mapping[str, Timing]]) -> 
             [(t.median - t.low) * 1e3 for t in timings.values()],
             [(t.high - t.median) * 1e3 for t in timings.values()],
         ]
-        ours = ("tokenferry", "restore", "save", "lookup")
+        ours = ("tokenferry", "restore", "save", "sealed", "lookup")
         colours = ["#0072b2" if label.startswith(ours) else "#999999" for label in timings]
         drawn = axes.barh(list(timings), medians, xerr=spread, color=colours)
         axes.bar_label(drawn, [f"{m:,.0f}" if m >= 100 else f"{m:.3g}" for m in medians], padding=4)
@@ -40,3 +49,48 @@ def draw(path: Path, title: str, panels: Mapping[str, Mapping[str, Timing]]) -> 
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("milliseconds (less is better)", fontsize=10)
     figure.savefig(path, dpi=130)
+
+
+def draw_first_token(
+    path: Path, title: str, note: str, rows: Mapping[str, Mapping[str, Mapping[str, Timing]]]
+) -> None:
+    """A row for each shape and a panel for each length, on a linear scale of its own."""
+    bars = [max(map(len, panels.values())) for panels in rows.values()]
+    heights = [0.9 + 0.3 * count for count in bars]
+    width = max(9, 3 * max(map(len, rows.values())))
+    figure = Figure(figsize=(width, 1.2 + sum(heights)), layout="constrained")
+    figure.suptitle(title, parse_math=False, fontsize=11, fontweight="bold")
+    parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0]
+    for (name, panels), part, count in zip(rows.items(), parts, bars, strict=True):
+        part.suptitle(name, x=0.01, ha="left", fontsize=10, fontweight="bold")
+        ways = [way for way in _WAYS if any(way in timings for timings in panels.values())]
+        grid = part.subplots(1, len(panels), squeeze=False, sharey=True)[0]
+        for (length, timings), axes in zip(panels.items(), grid, strict=True):
+            _draw_ways(axes, ways, timings)
+            axes.set_title(length, loc="left", fontsize=9)
+        grid[0].set_yticks(range(count), [_WAYS[way][0] for way in ways], fontsize=9)
+        grid[0].set_ylim(count - 0.5, -0.5)
+    figure.supxlabel(textwrap.fill(note, 16 * width), parse_math=False, fontsize=7.5, color="#444")
+    figure.savefig(path, dpi=150)
+
+
+def _draw_ways(axes: Axes, ways: list[str], timings: Mapping[str, Timing]) -> None:
+    """Recomputing would flatten every other bar, so its bar is cut, and ends in an arrow."""
+    limit = 1.3 * max(timing.median for way, timing in timings.items() if way != "recompute")
+    for row, way in enumerate(ways):
+        if way not in timings:
+            axes.text(0.03 * limit, row, "not run", va="center", fontsize=9, color="#777777")
+            continue
+        median, colour = timings[way].median, _WAYS[way][1]
+        end = min(median, limit)
+        axes.barh(row, end, height=0.7, color=colour)
+        if median > limit:
+            axes.fill([end, 1.08 * end, end], [row - 0.35, row, row + 0.35], color=colour, lw=0)
+            axes.plot([0.86 * end, 0.9 * end], [row + 0.4, row - 0.4], color="white", lw=3)
+            end *= 1.08
+        label = f"{median:.3g} s" if median >= 0.9995 else f"{median * 1e3:.3g} ms"
+        axes.text(end + 0.03 * limit, row, label, va="center", fontsize=9)
+    axes.set_xlim(0, 1.5 * limit)
+    axes.set_xticks([])
+    axes.tick_params(left=False)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)

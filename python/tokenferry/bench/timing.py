@@ -54,6 +54,14 @@ class Stage:
         synchronize(self.device)
         return time.perf_counter() - start
 
+    def repeat(self, candidate: Callable[[], object], seconds: float) -> Timing:
+        """For one too slow for five turns. Its first round counts only if it takes over 2 s."""
+        first = self.once(candidate)
+        samples = [first if first > 2 else self.once(candidate)]
+        while sum(samples) < seconds and len(samples) < 200:
+            samples.append(self.once(candidate))
+        return Timing.of(samples)
+
     def compare(self, candidates: Candidates, seconds: float) -> dict[str, Timing]:
         """Gives each candidate about `seconds`, in five turns of at least one round.
 

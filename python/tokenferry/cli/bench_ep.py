@@ -1,0 +1,73 @@
+"""`tokenferry bench ep`: its options and its tables."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from tokenferry import _native
+from tokenferry.bench import ep as ep_bench
+from tokenferry.cli import launch, output
+from tokenferry.cli.bench_shared import (
+    PlotOption,
+    SecondsOption,
+    describe_hardware,
+    draw,
+    print_times,
+)
+from tokenferry.errors import InvalidArgument
+
+
+def ep(
+    ranks: Annotated[
+        int | None, typer.Option(min=1, max=64, help="Default: one a GPU, or 2 on the CPU.")
+    ] = None,
+    tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="Of a rank; repeatable. Default: 1, 128, 4096.")
+    ] = None,
+    hidden: Annotated[int, typer.Option(min=1)] = 7168,
+    top_k: Annotated[int, typer.Option(min=1, max=32)] = 8,
+    experts: Annotated[int, typer.Option(min=1, max=4096)] = 256,
+    device: launch.DeviceOption = launch.DeviceChoice.AUTO,
+    mpi: Annotated[bool, typer.Option("--mpi", help="Under mpiexec: also time MPI.")] = False,
+    seconds: SecondsOption = 2.0,
+    json: output.JsonFlag = False,
+    plot: PlotOption = None,
+) -> None:
+    """A BF16 round trip of dispatch and combine."""
+    if top_k > experts:
+        raise InvalidArgument(f"--top-k must be at most --experts = {experts}, got {top_k}")
+    if mpi and device == launch.DeviceChoice.CUDA:
+        raise InvalidArgument("--mpi measures the CPU, so it cannot go with --device cuda")
+    device = launch.DeviceChoice.CPU if mpi else device
+    gpus = 0 if device == launch.DeviceChoice.CPU else len(_native.cuda_info().gpus)
+    shape = ep_bench.Shape(hidden, top_k, experts)
+    with (
+        launch.ranks(ranks, gpus or 2, device, mpi) as rank,
+        output.progress(rank.index == 0) as step,
+    ):
+        if experts % rank.count:
+            raise InvalidArgument(
+                f"--experts must divide among {rank.count} ranks for the baselines, got {experts}"
+            )
+        bench = ep_bench.ExchangeBench(shape, rank.device, rank.mpi)
+        cases = []
+        for count in tokens or [1, 128, 4096]:
+            step(f"Timing {count:,} tokens a rank")
+            cases.append(bench.measure(count, seconds))
+    if rank.index > 0:
+        return
+
+    hardware = describe_hardware(rank.device, rank.count)
+    title = f"Round trip, {rank.count} ranks, H {hidden}, top-{top_k} of {experts}; {hardware}"
+    panels = {f"Tokens a rank: {case.tokens:,}": case.timings for case in cases}
+    if json:
+        setting = {"hardware": hardware, "ranks": rank.count, **asdict(shape)}
+        output.print_json(setting | {"cases": [asdict(case) for case in cases]})
+    else:
+        print(f"{title}\n")
+        for case in cases:
+            name = f"Tokens a rank: {case.tokens:,}; buffers {output.amount(case.buffer_bytes)}"
+            name += f" for {output.amount(case.traffic_bytes)} of rows sent and received"
+            print_times(name, case.timings, ["floor", "tokenferry"])
+    draw(plot, title, panels)

@@ -1,0 +1,110 @@
+"""`tokenferry bench kv` and `tokenferry bench sample`: their options and tables."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenferry._arguments import size as parse_size
+from tokenferry.bench import contention
+from tokenferry.bench import kv as kv_bench
+from tokenferry.bench import sample as kv_sample
+from tokenferry.bench.cache import PAGE_TOKENS
+from tokenferry.cli import launch, output
+from tokenferry.cli.bench_shared import (
+    TIME_HEADER,
+    NoiseFlag,
+    PlotOption,
+    SampleOption,
+    SecondsOption,
+    choose_sample,
+    describe_hardware,
+    draw,
+    print_times,
+    time_cells,
+)
+from tokenferry.errors import InvalidArgument
+
+
+def kv(
+    size: Annotated[
+        str | None, typer.Option(help="Of the KV to move. Default: 4GiB on a GPU, else 1GiB.")
+    ] = None,
+    sample: SampleOption = None,
+    noise: NoiseFlag = False,
+    device: launch.DeviceOption = launch.DeviceChoice.AUTO,
+    seconds: SecondsOption = 2.0,
+    json: output.JsonFlag = False,
+    plot: PlotOption = None,
+) -> None:
+    """Restore into shuffled pages and save, both plain and packed and sealed; look up 1M tokens."""
+    chosen = launch.pick_device(device)
+    wanted = parse_size("bench kv", "--size", size or ("4GiB" if chosen.type == "cuda" else "1GiB"))
+    if wanted < 1:
+        raise InvalidArgument(f"--size must be positive, got {size}")
+    cases = []
+    with output.progress() as step:
+        values = choose_sample(sample, noise, step)
+        for name in kv_bench.SHAPES:
+            step(f"Timing transfers of {name}")
+            cases.append(kv_bench.measure_transfers(name, wanted, values, chosen, seconds))
+        step("Timing lookups")
+        lookup = kv_bench.measure_lookup(seconds)
+
+    hardware = describe_hardware(chosen, 1)
+    title = f"KV from {values.source}, in shuffled {PAGE_TOKENS}-token pages\n{hardware}"
+    named = {f"{c.shape}: {c.tokens:,} tokens, {output.amount(c.bytes)}": c for c in cases}
+    lookup_name = f"Lookup of {kv_bench.LOOKUP_TOKENS:,} tokens"
+    if json:
+        lookups = {name: asdict(timing) for name, timing in lookup.items()}
+        figures = [asdict(case) | {"ratios": case.ratios()} for case in cases]
+        output.print_json(
+            {"hardware": hardware, "sample": values.source, "cases": figures, "lookup": lookups}
+        )
+    else:
+        print(output.printable(f"{title}\n"))
+        for name, case in named.items():
+            _print_case(name, case)
+        print_times(lookup_name, lookup, ["sha256"])
+    draw(plot, title, {name: case.timings for name, case in named.items()} | {lookup_name: lookup})
+
+
+def sample(
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="Default: ~/.cache/tokenferry/kv-sample.npy.", dir_okay=False),
+    ] = None,
+) -> None:
+    """Write the sample of real KV that kv and ttft use, or check the one that is there."""
+    with output.progress() as step:
+        layers, _, tokens, channels = choose_sample(file, False, step).values.shape
+    held = f"keys and values of {layers} layers, {tokens} tokens of {channels} channels"
+    print(output.printable(f"{file or kv_sample.default_path()}: {held}"))
+
+
+def _print_case(name: str, case: kv_bench.Case) -> None:
+    copy = case.timings["copy"].median
+    rows = [
+        (*time_cells(label, t), f"{case.bytes / t.median / 1e9:.1f}", f"{copy / t.median:.2f}")
+        for label, t in case.timings.items()
+    ]
+    output.print_table(name, (*TIME_HEADER, "GB/s", "Rate / copy's"), rows)
+
+    ratios = case.ratios()
+    figures = [
+        ("Raw / stored", f"{ratios['raw_over_stored']:.3f}"),
+        ("Staging on the device", output.amount(case.staging_bytes)),
+    ]
+    for key, (ours, baseline) in kv_bench.RATIOS.items():
+        if key in ratios:
+            figures.append((f"Rate of {ours} / {baseline}'s", f"{ratios[key]:.2f}"))
+    if products := case.products:
+        rate = case.bytes / products.restore_beside.median / 1e9
+        alone = output.duration(products.product_alone.median)
+        figures += [
+            (f"A BF16 product of {contention.SIDE} cubed, alone", alone),
+            ("Its slowdown beside sealed_restore", f"{products.slowdown:.1%}"),
+            ("sealed_restore beside the products", f"{rate:.1f} GB/s"),
+        ]
+    output.print_table(f"{case.shape}, packed and sealed", None, figures)
