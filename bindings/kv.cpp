@@ -9,6 +9,7 @@
 #include "areas.hpp"
 #include "core/check.hpp"
 #include "integers.hpp"
+#include "tokenferry/keys.hpp"
 #include "tokenferry/kv_store.hpp"
 #include "torch.hpp"
 
@@ -30,9 +31,11 @@ Pages views_of(const char* operation, const PageObjects& layers) {
   return pages;
 }
 
+std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
 KeyScope scope_of(const nb::bytes& tenant, const Extra& extra) {
-  KeyScope scope{{tenant.c_str(), tenant.size()}};
-  for (const auto& [position, bytes] : extra) scope.extra[position] = {bytes.c_str(), bytes.size()};
+  KeyScope scope{text_of(tenant)};
+  for (const auto& [position, bytes] : extra) scope.extra[position] = text_of(bytes);
   return scope;
 }
 
@@ -115,6 +118,7 @@ std::map<std::string, std::int64_t> stats_of(Store& store) {
   return {{"pool_bytes", stats.pool_bytes},
           {"raw_bytes", stats.raw_bytes},
           {"stored_bytes", stats.stored_bytes},
+          {"staging_bytes", stats.staging_bytes},
           {"chunks", stats.chunks},
           {"leased_chunks", stats.leased_chunks},
           {"saved_chunks", stats.saved_chunks},
@@ -136,7 +140,15 @@ void bind_kv(nb::module_& module) {
       .def_rw("shard_count", &Options::shard_count)
       .def_rw("page_tokens", &Options::page_tokens)
       .def_rw("chunk_tokens", &Options::chunk_tokens)
-      .def_rw("capacity", &Options::capacity);
+      .def_rw("capacity", &Options::capacity)
+      .def_rw("pack", &Options::pack)
+      .def_rw("seal", &Options::seal)
+      .def(
+          "set_key_file",
+          [](Options& self, const nb::bytes& path) { self.key_file = text_of(path); }, "path"_a);
+  module.def(
+      "generate_key_file", [](const nb::bytes& path) { generate_key_file(text_of(path)); },
+      "path"_a);
 
   nb::class_<Hit>(module, "Hit").def("tokens", &Hit::tokens).def("release", &Hit::release);
 

@@ -11,7 +11,9 @@ namespace nb = nanobind;
 template <class... Details>
 void raise(const char* type_name, const Error& error, const Details&... details) {
   const nb::object type = nb::module_::import_("tokenferry.errors").attr(type_name);
-  PyErr_SetObject(type.ptr(), type(error.what(), details...).ptr());
+  // A path in the message need not be UTF-8.
+  const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
+  PyErr_SetObject(type.ptr(), type(message, details...).ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -22,7 +24,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const PeerLost& error) {
     raise("PeerLost", error, error.ranks());
   } catch (const IntegrityError& error) {
-    raise("IntegrityError", error);
+    raise("IntegrityError", error, error.pages());
   } catch (const AccessDenied& error) {
     raise("AccessDenied", error);
   } catch (const Error& error) {

@@ -26,8 +26,15 @@ add_library(tokenferry STATIC
   kv/lane.cpp
   kv/layout.cpp
   kv/pool.cpp
+  kv/shipment.cpp
+  kv/space.cpp
   kv/store.cpp
-  record/digest.cpp)
+  record/cpu/aead.cpp
+  record/cpu/packing.cpp
+  record/cpu/segments.cpp
+  record/digest.cpp
+  record/key_ring.cpp
+  record/tickets.cpp)
 add_library(tokenferry::tokenferry ALIAS tokenferry)
 target_compile_features(tokenferry PUBLIC cxx_std_20)
 target_include_directories(tokenferry PUBLIC

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -36,7 +37,14 @@ class PeerLost : public Error {
 /// Data is not what was written.
 class IntegrityError : public Error {
  public:
-  using Error::Error;
+  explicit IntegrityError(const std::string& message, std::vector<std::int32_t> pages = {})
+      : Error(message), pages_(std::move(pages)) {}
+
+  /// The ids of the pages that a load could not restore. They hold zeros in the layers that failed.
+  [[nodiscard]] const std::vector<std::int32_t>& pages() const noexcept { return pages_; }
+
+ private:
+  std::vector<std::int32_t> pages_;
 };
 
 /// The caller may not touch what it asked for.

@@ -31,6 +31,10 @@ struct KVStoreOptions {
   std::int64_t chunk_tokens = 256;                ///< A multiple of `page_tokens`.
   std::int64_t capacity = std::int64_t{4} << 30;  ///< Bytes of the host pool.
   std::chrono::duration<double> timeout = std::chrono::minutes(10);
+  bool pack = true;  ///< Packs BF16 without loss.
+  bool seal = true;  ///< Encrypts and authenticates each record.
+  /// From `generate_key_file`. Without one the keys are random, and die with the store.
+  std::optional<std::string> key_file{};
 };
 
 /// What, beside the tokens, decides the KV.
@@ -47,9 +51,10 @@ struct LoadOptions {
 };
 
 struct KVStoreStats {
-  std::int64_t pool_bytes = 0;    ///< The size of the host pool.
-  std::int64_t raw_bytes = 0;     ///< The KV in it.
-  std::int64_t stored_bytes = 0;  ///< What that KV takes there.
+  std::int64_t pool_bytes = 0;     ///< The size of the host pool.
+  std::int64_t raw_bytes = 0;      ///< The KV in it.
+  std::int64_t stored_bytes = 0;   ///< What that KV takes there.
+  std::int64_t staging_bytes = 0;  ///< The device memory that transfers pass through.
   std::int64_t chunks = 0;
   std::int64_t leased_chunks = 0;
   std::int64_t saved_chunks = 0;    ///< This and the rest count since creation or `reset`.
@@ -69,6 +74,7 @@ class Hit {
  private:
   friend class kv::Store;
   std::shared_ptr<const kv::Lease> lease_;
+  std::string tenant_;
   std::int64_t tokens_ = 0;
 };
 
@@ -77,7 +83,8 @@ class Transfer {
  public:
   /// `stream` waits for one layer; the host, only until that layer is queued.
   void wait_layer(std::int64_t layer, Stream stream = {}) const;
-  /// After this, `cancel` or a true `done`, the device has left the pages.
+  /// After this, `cancel` or a true `done`, the device has left the pages. Throws IntegrityError
+  /// if a record failed its check: use nothing that was computed from a load before this returns.
   void wait() const;
   [[nodiscard]] bool done() const;
   /// Stops early. A save that it stops stores nothing; a load leaves its pages partly written.

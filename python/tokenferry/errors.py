@@ -23,7 +23,14 @@ class PeerLost(Error):
 
 
 class IntegrityError(Error):
-    """Data is not what was written."""
+    """Data is not what was written.
+
+    `pages` lists the ids that a load could not restore. They hold zeros in the layers that failed.
+    """
+
+    def __init__(self, message: str, pages: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.pages = list(pages)
 
 
 class AccessDenied(Error):

@@ -1,5 +1,6 @@
 """Keeps KV cache in host memory, and restores it layer by layer."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Self, TypeAlias
 
@@ -52,7 +53,10 @@ class Transfer:
         self._native.wait_layer(integer("wait_layer", "layer", layer))
 
     def wait(self) -> None:
-        """Blocks until the transfer has ended, and raises what went wrong in it."""
+        """Blocks until the transfer has ended, and raises what went wrong in it.
+
+        Only this raises `IntegrityError`, so call it before using what was computed from a load.
+        """
         self._native.wait()
 
     def done(self) -> bool:
@@ -75,8 +79,9 @@ class KVStore:
         page_tokens: Tokens in a page.
         chunk_tokens: Tokens in a chunk, the unit that is saved and found. A multiple of the former.
         capacity: The size of the pool: bytes, or text such as "64GiB". It is allocated at once.
-        pack: Must be False: records are stored as they are.
-        seal: Must be False: records are not encrypted.
+        pack: Packs BF16 without loss, so that more fits the pool and fewer bytes cross the link.
+        seal: Encrypts and authenticates each record on the device.
+        key_file: From `tokenferry keygen`. Without one the keys are random, and die with the store.
     """
 
     def __init__(
@@ -88,15 +93,11 @@ class KVStore:
         page_tokens: int = 16,
         chunk_tokens: int = 256,
         capacity: int | str = "4GiB",
-        pack: bool = False,
-        seal: bool = False,
+        pack: bool = True,
+        seal: bool = True,
+        key_file: str | os.PathLike[str] | None = None,
     ) -> None:
         operation = "KVStore"
-        for name, wanted in (("pack", pack), ("seal", seal)):
-            if typed(operation, name, wanted, bool):
-                raise InvalidArgument(
-                    f"KVStore: this release cannot {name} records, got {name}=True"
-                )
         if not isinstance(shard, tuple | list) or len(shard) != 2:
             raise InvalidArgument(f"KVStore: shard must be (index, count), got {shard!r}")
         options = _native.KVStoreOptions()
@@ -105,6 +106,14 @@ class KVStore:
         options.page_tokens = integer(operation, "page_tokens", page_tokens)
         options.chunk_tokens = integer(operation, "chunk_tokens", chunk_tokens)
         options.capacity = size(operation, "capacity", capacity)
+        options.pack = typed(operation, "pack", pack, bool)
+        options.seal = typed(operation, "seal", seal, bool)
+        if key_file is not None:
+            if not isinstance(key_file, str | os.PathLike) or b"\0" in os.fsencode(key_file):
+                raise InvalidArgument(
+                    f"KVStore: key_file must be a path, got {type(key_file).__name__}"
+                )
+            options.set_key_file(os.fsencode(key_file))
         self._native = _native.KVStore(_layers(operation, pages), options)
 
     def save(
@@ -179,8 +188,9 @@ class KVStore:
 
     def stats(self) -> dict[str, int]:
         """`pool_bytes`, the `raw_bytes` of KV in the pool and the `stored_bytes` that it takes,
-        `chunks`, `leased_chunks`, `pinned` (0 or 1), and since creation or `reset`: `saved_chunks`,
-        `skipped_chunks` (no room), `evicted_chunks`, `lookup_tokens` and `hit_tokens`."""
+        `staging_bytes` of device memory, `chunks`, `leased_chunks`, `pinned` (0 or 1), and since
+        creation or `reset`: `saved_chunks`, `skipped_chunks` (no room), `evicted_chunks`,
+        `lookup_tokens` and `hit_tokens`."""
         return self._native.stats()
 
     def close(self) -> None:

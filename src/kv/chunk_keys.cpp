@@ -49,9 +49,8 @@ void check_tokens(const char* operation, std::span<const std::int32_t> tokens, s
 
 }  // namespace
 
-ChunkKeys::ChunkKeys(const record::Digest& secret, const KVStoreOptions& options,
-                     const Layout& layout)
-    : secret_(secret), chunk_tokens_(options.chunk_tokens) {
+ChunkKeys::ChunkKeys(const KVStoreOptions& options, const Layout& layout)
+    : chunk_tokens_(options.chunk_tokens) {
   append_field(common_, options.model);
   append_number(common_, std::ssize(layout.layers));
   for (const Layer& layer : layout.layers) append_field(common_, layer.signature);
@@ -61,16 +60,15 @@ ChunkKeys::ChunkKeys(const record::Digest& secret, const KVStoreOptions& options
   }
 }
 
-std::vector<Key> ChunkKeys::of(const char* operation, std::span<const std::int32_t> tokens,
-                               const KeyScope& scope) const {
+std::vector<Key> ChunkKeys::of(const char* operation, const record::Digest& naming_key,
+                               std::span<const std::int32_t> tokens, const KeyScope& scope) const {
   auto extra = scope.extra.begin();
   if (extra != scope.extra.end() && extra->first < 0) {
     refuse(operation, "positions in extra must not be negative, got ", extra->first);
   }
   Bytes message = common_;
   append_field(message, scope.tenant);
-  const auto tenant_key = record::hmac_sha256(secret_, std::as_bytes(std::span(scope.tenant)));
-  const auto root = record::hmac_sha256(tenant_key, message);
+  const auto root = record::hmac_sha256(naming_key, message);
 
   std::vector<Key> keys(tokens.size() / chunk_tokens_);
   record::Sha256 sha;

@@ -15,21 +15,21 @@ namespace tokenferry::kv {
 /// Names chunks. The length of every field that can vary comes before it; numbers are
 /// little-endian:
 ///
-///   root   = HMAC(HMAC(secret, tenant), model, layout, page and chunk tokens, shard, tenant)
+///   root   = HMAC(the tenant's naming key, model, layout, page and chunk tokens, shard, tenant)
 ///   key[i] = SHA-256(root, key[i - 1], chunk i's tokens, the extras that start in it)
 ///
 /// The root is in every link, so knowing one key does not let anyone test a guess at the next
 /// chunk.
 class ChunkKeys {
  public:
-  ChunkKeys(const record::Digest& secret, const KVStoreOptions& options, const Layout& layout);
+  ChunkKeys(const KVStoreOptions& options, const Layout& layout);
 
   /// One key for each whole chunk. Refuses negative tokens and positions.
-  [[nodiscard]] std::vector<Key> of(const char* operation, std::span<const std::int32_t> tokens,
+  [[nodiscard]] std::vector<Key> of(const char* operation, const record::Digest& naming_key,
+                                    std::span<const std::int32_t> tokens,
                                     const KeyScope& scope) const;
 
  private:
-  record::Digest secret_;
   std::int64_t chunk_tokens_;
   std::vector<std::byte> common_;  // The root's fields before the tenant.
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <utility>
 
 namespace tokenferry::kv {
 
@@ -28,56 +29,71 @@ void Index::release(std::span<const Chunks::iterator> chunks) {
   const std::scoped_lock lock(mutex_);
   for (auto left = chunks.size(); left > 0; --left) {
     const auto chunk = chunks[left - 1];
-    if (--chunk->leases == 0) idle_.splice(idle_.end(), leased_, chunk);
+    if (--chunk->leases > 0) continue;
+    chunk->dropped ? erase(leased_, chunk) : idle_.splice(idle_.end(), leased_, chunk);
   }
 }
 
-std::vector<Slot> Index::reserve(std::int64_t count) {
-  std::vector<Slot> taken;
-  taken.reserve(count);
+std::optional<Extent> Index::reserve(std::int64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  while (std::ssize(taken) < count) {
-    if (!free_.empty()) {
-      taken.push_back(free_.back());
-      free_.pop_back();
-    } else if (never_used_ < slots_) {
-      taken.push_back(never_used_++);
-    } else if (!idle_.empty()) {
-      taken.push_back(idle_.front().slot);
-      evict_oldest();
-    } else {
-      break;
-    }
+  auto room = space_.take(bytes);
+  for (; !room && !idle_.empty(); room = space_.take(bytes)) {
+    forget(idle_.front());
+    erase(idle_, idle_.begin());
+    ++counts_.evicted;
   }
-  counts_.refused += count - std::ssize(taken);
-  // Neighbouring slots then hold neighbouring chunks, which move in one copy.
-  std::ranges::sort(taken);
-  return taken;
+  return room;
 }
 
-void Index::evict_oldest() {
-  const auto oldest = idle_.begin();
-  if (oldest->before != nullptr && oldest->before->after == oldest) oldest->before->after.reset();
-  by_key_.erase(oldest->key);
-  idle_.erase(oldest);
-  ++counts_.evicted;
-}
-
-void Index::insert(Lease& prefix, std::span<const Key> keys, std::span<const Slot> slots) {
+void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks) {
   const std::scoped_lock lock(mutex_);
-  for (std::size_t i = 0; i < slots.size(); ++i) {
+  counts_.refused += std::ssize(keys) - std::ssize(chunks);
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
     Chunk* before = prefix.chunks_.empty() ? nullptr : &*prefix.chunks_.back();
-    const auto chunk = leased_.insert(leased_.end(), {keys[i], slots[i], 1, before, std::nullopt});
-    if (before != nullptr) before->after = chunk;
+    const auto chunk =
+        leased_.insert(leased_.end(), {keys[i], std::move(chunks[i]), 1, before, std::nullopt});
     prefix.chunks_.push_back(chunk);
+    // The prefix may have been dropped while these were saved.
+    chunk->dropped = before != nullptr && before->dropped;
+    if (chunk->dropped) continue;
+    if (before != nullptr) before->after = chunk;
     by_key_.emplace(keys[i], chunk);
+    for (const Extent extent : chunk->records) counts_.stored_bytes += extent.bytes;
     ++counts_.inserted;
   }
 }
 
-void Index::give_back(std::span<const Slot> slots) {
+void Index::give_back(const Records& records) {
   const std::scoped_lock lock(mutex_);
-  free_.insert(free_.end(), slots.rbegin(), slots.rend());
+  for (const Extent extent : records) space_.give_back(extent);
+}
+
+void Index::drop(const Lease& lease, std::int64_t chunk) {
+  const std::scoped_lock lock(mutex_);
+  forget(*lease.chunks_[chunk]);
+  // Leased chunks lie behind the chunk before them, and idle ones ahead of it.
+  const auto follow = [this](Chunk& one) {
+    if (one.before != nullptr && one.before->dropped) forget(one);
+  };
+  std::for_each(leased_.begin(), leased_.end(), follow);
+  std::for_each(idle_.rbegin(), idle_.rend(), follow);
+  for (auto next = idle_.begin(); next != idle_.end();) {
+    if (const auto one = next++; one->dropped) erase(idle_, one);
+  }
+}
+
+/// Makes a chunk impossible to find.
+void Index::forget(Chunk& chunk) {
+  if (std::exchange(chunk.dropped, true)) return;
+  Chunk* before = chunk.before;
+  if (before != nullptr && before->after && &**before->after == &chunk) before->after.reset();
+  by_key_.erase(chunk.key);
+  for (const Extent extent : chunk.records) counts_.stored_bytes -= extent.bytes;
+}
+
+void Index::erase(Chunks& list, Chunks::iterator chunk) {
+  for (const Extent extent : chunk->records) space_.give_back(extent);
+  list.erase(chunk);
 }
 
 Index::Counts Index::counts() const {

@@ -10,13 +10,14 @@
 #include <unordered_map>
 #include <vector>
 
+#include "kv/space.hpp"
 #include "record/digest.hpp"
 
 namespace tokenferry::kv {
 
 using Key = record::Digest;
-/// A chunk's place in the pool.
-using Slot = std::int64_t;
+/// Where each layer of a chunk is.
+using Records = std::vector<Extent>;
 
 class Lease;
 
@@ -29,24 +30,29 @@ class Index : public std::enable_shared_from_this<Index> {
  public:
   struct Counts {
     std::int64_t chunks = 0;
+    std::int64_t stored_bytes = 0;
     std::int64_t leased = 0;
     std::int64_t inserted = 0;
     std::int64_t refused = 0;
     std::int64_t evicted = 0;
   };
 
-  explicit Index(std::int64_t slots) : slots_(slots) {}
+  explicit Index(std::int64_t capacity) : space_(capacity) {}
 
   /// Leases the longest prefix of `keys` that is held.
   std::shared_ptr<Lease> find(std::span<const Key> keys);
 
-  /// Up to `count` slots in rising order, evicting what is not leased. They go to `insert` or
+  /// Room for a record, if evicting what is not leased can make it. It goes to `insert` or
   /// `give_back`.
-  std::vector<Slot> reserve(std::int64_t count);
-  /// Adds chunks after those of `prefix`, and to that lease. Callers take turns from `find` to
-  /// here.
-  void insert(Lease& prefix, std::span<const Key> keys, std::span<const Slot> slots);
-  void give_back(std::span<const Slot> slots);
+  std::optional<Extent> reserve(std::int64_t bytes);
+  /// Adds chunks after those of `prefix`, and to that lease; keys without records count as refused.
+  /// Callers take turns from `find` to here.
+  void insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks);
+  void give_back(const Records& records);
+
+  /// Forgets a chunk of `lease` and all that follow it in any sequence. Their room is freed once no
+  /// lease has them.
+  void drop(const Lease& lease, std::int64_t chunk);
 
   [[nodiscard]] Counts counts() const;
 
@@ -57,12 +63,13 @@ class Index : public std::enable_shared_from_this<Index> {
   using Chunks = std::list<Chunk>;
   struct Chunk {
     Key key;
-    Slot slot;
+    Records records;
     std::int64_t leases;
     Chunk* before;  // Null at the start of a sequence.
     // The newest chunk that follows this one. Trying it first spares most look-ups the hash table,
     // whose cache misses cost a fifth as much as hashing the tokens.
     std::optional<Chunks::iterator> after;
+    bool dropped = false;
   };
 
   struct KeyHash {  // Keys are keyed digests, so any part of one is a good hash.
@@ -73,13 +80,12 @@ class Index : public std::enable_shared_from_this<Index> {
     }
   };
 
-  void evict_oldest();
+  void forget(Chunk& chunk);
+  void erase(Chunks& list, Chunks::iterator chunk);
   void release(std::span<const Chunks::iterator> chunks);
 
   mutable std::mutex mutex_;
-  std::int64_t slots_;
-  Slot never_used_ = 0;  // From here on.
-  std::vector<Slot> free_;
+  Space space_;
   Chunks idle_;  // Next to be evicted first.
   Chunks leased_;
   std::unordered_map<Key, Chunks::iterator, KeyHash> by_key_;
@@ -96,7 +102,8 @@ class Lease {
 
   [[nodiscard]] bool from(const Index& index) const { return index_.get() == &index; }
   [[nodiscard]] std::int64_t size() const { return std::ssize(chunks_); }
-  [[nodiscard]] Slot slot(std::int64_t chunk) const { return chunks_[chunk]->slot; }
+  [[nodiscard]] const Key& key(std::int64_t chunk) const { return chunks_[chunk]->key; }
+  [[nodiscard]] const Records& records(std::int64_t chunk) const { return chunks_[chunk]->records; }
 
  private:
   friend class Index;

@@ -1,6 +1,5 @@
 #include "kv/job.hpp"
 
-#include <algorithm>
 #include <iterator>
 #include <utility>
 
@@ -38,20 +37,15 @@ std::exception_ptr Job::run() {
   return failure;
 }
 
-bool Job::move(Mover& mover, const Layout& layout, const Pool& pool,
-               std::span<const std::int64_t> slots, const PageList& pages) {
+bool Job::move(Mover& mover, Shipment& shipment) {
   std::exception_ptr failure;
   std::size_t layer = 0;
   try {
-    mover.begin(pages, ready_);
-    std::vector<std::int64_t> records(slots.size());
-    for (; layer < layout.layers.size(); ++layer) {
-      std::ranges::transform(slots, records.begin(),
-                             [&](auto slot) { return pool.record_offset(layer, slot); });
-      mover.move(layout.layers[layer], records, cancelled_);
-      if (cancelled_) break;
+    mover.begin(shipment, ready_);
+    for (; layer < layer_ends_.size(); ++layer) {
       layer_ends_[layer] = backend_->make_event();
-      mover.mark(layer_ends_[layer]);
+      mover.move(layer, layer_ends_[layer], cancelled_);
+      if (cancelled_) break;
       const std::scoped_lock lock(mutex_);
       ++queued_layers_;
       changed_.notify_all();
@@ -60,17 +54,19 @@ bool Job::move(Mover& mover, const Layout& layout, const Pool& pool,
     failure = std::current_exception();
   }
   // Also after a failure: the device must leave the pages and the pool before either is reused.
-  mover.mark(end_);
+  mover.end(end_);
   backend_->finish(end_, timeout_);
   if (failure) std::rethrow_exception(failure);
-  return layer == layout.layers.size();
+  mover.collect();
+  return layer == layer_ends_.size();
 }
 
 void Job::wait_layer(std::int64_t layer, Stream stream) {
   require_range("wait_layer", "the layer", layer, 0, std::ssize(layer_ends_) - 1);
   std::unique_lock lock(mutex_);
   await(lock, "wait_layer", [&] { return done_ || layer < queued_layers_; });
-  if (failure_) std::rethrow_exception(failure_);
+  // A failed check comes to light only at the end, so it is left to `wait` on every device.
+  if (failure_ && layer >= queued_layers_) std::rethrow_exception(failure_);
   if (layer >= queued_layers_)
     refuse("wait_layer", "the transfer was cancelled before layer ", layer);
   backend_->wait(stream, layer_ends_[layer]);

@@ -28,8 +28,7 @@ class Job {
   std::exception_ptr run();
 
   /// For the body: moves every layer and waits for the device. False if it was cancelled.
-  bool move(Mover& mover, const Layout& layout, const Pool& pool,
-            std::span<const std::int64_t> slots, const PageList& pages);
+  bool move(Mover& mover, Shipment& shipment);
 
   void wait_layer(std::int64_t layer, Stream stream);
   void wait();

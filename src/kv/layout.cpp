@@ -5,12 +5,11 @@
 
 #include "core/check.hpp"
 #include "core/tensor_text.hpp"
-#include "record/header.hpp"
 
 namespace tokenferry::kv {
 namespace {
 
-constexpr std::int64_t kLargestPage = std::int64_t{1} << 30;
+constexpr std::int64_t kLargestRecord = std::int64_t{1} << 30;
 
 void check_tensor(const char* operation, std::size_t layer, const TensorView& tensor,
                   Device device) {
@@ -34,7 +33,7 @@ void check_tensor(const char* operation, std::size_t layer, const TensorView& te
       fail("not overlap itself, but dimension ", dim, " has stride 0");
     }
     if (dim == 0) continue;
-    if (tensor.shape[dim] > kLargestPage / page_bytes) {
+    if (tensor.shape[dim] > kLargestRecord / page_bytes) {
       fail("have pages of at most 1 GiB, got shape ", shape_text(tensor));
     }
     page_bytes *= tensor.shape[dim];
@@ -69,7 +68,7 @@ PageView view_pages(const TensorView& tensor) {
 
 }  // namespace
 
-Layout::Layout(const char* operation, const Pages& pages, std::int64_t chunk_pages)
+Layout::Layout(const char* operation, const Pages& pages, std::int64_t chunk_pages, bool pack)
     : chunk_pages(chunk_pages), page_count(std::numeric_limits<std::int32_t>::max()) {
   if (pages.empty()) refuse(operation, "pages must have at least one layer");
   for (const auto& tensors : pages) {
@@ -80,15 +79,23 @@ Layout::Layout(const char* operation, const Pages& pages, std::int64_t chunk_pag
     for (const auto& tensor : tensors) {
       check_tensor(operation, layers.size(), tensor, device);
       PageView& view = layer.parts.emplace_back(view_pages(tensor));
-      view.record_at = record::kHeaderBytes + layer.payload_bytes;
-      layer.payload_bytes += chunk_pages * view.page_bytes;
+      layer.raw_bytes += chunk_pages * view.page_bytes;
+      if (layer.raw_bytes > kLargestRecord) {
+        refuse(operation, "one layer of a chunk must be at most 1 GiB, got ", layer.raw_bytes,
+               " bytes in layer ", layers.size());
+      }
+      view.chunk_bytes = static_cast<std::uint32_t>(chunk_pages * view.page_bytes);
+      view.first_segment = layer.segments;
+      view.packed = pack && tensor.dtype == kBFloat16;
+      layer.segments += view.segments();
+      layer.largest_record += record::whole_units(view.chunk_bytes);
       layer.signature += concat(layer.signature.empty() ? "" : " and ", to_string(tensor.dtype),
                                 " ", shape_text(tensor, 1));
       page_count = std::min(page_count, tensor.shape[0]);
     }
-    layer.record_bytes = record::record_bytes(layer.payload_bytes);
-    chunk_raw_bytes += layer.payload_bytes;
-    chunk_stored_bytes += layer.record_bytes;
+    layer.largest_record += record::entry_at(layer.segments);
+    chunk_raw_bytes += layer.raw_bytes;
+    largest_chunk += layer.largest_record;
     layers.push_back(std::move(layer));
   }
 }

@@ -3,37 +3,32 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <span>
-#include <vector>
 
 #include "device/backend.hpp"
-#include "kv/layout.hpp"
-#include "kv/pool.hpp"
+#include "kv/shipment.hpp"
 
 namespace tokenferry::kv {
 
 enum class Direction : std::uint8_t { save, load };
 
-/// The pages of one transfer. They fill its chunks in order, but a load may leave out pages at the
-/// start of the first chunk and the end of the last.
-struct PageList {
-  std::vector<std::int32_t> ids;
-  std::int64_t skipped = 0;  ///< At the start.
-};
-
-/// Moves bytes between pages and the pool, in one direction, one transfer at a time.
+/// Turns pages into records in the pool, or back, one transfer at a time. A record that fails its
+/// check leaves zeros in its pages.
 class Mover {
  public:
   virtual ~Mover() = default;
 
-  /// No page is touched until `ready` has passed. `pages` lives until the transfer has ended.
-  virtual void begin(const PageList& pages, const device::Event& ready) = 0;
-  /// Queues one layer. `records` has a pool offset for each chunk. It may stop short once
-  /// `cancelled` is set.
-  virtual void move(const Layer& layer, std::span<const std::int64_t> records,
+  /// No page is touched until `ready` has passed. `shipment` lives until the transfer has ended.
+  virtual void begin(Shipment& shipment, const device::Event& ready) = 0;
+  /// Queues one layer, and records `done` behind its use of the pages; the last layer also queues
+  /// whatever was held back. It may stop short once `cancelled` is set.
+  virtual void move(std::size_t layer, const device::Event& done,
                     const std::atomic<bool>& cancelled) = 0;
-  /// Records `event` behind all that is queued.
-  virtual void mark(const device::Event& event) = 0;
+  /// Records `end` behind all that is queued.
+  virtual void end(const device::Event& end) = 0;
+  /// Once that has passed: tells the shipment of the failures that only the device has seen.
+  virtual void collect() {}
+
+  [[nodiscard]] virtual std::int64_t staging_bytes() const { return 0; }
 };
 
 struct MoverOptions {

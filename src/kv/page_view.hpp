@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/host_device.hpp"
+#include "record/format.hpp"
 #include "tokenferry/tensor.hpp"
 
 namespace tokenferry::kv {
@@ -15,7 +16,9 @@ struct PageView {
   std::int64_t page_stride = 0;
   std::int64_t page_bytes = 0;
   std::int64_t run_bytes = 0;
-  std::int64_t record_at = 0;  ///< Where this tensor's pages start in a record.
+  std::uint32_t chunk_bytes = 0;    ///< Of one chunk's pages, which are cut into segments.
+  std::uint32_t first_segment = 0;  ///< Their first one's number in the record.
+  bool packed = false;
   int dims = 0;
   std::uint32_t extents[TensorView::kMaxDims] = {};
   std::int64_t strides[TensorView::kMaxDims] = {};
@@ -33,9 +36,13 @@ struct PageView {
     return dims == 0 ? 0 : offset + (run * strides[dims - 1]);
   }
 
-  /// Where a chunk's `index`-th page lies in its record.
-  [[nodiscard]] TF_HOST_DEVICE std::int64_t in_record(std::int64_t index) const {
-    return record_at + (index * page_bytes);
+  [[nodiscard]] TF_HOST_DEVICE std::uint32_t segments() const {
+    return (chunk_bytes + record::kSegmentBytes - 1) / record::kSegmentBytes;
+  }
+
+  [[nodiscard]] TF_HOST_DEVICE std::uint32_t segment_bytes(std::uint32_t segment) const {
+    const std::uint32_t rest = chunk_bytes - (segment * record::kSegmentBytes);
+    return rest < record::kSegmentBytes ? rest : record::kSegmentBytes;
   }
 };
 

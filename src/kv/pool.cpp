@@ -9,12 +9,13 @@
 namespace tokenferry::kv {
 namespace {
 
-std::int64_t count_slots(const Layout& layout, std::int64_t capacity) {
-  if (capacity < layout.chunk_stored_bytes) {
-    refuse("KVStore", "capacity must hold one chunk, which takes ", layout.chunk_stored_bytes,
+std::int64_t count_chunks(const Layout& layout, std::int64_t capacity) {
+  if (capacity < layout.largest_chunk) {
+    refuse("KVStore", "capacity must hold one chunk, which may take ", layout.largest_chunk,
            " bytes, got ", capacity);
   }
-  return capacity / layout.chunk_stored_bytes;
+  return capacity /
+         std::max<std::int64_t>(1, layout.chunk_raw_bytes * 11 / 16);  // 11 bits at best.
 }
 
 device::SharedMemory allocate(std::int64_t capacity, int numa_node) {
@@ -29,14 +30,9 @@ device::SharedMemory allocate(std::int64_t capacity, int numa_node) {
 
 Pool::Pool(device::Backend& backend, const Layout& layout, std::int64_t capacity,
            std::int64_t pin_bytes)
-    : slots_(count_slots(layout, capacity)),
+    : most_chunks_(count_chunks(layout, capacity)),
       pin_bytes_(pin_bytes),
       memory_(allocate(capacity, backend.numa_node())) {
-  std::int64_t start = 0;
-  for (const Layer& layer : layout.layers) {
-    regions_.push_back({start, layer.record_bytes});
-    start += slots_ * layer.record_bytes;
-  }
   if (backend.peer_memory() == nullptr) {
     pinned_ = mlock(at(0), bytes()) == 0;
     return;

@@ -9,8 +9,7 @@
 
 namespace tokenferry::kv {
 
-/// The host memory that holds records: one mapping, addressed by offsets. Each layer has a region
-/// of its own, so that one layer of consecutive chunks is one piece for a copy engine.
+/// The host memory that holds records: one mapping, addressed by offsets.
 class Pool {
  public:
   /// Drivers fail on one huge registration, so the pool is pinned in pieces of this size.
@@ -19,14 +18,11 @@ class Pool {
   Pool(device::Backend& backend, const Layout& layout, std::int64_t capacity,
        std::int64_t pin_bytes = kPinBytes);
 
-  [[nodiscard]] std::int64_t slots() const { return slots_; }
+  /// More chunks than this never fit, however well they pack.
+  [[nodiscard]] std::int64_t most_chunks() const { return most_chunks_; }
   [[nodiscard]] std::int64_t bytes() const { return memory_.handle().bytes; }
   [[nodiscard]] bool pinned() const { return pinned_; }
   [[nodiscard]] std::byte* at(std::int64_t offset) const { return memory_.data() + offset; }
-
-  [[nodiscard]] std::int64_t record_offset(std::size_t layer, std::int64_t slot) const {
-    return regions_[layer].start + (slot * regions_[layer].record_bytes);
-  }
 
   /// How many bytes from `offset` on one device copy may cover.
   [[nodiscard]] std::int64_t reach(std::int64_t offset) const {
@@ -34,14 +30,8 @@ class Pool {
   }
 
  private:
-  struct Region {
-    std::int64_t start;
-    std::int64_t record_bytes;
-  };
-
-  std::int64_t slots_;
+  std::int64_t most_chunks_;
   std::int64_t pin_bytes_;
-  std::vector<Region> regions_;
   device::SharedMemory memory_;
   std::vector<device::Memory> pins_;  // After `memory_`, so that they end before it does.
   bool pinned_ = true;

@@ -1,12 +1,10 @@
 #include "kv/store.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <iterator>
 #include <utility>
 
 #include "core/check.hpp"
-#include "record/header.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -39,58 +37,55 @@ void check_distinct(std::span<const std::int32_t> ids, std::int64_t page_count) 
 
 Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardware)
     : options_(checked(std::move(options))),
-      layout_("KVStore", pages, options_.chunk_tokens / options_.page_tokens),
-      keys_(record::random_key(), options_, layout_),
+      layout_("KVStore", pages, options_.chunk_tokens / options_.page_tokens, options_.pack),
+      ring_(options_.key_file ? record::KeyRing::read("KVStore", *options_.key_file)
+                              : record::KeyRing::random()),
+      keys_(options_, layout_),
       backend_(hardware.open_backend(layout_.device)),
       pool_(std::make_unique<Pool>(*backend_, layout_, options_.capacity, hardware.pin_bytes)),
-      index_(std::make_shared<Index>(pool_->slots())),
+      index_(std::make_shared<Index>(pool_->bytes())),
       saver_(hardware.make_mover({Direction::save, *backend_, *pool_, layout_, options_.timeout})),
       loader_(
           hardware.make_mover({Direction::load, *backend_, *pool_, layout_, options_.timeout})) {}
 
 Transfer Store::save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
                      const KeyScope& scope, Stream stream) {
-  auto keys = keys_.of("save", tokens, scope);
+  auto tenant = ring_.of("save", scope.tenant);
+  auto keys = keys_.of("save", tenant.naming, tokens, scope);
   const auto lock = enter("save");
   auto ids = select_pages("save", page_ids, 0, std::ssize(keys) * options_.chunk_tokens);
-  return submit(saves_, stream, [this, keys = std::move(keys), ids = std::move(ids)](Job& job) {
-    run_save(job, keys, ids);
-  });
+  return submit(saves_, stream,
+                [this, tenant = std::move(tenant), keys = std::move(keys),
+                 ids = std::move(ids)](Job& job) { run_save(job, tenant, keys, ids); });
 }
 
 // What the store lacks is decided here and not in `save`. Saves run one at a time, so each sees all
 // that earlier ones stored, and the index never holds a chunk that is half written.
-void Store::run_save(Job& job, std::span<const Key> keys, std::span<const std::int32_t> page_ids) {
+void Store::run_save(Job& job, const record::TenantKeys& tenant, std::span<const Key> keys,
+                     std::span<const std::int32_t> page_ids) {
   const auto prefix = index_->find(keys);
-  const auto slots = index_->reserve(std::ssize(keys) - prefix->size());
-  bool complete = false;
-  try {
-    const auto ids =
-        page_ids.subspan(prefix->size() * layout_.chunk_pages, slots.size() * layout_.chunk_pages);
-    complete = job.move(*saver_, layout_, *pool_, slots, {{ids.begin(), ids.end()}});
-  } catch (...) {
-    index_->give_back(slots);
-    throw;
-  }
-  if (!complete) {
-    index_->give_back(slots);
-    return;
-  }
-  for (std::size_t layer = 0; layer < layout_.layers.size(); ++layer) {
-    const record::Header header{
-        .payload_bytes = static_cast<std::uint64_t>(layout_.layers[layer].payload_bytes)};
-    for (const Slot slot : slots) {
-      std::memcpy(pool_->at(pool_->record_offset(layer, slot)), &header, sizeof header);
-    }
-  }
-  index_->insert(*prefix, keys.subspan(prefix->size()), slots);
+  const auto lacking = keys.subspan(prefix->size());
+  const auto tried = std::min(std::ssize(lacking), pool_->most_chunks());
+  const auto ids =
+      page_ids.subspan(prefix->size() * layout_.chunk_pages, tried * layout_.chunk_pages);
+  Shipment shipment(setting(tenant), {{ids.begin(), ids.end()}}, lacking);
+  if (job.move(*saver_, shipment)) shipment.commit(*prefix);
+}
+
+Shipment::Setting Store::setting(const record::TenantKeys& tenant) const {
+  return {layout_,
+          *pool_,
+          *index_,
+          {tenant, options_.pack ? record::Codec::bfloat16 : record::Codec::none,
+           options_.seal ? record::Cipher::chacha20_poly1305 : record::Cipher::none}};
 }
 
 Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
-  const auto keys = keys_.of("lookup", tokens, scope);
+  const auto keys = keys_.of("lookup", ring_.of("lookup", scope.tenant).naming, tokens, scope);
   const auto lock = enter("lookup");
   Hit hit;
   hit.lease_ = index_->find(keys);
+  hit.tenant_ = scope.tenant;
   hit.tokens_ = hit.lease_->size() * options_.chunk_tokens;
   lookup_tokens_ += std::ssize(tokens);
   hit_tokens_ += hit.tokens_;
@@ -115,17 +110,14 @@ Transfer Store::load(const Hit& hit, std::span<const std::int32_t> page_ids,
                  start % options_.chunk_tokens / options_.page_tokens};
   check_distinct(pages.ids, layout_.page_count);
 
-  std::vector<Slot> slots;
-  if (start < stop) {
-    for (auto chunk = start / options_.chunk_tokens; chunk * options_.chunk_tokens < stop;
-         ++chunk) {
-      slots.push_back(hit.lease_->slot(chunk));
-    }
-  }
   // The job shares the lease, so the caller may release the hit at once.
   return submit(loads_, options.stream,
-                [this, lease = hit.lease_, slots = std::move(slots), pages = std::move(pages)](
-                    Job& job) { job.move(*loader_, layout_, *pool_, slots, pages); });
+                [this, tenant = ring_.of("load", hit.tenant_), lease = hit.lease_,
+                 first = start / options_.chunk_tokens, pages = std::move(pages)](Job& job) {
+                  Shipment shipment(setting(tenant), pages, *lease, first);
+                  job.move(*loader_, shipment);
+                  shipment.report_failures(*lease, first);
+                });
 }
 
 std::vector<std::int32_t> Store::select_pages(const char* operation,
@@ -161,7 +153,7 @@ void Store::flush() {
 
 void Store::rebind(const Pages& pages) {
   const auto lock = enter("rebind");
-  Layout layout("rebind", pages, layout_.chunk_pages);
+  Layout layout("rebind", pages, layout_.chunk_pages, options_.pack);
   layout_.check_matches("rebind", layout);
   drain("rebind");
   layout_ = std::move(layout);
@@ -170,7 +162,7 @@ void Store::rebind(const Pages& pages) {
 void Store::reset() {
   const auto lock = enter("reset");
   drain("reset");
-  index_ = std::make_shared<Index>(pool_->slots());
+  index_ = std::make_shared<Index>(pool_->bytes());
   lookup_tokens_ = 0;
   hit_tokens_ = 0;
 }
@@ -180,7 +172,8 @@ KVStoreStats Store::stats() {
   const auto counts = index_->counts();
   return {.pool_bytes = pool_->bytes(),
           .raw_bytes = counts.chunks * layout_.chunk_raw_bytes,
-          .stored_bytes = counts.chunks * layout_.chunk_stored_bytes,
+          .stored_bytes = counts.stored_bytes,
+          .staging_bytes = saver_->staging_bytes() + loader_->staging_bytes(),
           .chunks = counts.chunks,
           .leased_chunks = counts.leased,
           .saved_chunks = counts.inserted,

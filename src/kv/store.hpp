@@ -44,11 +44,14 @@ class Store {
                                                        std::span<const std::int32_t> page_ids,
                                                        std::int64_t start, std::int64_t stop) const;
   Transfer submit(Lane& lane, Stream stream, Job::Body body);
-  void run_save(Job& job, std::span<const Key> keys, std::span<const std::int32_t> page_ids);
+  void run_save(Job& job, const record::TenantKeys& tenant, std::span<const Key> keys,
+                std::span<const std::int32_t> page_ids);
+  [[nodiscard]] Shipment::Setting setting(const record::TenantKeys& tenant) const;
   std::exception_ptr drain(const char* operation);
 
   KVStoreOptions options_;
   Layout layout_;
+  record::KeyRing ring_;
   ChunkKeys keys_;
   std::shared_ptr<device::Backend> backend_;
   std::mutex mutex_;

@@ -1,25 +1,13 @@
 #include "record/digest.hpp"
 
-#include <openssl/err.h>
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
+#include <openssl/kdf.h>
 #include <openssl/rand.h>
 
-#include "core/check.hpp"
+#include "record/openssl.hpp"
 
 namespace tokenferry::record {
-namespace {
-
-void check_openssl(bool succeeded, const char* what) {
-  if (succeeded) return;
-  const char* reason = ERR_reason_error_string(ERR_get_error());
-  throw Error(
-      concat("OpenSSL failed at ", what, ": ", reason != nullptr ? reason : "no reason given"));
-}
-
-unsigned char* letters(Digest& digest) { return reinterpret_cast<unsigned char*>(digest.data()); }
-
-}  // namespace
 
 Sha256::Sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
   check_openssl(context_ && EVP_DigestInit_ex2(context_.get(), EVP_sha256(), nullptr) == 1,
@@ -33,7 +21,7 @@ void Sha256::add(std::span<const std::byte> bytes) {
 Digest Sha256::finish() {
   Digest digest;
   // Naming no algorithm keeps the current one, and spares a look-up.
-  check_openssl(EVP_DigestFinal_ex(context_.get(), letters(digest), nullptr) == 1 &&
+  check_openssl(EVP_DigestFinal_ex(context_.get(), letters(digest.data()), nullptr) == 1 &&
                     EVP_DigestInit_ex2(context_.get(), nullptr, nullptr) == 1,
                 "SHA-256");
   return digest;
@@ -41,16 +29,34 @@ Digest Sha256::finish() {
 
 Digest hmac_sha256(const Digest& key, std::span<const std::byte> message) {
   Digest digest;
-  check_openssl(HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()),
-                     reinterpret_cast<const unsigned char*>(message.data()), message.size(),
-                     letters(digest), nullptr) != nullptr,
-                "HMAC");
+  check_openssl(
+      HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), letters(message.data()),
+           message.size(), letters(digest.data()), nullptr) != nullptr,
+      "HMAC");
   return digest;
+}
+
+Digest hkdf_sha256(const Digest& key, const Digest& salt, std::string_view purpose) {
+  const std::shared_ptr<EVP_PKEY_CTX> owned(EVP_PKEY_CTX_new_id(EVP_PKEY_HKDF, nullptr),
+                                            EVP_PKEY_CTX_free);
+  EVP_PKEY_CTX* context = owned.get();
+  Digest derived;
+  std::size_t length = derived.size();
+  check_openssl(context != nullptr && EVP_PKEY_derive_init(context) == 1 &&
+                    EVP_PKEY_CTX_set_hkdf_md(context, EVP_sha256()) == 1 &&
+                    EVP_PKEY_CTX_set1_hkdf_key(context, letters(key.data()), sizeof key) == 1 &&
+                    EVP_PKEY_CTX_set1_hkdf_salt(context, letters(salt.data()), sizeof salt) == 1 &&
+                    EVP_PKEY_CTX_add1_hkdf_info(context, letters(purpose.data()),
+                                                static_cast<int>(purpose.size())) == 1 &&
+                    EVP_PKEY_derive(context, letters(derived.data()), &length) == 1,
+                "HKDF");
+  return derived;
 }
 
 Digest random_key() {
   Digest key;
-  check_openssl(RAND_priv_bytes(letters(key), static_cast<int>(key.size())) == 1, "drawing a key");
+  check_openssl(RAND_priv_bytes(letters(key.data()), static_cast<int>(key.size())) == 1,
+                "drawing a key");
   return key;
 }
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string_view>
 
 namespace tokenferry::record {
 
@@ -26,6 +27,9 @@ class Sha256 {
 
 Digest hmac_sha256(const Digest& key, std::span<const std::byte> message);
 
+Digest hkdf_sha256(const Digest& key, const Digest& salt, std::string_view purpose);
+
+/// OpenSSL reseeds its generator in a forked child.
 Digest random_key();
 
 }  // namespace tokenferry::record

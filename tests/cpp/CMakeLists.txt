@@ -10,9 +10,13 @@ add_executable(tokenferry_tests
   fabric/fabric_test.cpp
   kv/chunk_keys_test.cpp
   kv/index_test.cpp
+  kv/records_test.cpp
   kv/store_test.cpp
+  record/aead_test.cpp
+  record/formats_test.cpp
   support/model_gpu.cpp)
 target_include_directories(tokenferry_tests PRIVATE .)
+target_compile_definitions(tokenferry_tests PRIVATE TF_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 target_link_libraries(tokenferry_tests PRIVATE
   tokenferry tokenferry_internal OpenSSL::Crypto GTest::gtest_main)
 # One process for all of them: starting one is slow under a sanitizer.

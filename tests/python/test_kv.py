@@ -12,7 +12,7 @@ from usage import assert_flat, resident_bytes
 from tokenferry import Error, InvalidArgument, KVStore
 
 CHUNK = 8  # Tokens, in two pages.
-CHUNK_BYTES = 2 * (64 + CHUNK * 32 * 4)
+CHUNK_BYTES = 2 * (96 + CHUNK * 32 * 4)
 
 
 def make_store(device, chunks=16, **options):
@@ -251,12 +251,11 @@ def test_memory_is_flat_over_ten_thousand_calls(device):
         ({"shard": 1}, r"shard must be \(index, count\)"),
         ({"page_tokens": 0}, "page_tokens must be from 1"),
         ({"chunk_tokens": 6}, "multiple of page_tokens = 4, got 6"),
-        ({"capacity": 100}, f"hold one chunk, which takes {CHUNK_BYTES} bytes, got 100"),
+        ({"capacity": 100}, f"hold one chunk, which may take {CHUNK_BYTES} bytes, got 100"),
         ({"capacity": -1}, "hold one chunk"),
         ({"capacity": "64 gigs"}, "a size such as '64GiB'"),
         ({"capacity": "1,5GiB"}, "a size such as '64GiB'"),
-        ({"pack": True}, "cannot pack"),
-        ({"seal": True}, "cannot seal"),
+        ({"pack": 1}, "pack must be a bool"),
     ],
 )
 def test_refuses_bad_options(change, words):

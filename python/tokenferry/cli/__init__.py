@@ -5,7 +5,7 @@ import sys
 import torch
 import typer
 
-from tokenferry.cli import bench, doctor, launch, run
+from tokenferry.cli import bench, doctor, keygen, launch, run
 from tokenferry.errors import Error
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(doctor.doctor)
+app.command()(keygen.keygen)
 app.add_typer(bench.app, name="bench")
 
 

@@ -126,7 +126,7 @@ class _Asker:
         with StoredCache(
             model,
             max_tokens=len(self.tokens) + self.max_new_tokens,
-            capacity=int(len(self.context) * token_bytes * 1.01)
+            capacity=int(len(self.context) * token_bytes * 1.1)
             + _CHUNK_TOKENS * token_bytes
             + 2**20,
             chunk_tokens=_CHUNK_TOKENS,

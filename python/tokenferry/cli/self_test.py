@@ -56,7 +56,7 @@ def _experts(device: str) -> tuple[bool, str]:
 
 
 def _kv(device: str) -> tuple[bool, str]:
-    pages = [torch.randn(64, 16, 576, device=device) for _ in range(4)]
+    pages = [torch.randn(64, 16, 576, device=device).bfloat16() for _ in range(4)]
     tokens, order = list(range(512)), torch.randperm(64)
     saved = [layer[order[:32]] for layer in pages]
     with KVStore(pages, model="self-test", capacity="64MiB") as store:

@@ -49,6 +49,29 @@ TF_HOST_DEVICE void store_whole(Unit* to, Unit value) {
   }
 }
 
+TF_HOST_DEVICE int count_bits(std::uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popcll(bits);
+#else
+  return __builtin_popcountll(bits);
+#endif
+}
+
+// On the CPU a block's threads run one after another.
+#ifdef __CUDA_ARCH__
+TF_HOST_DEVICE void atomic_add(std::uint32_t& to, std::uint32_t value) { atomicAdd(&to, value); }
+TF_HOST_DEVICE void atomic_min(std::uint32_t& to, std::uint32_t value) { atomicMin(&to, value); }
+TF_HOST_DEVICE void atomic_max(std::uint32_t& to, std::uint32_t value) { atomicMax(&to, value); }
+#else
+TF_HOST_DEVICE void atomic_add(std::uint32_t& to, std::uint32_t value) { to += value; }
+TF_HOST_DEVICE void atomic_min(std::uint32_t& to, std::uint32_t value) {
+  to = value < to ? value : to;
+}
+TF_HOST_DEVICE void atomic_max(std::uint32_t& to, std::uint32_t value) {
+  to = value > to ? value : to;
+}
+#endif
+
 /// Whether `step` divides all of these addresses and sizes.
 template <class... Values>
 bool all_multiples(std::int64_t step, Values... values) {

@@ -8,100 +8,174 @@
 namespace tokenferry::kv {
 namespace {
 
-constexpr std::int64_t kIdBytes = sizeof(std::int32_t);
+constexpr std::int64_t kWord = sizeof(std::uint32_t);
+constexpr std::int64_t kTasksBytes = Piece::kMostRecords * sizeof(Task);
 
 /// At least the largest record, and no more than a small pool can fill.
 std::int64_t fit_piece(const MoverOptions& options, std::int64_t wanted) {
   const auto largest =
-      std::ranges::max(options.layout.layers, {}, &Layer::record_bytes).record_bytes;
-  return largest * std::clamp<std::int64_t>(wanted / largest, 1, options.pool.slots());
+      std::ranges::max(options.layout.layers, {}, &Layer::largest_record).largest_record;
+  const auto most = std::min<std::int64_t>(options.pool.most_chunks(), Piece::kMostRecords);
+  return round_up(largest * std::clamp<std::int64_t>(wanted / largest, 1, most), 256);
+}
+
+template <class Item>
+Item* as(const device::Memory& memory) {
+  return reinterpret_cast<Item*>(memory.get());
 }
 
 }  // namespace
 
-StagedMover::StagedMover(const MoverOptions& options, PageKernel kernel, std::int64_t piece_bytes)
+StagedMover::StagedMover(const MoverOptions& options, PieceKernels kernels,
+                         std::int64_t piece_bytes)
     : direction_(options.direction),
       backend_(options.backend),
       pool_(options.pool),
       timeout_(options.timeout),
-      kernel_(std::move(kernel)),
-      chunk_pages_(options.layout.chunk_pages),
+      launch_(std::move(kernels)),
       piece_bytes_(fit_piece(options, piece_bytes)),
-      ring_(backend_.allocate(kBuffers * piece_bytes_)),
+      ring_(stage(kBuffers * piece_bytes_)),
+      device_tasks_(stage(kBuffers * kTasksBytes)),
       // No transfer is larger than the pool, so none allocates, which could stall the device.
-      host_ids_(backend_.allocate_pinned(pool_.slots() * chunk_pages_ * kIdBytes)),
-      device_ids_(backend_.allocate(pool_.slots() * chunk_pages_ * kIdBytes)),
+      device_ids_(stage(pool_.most_chunks() * options.layout.chunk_pages * kWord)),
+      host_tasks_(backend_.allocate_pinned(kAhead * kTasksBytes)),
+      host_ids_(backend_.allocate_pinned(pool_.most_chunks() * options.layout.chunk_pages * kWord)),
+      results_(backend_.allocate_pinned(
+          std::max<std::int64_t>(pool_.most_chunks(), kAhead * Piece::kMostRecords) * kWord)),
       copies_(backend_.make_stream()),
       kernels_(backend_.make_stream()),
-      filled_(backend_.make_event()) {
+      last_end_(backend_.make_event()) {
+  std::int64_t forms = 1;
+  for (const Layer& layer : options.layout.layers) {
+    forms = std::max(forms, std::int64_t{records_in_piece(layer)} * layer.segments);
+  }
+  forms_ = stage(forms * std::int64_t{sizeof(record::Form)});
+  for (auto& event : filled_) event = backend_.make_event();
   for (auto& event : emptied_) event = backend_.make_event();
 }
 
-Stream StagedMover::filler() const {
-  return {direction_ == Direction::load ? copies_.get() : kernels_.get()};
+device::Memory StagedMover::stage(std::int64_t bytes) {
+  staging_bytes_ += bytes;
+  return backend_.allocate(bytes);
 }
 
-Stream StagedMover::emptier() const {
-  return {direction_ == Direction::load ? kernels_.get() : copies_.get()};
+int StagedMover::records_in_piece(const Layer& layer) const {
+  return static_cast<int>(
+      std::min<std::int64_t>(piece_bytes_ / layer.largest_record, Piece::kMostRecords));
 }
 
-void StagedMover::begin(const PageList& pages, const device::Event& ready) {
-  // A transfer that timed out may still be queued, with its page ids.
-  if (last_mark_) backend_.finish(last_mark_, timeout_);
-  pages_ = &pages;
-  const std::int64_t bytes = std::ssize(pages.ids) * kIdBytes;
+void StagedMover::begin(Shipment& shipment, const device::Event& ready) {
+  backend_.finish(last_end_, timeout_);  // A transfer that timed out may still be queued.
+  shipment_ = &shipment;
+  const std::int64_t bytes = std::ssize(shipment.pages().ids) * kWord;
   if (bytes > 0) {
-    std::memcpy(host_ids_.get(), pages.ids.data(), bytes);
+    std::memcpy(host_ids_.get(), shipment.pages().ids.data(), bytes);
     backend_.copy_one({device_ids_.get(), host_ids_.get(), bytes}, {kernels_.get()});
   }
+  std::fill_n(as<std::uint32_t>(results_), shipment.chunks(), 0);
   // Only kernels touch pages, so a load's first copies need not wait.
   backend_.wait({kernels_.get()}, ready);
 }
 
-void StagedMover::move(const Layer& layer, std::span<const std::int64_t> records,
+void StagedMover::move(std::size_t layer, const device::Event& done,
                        const std::atomic<bool>& cancelled) {
-  const std::int64_t step = piece_bytes_ / layer.record_bytes;
-  for (std::int64_t first = 0; first < std::ssize(records) && !cancelled;
-       first += step, ++pieces_) {
-    const auto piece = records.subspan(first, std::min(step, std::ssize(records) - first));
-    std::byte* buffer = ring_.get() + (pieces_ % kBuffers * piece_bytes_);
-    const device::Event& emptied = emptied_[pieces_ % kAhead];
-    backend_.finish(emptied, timeout_);
-    backend_.wait(filler(), emptied_[(pieces_ + kAhead - kBuffers) % kAhead]);
-    if (direction_ == Direction::load) {
-      copy_records(layer, piece, buffer);
-    } else {
-      run_kernels(layer, first, std::ssize(piece), buffer);
-    }
-    mark_filled();
-    if (direction_ == Direction::load) {
-      run_kernels(layer, first, std::ssize(piece), buffer);
-    } else {
-      copy_records(layer, piece, buffer);
-    }
-    backend_.record(emptied, emptier());
+  const auto& layers = shipment_->layout().layers;
+  const std::int64_t step = records_in_piece(layers[layer]);
+  for (std::int64_t first = 0; first < shipment_->chunks() && !cancelled; first += step) {
+    const Span span{pieces_++, layer, first,
+                    static_cast<int>(std::min(step, shipment_->chunks() - first))};
+    backend_.finish(emptied_[span.number % kAhead], timeout_);
+    const Stream filler{direction_ == Direction::load ? copies_.get() : kernels_.get()};
+    backend_.wait(filler, emptied_[(span.number + kAhead - kBuffers) % kAhead]);
+    direction_ == Direction::load ? load(span) : seal(span);
+  }
+  backend_.record(done, {kernels_.get()});
+  while (layer + 1 == layers.size() && !held_back_.empty() && !cancelled) copy_out_oldest();
+}
+
+void StagedMover::load(const Span& span) {
+  auto copies = record_copies(span);
+  copies.push_back(write_tasks(span));
+  backend_.copy(copies, {copies_.get()});
+  backend_.record(filled_[span.number % kAhead], {copies_.get()});
+  backend_.wait({kernels_.get()}, filled_[span.number % kAhead]);
+  launch_(direction_, shipment_->layout().layers[span.layer], piece_of(span), {kernels_.get()});
+  backend_.record(emptied_[span.number % kAhead], {kernels_.get()});
+}
+
+void StagedMover::seal(const Span& span) {
+  backend_.copy_one(write_tasks(span), {kernels_.get()});
+  launch_(direction_, shipment_->layout().layers[span.layer], piece_of(span), {kernels_.get()});
+  backend_.record(filled_[span.number % kAhead], {kernels_.get()});
+  held_back_.push_back(span);
+  if (held_back_.size() > kHeldBack) copy_out_oldest();
+}
+
+// Room that `place` takes back from an earlier piece may still have a copy on its way to it. That
+// copy is earlier on the same stream, so this one lands on top.
+void StagedMover::copy_out_oldest() {
+  const Span span = held_back_.front();
+  held_back_.pop_front();
+  backend_.finish(filled_[span.number % kAhead], timeout_);
+  shipment_->place(span.layer, span.first,
+                   {piece_of(span).results, static_cast<std::size_t>(span.records)});
+  backend_.copy(record_copies(span), {copies_.get()});
+  backend_.record(emptied_[span.number % kAhead], {copies_.get()});
+}
+
+void StagedMover::end(const device::Event& end) {
+  held_back_.clear();
+  backend_.record(end, {kernels_.get()});
+  backend_.wait({copies_.get()}, end);
+  backend_.record(end, {copies_.get()});
+  last_end_ = end;
+}
+
+void StagedMover::collect() {
+  for (std::int64_t chunk = 0; direction_ == Direction::load && chunk < shipment_->chunks();
+       ++chunk) {
+    if (as<std::uint32_t>(results_)[chunk] != 0) shipment_->fail(chunk);
   }
 }
 
-void StagedMover::mark_filled() {
-  backend_.record(filled_, filler());
-  backend_.wait(emptier(), filled_);
+Piece StagedMover::piece_of(const Span& span) const {
+  const Layout& layout = shipment_->layout();
+  const std::int64_t buffer = span.number % kBuffers;
+  return {.buffer = ring_.get() + (buffer * piece_bytes_),
+          .tasks = as<Task>(device_tasks_) + (buffer * Piece::kMostRecords),
+          .records = span.records,
+          .segments = layout.layers[span.layer].segments,
+          .ids = as<std::int32_t>(device_ids_),
+          .id_count = std::ssize(shipment_->pages().ids),
+          .first_id = (span.first * layout.chunk_pages) - shipment_->pages().skipped,
+          .chunk_pages = layout.chunk_pages,
+          .forms = as<record::Form>(forms_),
+          .results = as<std::uint32_t>(results_) +
+                     (direction_ == Direction::load ? span.first
+                                                    : span.number % kAhead * Piece::kMostRecords)};
 }
 
-void StagedMover::mark(const device::Event& event) {
-  mark_filled();  // In case a transfer stopped between the streams, or before its first piece.
-  backend_.record(event, emptier());
-  last_mark_ = event;
+device::Copy StagedMover::write_tasks(const Span& span) {
+  Task* tasks = as<Task>(host_tasks_) + (span.number % kAhead * Piece::kMostRecords);
+  std::uint32_t offset = 0;  // A save's come from the device.
+  for (int i = 0; i < span.records; ++i) {
+    tasks[i] = {shipment_->ticket(span.layer, span.first + i), offset, 0};
+    if (direction_ == Direction::load)
+      offset += shipment_->extent(span.layer, span.first + i).bytes;
+  }
+  return {piece_of(span).tasks, tasks, span.records * std::int64_t{sizeof(Task)}};
 }
 
-void StagedMover::copy_records(const Layer& layer, std::span<const std::int64_t> records,
-                               std::byte* buffer) {
+std::vector<device::Copy> StagedMover::record_copies(const Span& span) const {
   std::vector<device::Copy> copies;
-  for (std::size_t next = 0; next < records.size();) {
+  std::byte* buffer = piece_of(span).buffer;
+  const auto last = std::min(span.first + span.records, shipment_->chunks());
+  for (auto chunk = span.first; chunk < last;) {
     // Take every record that follows on in the pool, then cut where the pins meet.
-    std::int64_t offset = records[next];
+    std::int64_t offset = shipment_->extent(span.layer, chunk).offset;
     std::int64_t end = offset;
-    for (; next < records.size() && records[next] == end; ++next) end += layer.record_bytes;
+    while (chunk < last && shipment_->extent(span.layer, chunk).offset == end)
+      end += shipment_->extent(span.layer, chunk++).bytes;
     while (offset < end) {
       const std::int64_t bytes = std::min(end - offset, pool_.reach(offset));
       copies.push_back(direction_ == Direction::load
@@ -111,28 +185,7 @@ void StagedMover::copy_records(const Layer& layer, std::span<const std::int64_t>
       offset += bytes;
     }
   }
-  backend_.copy(copies, {copies_.get()});
-}
-
-void StagedMover::run_kernels(const Layer& layer, std::int64_t first_chunk, std::int64_t chunks,
-                              std::byte* buffer) {
-  // Positions count pages from the start of the transfer's first chunk.
-  const std::int64_t piece_start = first_chunk * chunk_pages_;
-  const std::int64_t begin = std::max(piece_start, pages_->skipped);
-  const std::int64_t end =
-      std::min(piece_start + (chunks * chunk_pages_), pages_->skipped + std::ssize(pages_->ids));
-  for (const PageView& part : layer.parts) {
-    kernel_({.direction = direction_,
-             .view = part,
-             .records = buffer,
-             .record_bytes = layer.record_bytes,
-             .chunk_pages = static_cast<int>(chunk_pages_),
-             .skipped = static_cast<int>(begin - piece_start),
-             .ids = reinterpret_cast<const std::int32_t*>(device_ids_.get()) +
-                    (begin - pages_->skipped),
-             .count = static_cast<int>(end - begin)},
-            {kernels_.get()});
-  }
+  return copies;
 }
 
 }  // namespace tokenferry::kv

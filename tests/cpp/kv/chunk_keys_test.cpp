@@ -16,7 +16,7 @@ struct Request {
   KeyScope scope{"c"};
 
   [[nodiscard]] std::vector<Key> keys() const {
-    return ChunkKeys(secret, options, Layout("test", pages, 2)).of("test", tokens, scope);
+    return ChunkKeys(options, Layout("test", pages, 2, true)).of("test", secret, tokens, scope);
   }
 };
 

@@ -1,12 +1,9 @@
-#include "kv/store.hpp"
-
 #include <algorithm>
 #include <numeric>
 #include <random>
 
-#include "kv/cuda/staged_mover.hpp"
+#include "kv/hardware.hpp"
 #include "support/expect.hpp"
-#include "support/model_gpu.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -69,36 +66,27 @@ struct Paged {
   }
 };
 
-/// A store over two layers, the first of two tensors. On the model GPU, pieces and pins are so
-/// small that the ring wraps and copies meet pin bounds.
+/// A store over two layers, the first of two tensors. On the model GPU, pieces are so small
+/// that the ring wraps.
 struct Rig {
   std::mt19937 random;
   std::array<Paged, 3> tensors{Paged(random), Paged(random), Paged(random)};
-  std::shared_ptr<ModelGpu> gpu;
+  TestHardware hardware;
+  ModelGpu* gpu = hardware.gpu();
   std::unique_ptr<Store> store;
 
-  Rig(bool staged, unsigned seed, std::int64_t chunks, Seconds timeout = 60s) : random(seed) {
+  Rig(bool staged, unsigned seed, std::int64_t chunks, Seconds timeout = 60s)
+      : random(seed), hardware(staged, seed % 2 == 0 ? 1 : 20'000) {
     const Pages pages{{tensors[0].view, tensors[1].view}, {tensors[2].view}};
-    Hardware hardware{device::open_backend, cpu_mover};
-    if (staged) {
-      gpu = std::make_shared<ModelGpu>();
-      const auto make_mover = [&](const MoverOptions& options) {
-        const auto kernel = [launcher = testing::ModelLauncher(*gpu)](const PageArgs& args,
-                                                                      Stream stream) {
-          launch_pages(launcher, args, stream);
-        };
-        return std::make_unique<StagedMover>(options, kernel, seed % 2 == 0 ? 1 : 20'000);
-      };
-      hardware = {[&](Device) { return gpu; }, make_mover, 4096};
-    }
     store = std::make_unique<Store>(
         pages,
         KVStoreOptions{.model = "m",
                        .page_tokens = kPageTokens,
                        .chunk_tokens = kChunkTokens,
-                       .capacity = chunks * Layout("test", pages, kChunkPages).chunk_stored_bytes,
-                       .timeout = timeout},
-        hardware);
+                       .capacity = chunks * Layout("test", pages, kChunkPages, true).largest_chunk,
+                       .timeout = timeout,
+                       .seal = seed % 3 != 0},
+        hardware.get());
   }
 
   Ids shuffled_pages() {
@@ -136,8 +124,8 @@ class EachMover : public ::testing::TestWithParam<bool> {};
 
 TEST_P(EachMover, RestoresAnyRangeOfAnyLayoutAndTouchesNothingElse) {
   for (unsigned seed = 0; seed < 24; ++seed) {
-    Rig rig(GetParam(), seed, 18);
-    for (int round = 0; round < 4; ++round) {  // Later rounds evict, and so get scattered slots.
+    Rig rig(GetParam(), seed, 22);
+    for (int round = 0; round < 4; ++round) {  // Later rounds evict, and so get scattered room.
       const auto chunks = static_cast<std::int64_t>(1 + (rig.random() % 16));
       const Ids tokens = run_of(1000 * round, (chunks * kChunkTokens) + 1);
       const Ids from = rig.shuffled_pages();
@@ -155,6 +143,23 @@ TEST_P(EachMover, RestoresAnyRangeOfAnyLayoutAndTouchesNothingElse) {
       rig.store->load(hit, to, {begin * kPageTokens, end * kPageTokens}).wait();
       ASSERT_TRUE(rig.image() == expected) << "seed " << seed << ", round " << round;
     }
+  }
+}
+
+TEST_P(EachMover, KeepsThePrefixThatFitsOfASaveLargerThanThePool) {
+  for (unsigned seed = 0; seed < 8; ++seed) {
+    Rig rig(GetParam(), seed, 7);
+    const Ids tokens = run_of(0, 16 * kChunkTokens);
+    const Ids ids = rig.shuffled_pages();
+    const auto saved = rig.image();
+    rig.store->save(tokens, ids, {}, {}).wait();
+    const auto chunks = rig.found(tokens) / kChunkTokens;
+    EXPECT_GE(chunks, 6);
+    EXPECT_EQ(rig.store->stats().skipped_chunks, 16 - chunks);
+    rig.scramble();
+    const auto expected = rig.after_load(saved, ids, ids, 0, chunks * kChunkPages);
+    rig.store->load(rig.store->lookup(tokens, {}), ids, {}).wait();
+    ASSERT_TRUE(rig.image() == expected) << seed;
   }
 }
 
@@ -192,8 +197,7 @@ TEST_P(EachMover, ThreadsSaveLoadCancelAndEvictAtOnce) {
   EXPECT_EQ(rig.store->stats().leased_chunks, 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(Movers, EachMover, ::testing::Bool(),
-                         [](const auto& staged) { return staged.param ? "Staged" : "Cpu"; });
+INSTANTIATE_TEST_SUITE_P(Movers, EachMover, ::testing::Bool(), mover_name);
 
 TEST(StagedStore, TransfersRunBehindTheCallersStream) {
   Rig rig(true, 2, 16);
@@ -264,7 +268,7 @@ TEST(StagedStore, ASaveCancelledPartwayStoresNothingAndFreesItsRoom) {
   const Ids ids = run_of(0, kPages);
   rig.gpu->stall(true);
   const Transfer save = rig.store->save(tokens, ids, {}, {});
-  save.wait_layer(0);  // The second layer is more than the host may queue ahead.
+  std::this_thread::sleep_for(100ms);  // It now waits for the sizes of its first piece.
   const std::jthread resume([&] {
     std::this_thread::sleep_for(500ms);
     rig.gpu->stall(false);
@@ -311,7 +315,7 @@ TEST(Layout, MergesDimensionsIntoTheLongestRuns) {
   std::byte memory{};
   auto heads_first = TensorView::contiguous(&memory, kBFloat16, {4, 8, 16, 1, 64});
   heads_first.strides = {1024, 4096, 64, 7, 1};
-  const PageView view = Layout("test", {{heads_first}}, 1).layers[0].parts[0];
+  const PageView view = Layout("test", {{heads_first}}, 1, true).layers[0].parts[0];
   EXPECT_EQ(view.run_bytes, 2048);
   EXPECT_EQ(view.dims, 1);
   EXPECT_EQ(view.run_offset(3), 3 * 8192);

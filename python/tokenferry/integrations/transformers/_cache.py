@@ -1,7 +1,9 @@
 """A transformers cache whose tensors are also the pages of a KVStore."""
 
 import math
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -15,7 +17,7 @@ from transformers.cache_utils import (
 )
 
 from tokenferry._arguments import integer, integers, size, typed
-from tokenferry.errors import InvalidArgument
+from tokenferry.errors import IntegrityError, InvalidArgument
 from tokenferry.kv import KVStore, Transfer
 
 
@@ -34,7 +36,7 @@ class _Layer(CacheLayerMixin):
         self.page_tokens = page_tokens
         self.buffers: list[torch.Tensor] = []
         self.length = 0
-        self.arriving: Transfer | None = None
+        self.await_restore: Callable[[int], None] | None = None
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         room = -(-self.max_tokens // self.page_tokens) * self.page_tokens
@@ -61,9 +63,9 @@ class _Layer(CacheLayerMixin):
             )
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        if self.arriving is not None:
-            self.arriving.wait_layer(self.index)
-            self.arriving = None
+        if self.await_restore is not None:
+            self.await_restore(self.index)
+            self.await_restore = None
         for buffer, states in zip(self.buffers, (key_states, value_states), strict=True):
             buffer[:, :, self.length : end] = states.detach()
         return self.resize(end)
@@ -91,6 +93,8 @@ class StoredCache(Cache):
         max_tokens: The longest sequence, answer included. Its KV is allocated at first use.
         capacity: The size of the host pool, which is allocated at the first `save`.
         chunk_tokens: Context is saved and found in whole chunks of this length.
+        pack: As in `KVStore`.
+        seal: As in `KVStore`.
     """
 
     def __init__(
@@ -100,6 +104,8 @@ class StoredCache(Cache):
         max_tokens: int,
         capacity: int | str = "4GiB",
         chunk_tokens: int = 256,
+        pack: bool = True,
+        seal: bool = True,
     ) -> None:
         operation = "StoredCache"
         config = typed(operation, "model", model, PreTrainedModel).config
@@ -119,6 +125,8 @@ class StoredCache(Cache):
         self._name = config.name_or_path or type(model).__name__
         self._capacity = size(operation, "capacity", capacity)
         self._chunk_tokens = chunk_tokens
+        self._pack = typed(operation, "pack", pack, bool)
+        self._seal = typed(operation, "seal", seal, bool)
         self._page_tokens = math.gcd(chunk_tokens, 64)
         self._max_tokens = max_tokens
         self._layers = [_Layer(i, max_tokens, self._page_tokens) for i in range(len(kinds))]
@@ -142,8 +150,7 @@ class StoredCache(Cache):
         if held == 0:
             raise InvalidArgument("save: the model must have run with this cache, but it is empty")
         tokens = _tokens("save", input_ids)[:held]
-        if self._load is not None:
-            self._load.wait()
+        self._await_layer(len(self._layers) - 1)
         return self._open().save(tokens, self._page_ids(), tenant=tenant, extra=extra)
 
     def restore(
@@ -156,7 +163,8 @@ class StoredCache(Cache):
         """Empties the cache, starts to restore the longest saved prefix, and returns its length.
 
         The last token is always left for the model to read. Give `generate` all of `input_ids`, and
-        a forward pass only the rest; each layer waits for its own KV alone.
+        a forward pass only the rest; each layer waits for its own KV alone. If a record fails its
+        check, that pass raises `IntegrityError` and empties the cache: restore again.
         """
         tokens = _tokens("restore", input_ids)
         if len(tokens) > self._max_tokens:
@@ -176,7 +184,7 @@ class StoredCache(Cache):
             self._load = self._store.load(hit, self._page_ids())
         for layer in self._layers:
             layer.resize(length)
-            layer.arriving = self._load
+            layer.await_restore = partial(StoredCache._await_layer, weakref.proxy(self))
         return length
 
     def reset(self) -> None:
@@ -212,6 +220,18 @@ class StoredCache(Cache):
 
     reorder_cache = batch_repeat_interleave = batch_select_indices = _one_sequence
 
+    def _await_layer(self, index: int) -> None:
+        """The last layer waits for the whole load, so that no token comes of KV that is not sound."""
+        if self._load is None:
+            return
+        self._load.wait_layer(index)
+        if index == len(self._layers) - 1:
+            try:
+                self._load.wait()
+            except IntegrityError:
+                self.reset()
+                raise
+
     def _shorten(self, length: int) -> None:
         if length < max(layer.length for layer in self._layers) and self._store is not None:
             self._store.flush()  # A save may still be reading what will now be overwritten.
@@ -219,7 +239,7 @@ class StoredCache(Cache):
             if layer.is_initialized:
                 layer.resize(min(length, layer.length))
             if self._load is None:
-                layer.arriving = None
+                layer.await_restore = None
 
     def _page_ids(self) -> torch.Tensor:
         return torch.arange(self._max_tokens // self._page_tokens, dtype=torch.int32, device="cpu")
@@ -233,6 +253,8 @@ class StoredCache(Cache):
                 page_tokens=self._page_tokens,
                 chunk_tokens=self._chunk_tokens,
                 capacity=self._capacity,
+                pack=self._pack,
+                seal=self._seal,
             )
         return self._store
 

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <iterator>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "record/cpu/segments.hpp"
+#include "record/tickets.hpp"
+#include "tokenferry/errors.hpp"
+
+// The stored samples, and the two parsers as the tests and the fuzzer drive them.
+namespace tokenferry::testing {
+
+inline std::string sample_file(const std::string& name) {
+  std::ifstream file(TF_TEST_DATA "/" + name, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+/// The raw sizes of the sample record's segments.
+inline constexpr std::array<std::uint32_t, 3> kSampleSegments{512, 512, 22};
+
+inline record::Subject sample_subject() {
+  record::Subject subject{{}, 3, 512 + 512 + 22};
+  subject.chunk_key.fill(std::byte{0xc5});
+  return subject;
+}
+
+inline record::Tickets sample_tickets(record::Cipher cipher) {
+  static const auto keys =
+      record::KeyRing::parse(sample_file("keys-v1.txt"), "sample").of("sample", "default");
+  return {keys, record::Codec::bfloat16, cipher};
+}
+
+/// The raw bytes of a record that is laid out as the sample is, or nothing if it fails.
+inline std::optional<std::string> open_record(std::span<const std::byte> bytes,
+                                              record::Cipher cipher) {
+  static record::Segments segments;
+  const std::vector record(bytes.begin(), bytes.end());  // So that a sanitizer sees its end.
+  const auto ticket = sample_tickets(cipher).to_read(sample_subject(), record);
+  std::string raw;
+  for (std::uint32_t i = 0; i < kSampleSegments.size(); ++i) {
+    const std::byte* part = segments.read(ticket, i, kSampleSegments[i], record.data());
+    if (part == nullptr) return std::nullopt;
+    raw.append(reinterpret_cast<const char*>(part), kSampleSegments[i]);
+  }
+  return raw;
+}
+
+/// Without its seal, so that any bytes reach the decoder.
+inline bool unpacks(std::span<const std::byte> bytes) {
+  std::vector record(bytes.begin(), bytes.end());
+  if (record.size() >= sizeof(record::Header)) {
+    const record::Header header{
+        record::kVersion,           {}, {}, 0, 0, static_cast<std::uint32_t>(record.size()),
+        sample_subject().raw_bytes, {}, 0,  0};
+    std::memcpy(record.data(), &header, sizeof header);
+  }
+  return open_record(record, record::Cipher::none).has_value();
+}
+
+inline bool parses_as_keys(std::string_view text) {
+  try {
+    return !record::KeyRing::parse(text, "fuzz").of("fuzz", "default").sealing.empty();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace tokenferry::testing
