@@ -10,7 +10,7 @@ SHELL := /bin/bash
 DEMO_MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 CPP = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: test demo build test-slow lint format sanitize kv-sample bench gpu-check clean
+.PHONY: test demo build test-slow lint format sanitize fuzz kv-sample bench gpu-check clean
 
 test: build
 	ctest --test-dir build/python --verbose --no-tests=error
@@ -55,6 +55,14 @@ sanitize: $(VENV)/.installed
 # Real KV for the benchmarks, from a small model. gpu-check uses the file if it is there.
 kv-sample: build
 	tokenferry bench sample build/kv-sample.npy
+
+# A minute of libFuzzer on the record and key-file parsers. Needs clang and its sanitizer runtime.
+fuzz:
+	mkdir -p build/fuzz/corpus
+	clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+	  -Isrc -Iinclude -Itests/cpp -DTF_TEST_DATA='"tests/data"' tests/cpp/record/parsers_fuzz.cpp \
+	  src/record/*.cpp src/record/cpu/*.cpp -lcrypto -o build/fuzz/parsers
+	build/fuzz/parsers -max_total_time=60 -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/data
 
 # Needs Open MPI or MPICH, for the MPI baseline.
 bench: kv-sample

@@ -126,7 +126,7 @@ class KVStore:
     ) -> Transfer:
         """Saves the whole chunks that the store lacks, behind the work on the current stream.
 
-        If the pool cannot hold them all, it keeps the longest prefix that fits.
+        If the pool cannot hold them all, it keeps a prefix that fits.
 
         Args:
             tokens: The sequence from its start.

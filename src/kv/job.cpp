@@ -24,14 +24,19 @@ std::exception_ptr Job::run() {
   if (!body) return nullptr;
   lock.unlock();
   std::exception_ptr failure;
+  bool unsound = false;
   try {
     body(*this);
+  } catch (const IntegrityError&) {
+    failure = std::current_exception();
+    unsound = true;
   } catch (...) {
     failure = std::current_exception();
   }
   body = nullptr;
   lock.lock();
   failure_ = failure;
+  unsound_ = unsound;
   done_ = true;
   changed_.notify_all();
   return failure;
@@ -66,7 +71,7 @@ void Job::wait_layer(std::int64_t layer, Stream stream) {
   std::unique_lock lock(mutex_);
   await(lock, "wait_layer", [&] { return done_ || layer < queued_layers_; });
   // A failed check comes to light only at the end, so it is left to `wait` on every device.
-  if (failure_ && layer >= queued_layers_) std::rethrow_exception(failure_);
+  if (failure_ && !unsound_) std::rethrow_exception(failure_);
   if (layer >= queued_layers_)
     refuse("wait_layer", "the transfer was cancelled before layer ", layer);
   backend_->wait(stream, layer_ends_[layer]);

@@ -50,6 +50,7 @@ class Job {
   Body body_;  // Empty once the job has started.
   std::int64_t queued_layers_ = 0;
   bool done_ = false;
+  bool unsound_ = false;  // Whether the failure is an IntegrityError.
   std::exception_ptr failure_;
 };
 

@@ -89,11 +89,13 @@ Layout::Layout(const char* operation, const Pages& pages, std::int64_t chunk_pag
       view.packed = pack && tensor.dtype == kBFloat16;
       layer.segments += view.segments();
       layer.largest_record += record::whole_units(view.chunk_bytes);
+      smallest_chunk += view.packed ? std::int64_t{view.chunk_bytes} * 11 / 16 : view.chunk_bytes;
       layer.signature += concat(layer.signature.empty() ? "" : " and ", to_string(tensor.dtype),
                                 " ", shape_text(tensor, 1));
       page_count = std::min(page_count, tensor.shape[0]);
     }
     layer.largest_record += record::entry_at(layer.segments);
+    smallest_chunk += record::entry_at(layer.segments);
     chunk_raw_bytes += layer.raw_bytes;
     largest_chunk += layer.largest_record;
     layers.push_back(std::move(layer));

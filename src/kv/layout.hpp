@@ -30,7 +30,8 @@ struct Layout {
   std::int64_t page_count;  ///< The fewest of any tensor.
   std::vector<Layer> layers;
   std::int64_t chunk_raw_bytes = 0;
-  std::int64_t largest_chunk = 0;
+  std::int64_t largest_chunk = 0;  ///< Bounds on what a chunk's records take.
+  std::int64_t smallest_chunk = 0;
 };
 
 }  // namespace tokenferry::kv

@@ -14,8 +14,7 @@ std::int64_t count_chunks(const Layout& layout, std::int64_t capacity) {
     refuse("KVStore", "capacity must hold one chunk, which may take ", layout.largest_chunk,
            " bytes, got ", capacity);
   }
-  return capacity /
-         std::max<std::int64_t>(1, layout.chunk_raw_bytes * 11 / 16);  // 11 bits at best.
+  return capacity / layout.smallest_chunk;
 }
 
 device::SharedMemory allocate(std::int64_t capacity, int numa_node) {

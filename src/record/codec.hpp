@@ -43,8 +43,13 @@ struct Packed {
     const std::uint32_t at = high ? index - escape_bytes() : index;
     if (at >= escape_bytes()) return 0;
     const std::uint32_t stored = body[escapes_at() + at];
-    if (form.mode == Mode::byte_escapes) return stored;
-    const std::uint32_t exponent = form.low + (high ? stored >> 4U : stored & 15U);
+    return form.mode == Mode::byte_escapes ? stored
+                                           : exponent_for(high ? stored >> 4U : stored & 15U);
+  }
+
+  /// Nibbles count up from `low`, and step over the common exponents.
+  [[nodiscard]] TF_HOST_DEVICE std::uint32_t exponent_for(std::uint32_t nibble) const {
+    const std::uint32_t exponent = form.low + nibble;
     return (exponent < form.base ? exponent : exponent + kEscape) & 255U;
   }
 

@@ -167,6 +167,13 @@ def test_a_lease_or_a_load_keeps_chunks_from_eviction(device):
     assert [found(store, sequence(first, 9)) for first in (0, 300)] == [0, 4 * CHUNK]
 
 
+def test_a_save_too_large_for_the_pool_keeps_a_prefix_when_a_late_layer_is_larger(device):
+    pages = [torch.zeros(4, 4, width, device=device) for width in (512, 512, 512, 512, 1024)]
+    with KVStore(pages, model="m", page_tokens=4, chunk_tokens=8, capacity=138_000) as store:
+        store.save(sequence(0, 2), range(4)).wait()
+        assert found(store, sequence(0, 2)) == CHUNK
+
+
 def test_pages_may_be_reused_once_a_save_is_cancelled(device):
     pages = [torch.empty(256, 16, 256, device=device) for _ in range(8)]
     with KVStore(pages, model="m", capacity="80MiB") as store:

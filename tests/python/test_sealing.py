@@ -5,6 +5,7 @@ import stat
 import struct
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -20,10 +21,12 @@ TOKENS, IDS = list(range(768)), list(range(48))
 
 
 def pools():
-    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    return {
-        link.stat().st_ino: link for link in links if "memfd:tokenferry" in str(link.readlink())
-    }
+    found = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # The collector may close an earlier store meanwhile.
+            if "memfd:tokenferry" in str(link.readlink()):
+                found[link.stat().st_ino] = link
+    return found
 
 
 def map_new_pool(before):

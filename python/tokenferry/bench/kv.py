@@ -13,7 +13,15 @@ import torch
 
 from tokenferry import _native
 from tokenferry.bench import contention, floor, openssl
-from tokenferry.bench.cache import CHUNK_TOKENS, MLA, PAGE_TOKENS, QWEN, Cache, require_all_saved
+from tokenferry.bench.cache import (
+    CHUNK_TOKENS,
+    MLA,
+    PAGE_TOKENS,
+    QWEN,
+    Cache,
+    require_all_saved,
+    words,
+)
 from tokenferry.bench.sample import Sample
 from tokenferry.bench.timing import Stage, Timing, require_memory
 from tokenferry.errors import Error
@@ -73,9 +81,13 @@ def measure_transfers(
         with store.lookup(cache.sequence) as hit:
             store.load(hit, cache.ids).wait()
 
+    order = cache.device_ids.argsort()  # PyTorch's gather is faster than its scatter.
+
     def pytorch_restore() -> None:
         for kept, tensor in zip(host, cache.tensors, strict=True):
-            tensor.index_copy_(0, cache.device_ids, kept.to(device, non_blocking=True))
+            torch.index_select(
+                words(kept).to(device, non_blocking=True), 0, order, out=words(tensor)
+            )
 
     def save(store: KVStore) -> None:
         store.save(cache.sequence, cache.ids, tenant=next(tenants)).wait()

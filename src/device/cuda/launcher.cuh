@@ -22,6 +22,23 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   }
 }
 
+/// Loads the kernels that it is asked to launch. Loading one at its first launch may wait for all
+/// work on the device.
+class CudaLoader {
+ public:
+  explicit CudaLoader(int index) : context_(primary_context(index)) {}
+
+  template <class Kernel>
+  void launch(const Kernel& /*kernel*/, std::int64_t /*blocks*/, Stream /*stream*/) const {
+    const ContextScope scope(context_);
+    cudaFuncAttributes attributes{};
+    check_cuda(cudaFuncGetAttributes(&attributes, run_grid<Kernel>), "loading a kernel");
+  }
+
+ private:
+  CUcontext context_;
+};
+
 class CudaLauncher {
  public:
   explicit CudaLauncher(int index) : context_(primary_context(index)) {}

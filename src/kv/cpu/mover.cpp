@@ -73,6 +73,8 @@ class CpuMover final : public Mover {
         failed[segment.chunk] = true;
       }
     });
+    static const std::atomic<bool> never = false;
+    cancelled_ = &never;  // What is reported as zeroed must be.
     for (std::int64_t chunk = 0; chunk < std::ssize(failed); ++chunk) {
       if (!failed[chunk]) continue;
       shipment_->fail(chunk);

@@ -15,28 +15,59 @@ template <class Word>
   return word;
 }
 
-/// Calls `visit(value's index, escape's index)` for each escape.
-template <class Visit>
-[[gnu::always_inline]] inline void for_escapes(const std::uint8_t* body, Packed packed,
-                                               const Visit& visit) {
-  std::uint32_t index = 0;
+/// Room for a position for each value, and for what `find_escapes` writes past the last.
+using Positions = std::array<std::uint16_t, (kSegmentBytes / 2) + 8>;
+
+/// Returns their number. A loop for each escape would mispredict its end in every word, so this
+/// writes eight positions at a time and keeps those that are real.
+[[gnu::always_inline]] inline std::uint32_t find_escapes(const std::uint8_t* body, Packed packed,
+                                                         Positions& positions) {
+  std::uint32_t count = 0;
   for (std::uint32_t first = 0; first < packed.values; first += 64) {
     std::uint64_t escapes = ~std::uint64_t{0};
     for (std::uint32_t plane = 0; plane < 3; ++plane) {
       escapes &= read<std::uint64_t>(body + packed.plane_at(plane) + (first / 8));
     }
-    for (; escapes != 0; escapes &= escapes - 1) visit(first + std::countr_zero(escapes), index++);
+    std::uint16_t* next = &positions[count];
+    count += std::popcount(escapes);
+    do {
+      for (int i = 0; i < 8; ++i, escapes &= escapes - 1)
+        *next++ = first + std::countr_zero(escapes);
+    } while (escapes != 0);
   }
+  return count;
+}
+
+[[gnu::always_inline]] inline void unpack_escapes(const std::uint8_t* body, Packed packed,
+                                                  std::uint16_t* values) {
+  Positions positions;
+  const std::uint32_t count = find_escapes(body, packed, positions);
+  const auto set = [&](std::uint32_t index, std::uint32_t exponent) {
+    values[positions[index]] = (values[positions[index]] & 0x807fU) | (exponent << 7U);
+  };
+  std::uint32_t index = 0;
+  if (packed.form.mode == Mode::nibble_escapes) {  // The usual case, from a table.
+    std::array<std::uint8_t, 16> exponents{};
+    for (std::uint32_t nibble = 0; nibble < 16; ++nibble)
+      exponents[nibble] = packed.exponent_for(nibble);
+    const std::uint8_t* list = body + packed.escapes_at();
+    const std::uint32_t half = packed.escape_bytes();
+    for (; index < std::min(count, half); ++index) set(index, exponents[list[index] & 15U]);
+    for (; index < std::min(count, 2 * half); ++index)
+      set(index, exponents[list[index - half] >> 4U]);
+  }
+  for (; index < count; ++index) set(index, packed.read_escape(body, index));
 }
 
 [[gnu::always_inline]] inline void unpack_values(const std::uint8_t* body, Packed packed,
-                                                 std::uint16_t* values) {
+                                                 std::uint16_t* values, const std::byte* next) {
   using Lanes = std::uint16_t __attribute__((vector_size(32)));
   using Bytes = std::uint8_t __attribute__((vector_size(16)));
   // A product with this moves bit i to the top of lane i.
   const Lanes to_top = {32768, 16384, 8192, 4096, 2048, 1024, 512, 256,
                         128,   64,    32,   16,   8,    4,    2,   1};
   for (std::uint32_t first = 0; first < packed.values; first += 16) {
+    __builtin_prefetch(next + (first * 3 / 2), 0, 2);  // About a segment's worth in all.
     Lanes codes{};
     for (std::uint32_t plane = 3; plane-- > 0;) {
       codes += codes +
@@ -48,15 +79,13 @@ template <class Visit>
     const Lanes whole = ((rest * 257) & 0x807f) | (exponents & 0x7f80);
     std::memcpy(values + first, &whole, sizeof whole);
   }
-  for_escapes(body, packed, [&](std::uint32_t at, std::uint32_t index) {
-    values[at] = (values[at] & 0x807fU) | (packed.read_escape(body, index) << 7U);
-  });
+  unpack_escapes(body, packed, values);
 }
 
 #ifdef __x86_64__
-[[gnu::target("avx2")]] void unpack_avx2(const std::uint8_t* body, Packed packed,
-                                         std::uint16_t* values) {
-  unpack_values(body, packed, values);
+[[gnu::target("avx2,bmi,popcnt")]] void unpack_avx2(const std::uint8_t* body, Packed packed,
+                                                    std::uint16_t* values, const std::byte* next) {
+  unpack_values(body, packed, values, next);
 }
 #endif
 
@@ -106,20 +135,22 @@ void pack(std::span<const std::uint16_t> values, Form form, std::uint8_t* body) 
     }
   }
   std::fill_n(body + packed.escapes_at(), packed.escape_bytes(), 0);
-  for_escapes(body, packed, [&](std::uint32_t at, std::uint32_t index) {
-    packed.write_escape(body, index, exponent_of(values[at]));
-  });
+  Positions positions;
+  const std::uint32_t count = find_escapes(body, packed, positions);
+  for (std::uint32_t index = 0; index < count; ++index)
+    packed.write_escape(body, index, exponent_of(values[positions[index]]));
 }
 
-void unpack(const std::uint8_t* body, Form form, std::span<std::uint16_t> values) {
+void unpack(const std::uint8_t* body, Form form, std::span<std::uint16_t> values,
+            const std::byte* next) {
   const Packed packed{static_cast<std::uint32_t>(values.size()), form};
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) {
-    unpack_avx2(body, packed, values.data());
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi")) {
+    unpack_avx2(body, packed, values.data(), next);
     return;
   }
 #endif
-  unpack_values(body, packed, values.data());
+  unpack_values(body, packed, values.data(), next);
 }
 
 }  // namespace tokenferry::record

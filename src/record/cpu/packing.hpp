@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -10,6 +11,8 @@ namespace tokenferry::record {
 
 Form measure(std::span<const std::uint16_t> values);
 void pack(std::span<const std::uint16_t> values, Form form, std::uint8_t* body);
-void unpack(const std::uint8_t* body, Form form, std::span<std::uint16_t> values);
+/// Meanwhile it fetches the memory at `next` into the cache.
+void unpack(const std::uint8_t* body, Form form, std::span<std::uint16_t> values,
+            const std::byte* next);
 
 }  // namespace tokenferry::record

@@ -57,7 +57,8 @@ const std::byte* Segments::read(const Ticket& ticket, std::uint32_t segment,
       return nullptr;
   }
   if (entry.form.mode == Mode::raw) return static_cast<const std::byte*>(body);
-  unpack(static_cast<const std::uint8_t*>(body), entry.form, {values_.data(), raw_bytes / 2});
+  unpack(static_cast<const std::uint8_t*>(body), entry.form, {values_.data(), raw_bytes / 2},
+         record + entry.form.offset + entry.form.bytes);
   return raw();
 }
 

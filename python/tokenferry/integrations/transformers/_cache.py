@@ -221,7 +221,7 @@ class StoredCache(Cache):
     reorder_cache = batch_repeat_interleave = batch_select_indices = _one_sequence
 
     def _await_layer(self, index: int) -> None:
-        """The last layer waits for the whole load, so that no token comes of KV that is not sound."""
+        """The last layer waits for the whole load, so that no token comes of damaged KV."""
         if self._load is None:
             return
         self._load.wait_layer(index)
