@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
 namespace tokenferry::kv {
@@ -75,8 +76,8 @@ void Index::drop(const Lease& lease, std::int64_t chunk) {
   const auto follow = [this](Chunk& one) {
     if (one.before != nullptr && one.before->dropped) forget(one);
   };
-  std::for_each(leased_.begin(), leased_.end(), follow);
-  std::for_each(idle_.rbegin(), idle_.rend(), follow);
+  std::ranges::for_each(leased_, follow);
+  std::ranges::for_each(idle_ | std::views::reverse, follow);
   for (auto next = idle_.begin(); next != idle_.end();) {
     if (const auto one = next++; one->dropped) erase(idle_, one);
   }

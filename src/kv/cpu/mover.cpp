@@ -5,6 +5,7 @@
 #include <exception>
 #include <iterator>
 #include <mutex>
+#include <utility>
 
 #include "core/environment.hpp"
 #include "core/thread_pool.hpp"
@@ -161,7 +162,7 @@ class CpuMover final : public Mover {
   };
 
   [[nodiscard]] Run run_at(const Segment& segment, std::int64_t at) const {
-    if (at >= segment.bytes) return {};
+    if (std::cmp_greater_equal(at, segment.bytes)) return {};
     const PageView& part = *segment.part;
     const PageList& pages = shipment_->pages();
     const std::int64_t byte = segment.start + at;
@@ -186,7 +187,7 @@ class CpuMover final : public Mover {
   }
 
   void scatter(const Segment& segment, const std::byte* from) const {
-    for (std::int64_t at = 0; at < segment.bytes;) {
+    for (std::int64_t at = 0; std::cmp_less(at, segment.bytes);) {
       const Run run = run_at(segment, at);
       if (run.address != nullptr)
         vectors_.copy({from + at, &run.address, 1, run.bytes, from + at + run.bytes}, stores_);

@@ -30,7 +30,7 @@ class Divisor {
 /// run. What is past the row's end or in a page that the transfer skips reads as zero.
 template <class Unit>
 struct PageAccess {
-  static constexpr int kUnits = sizeof(Wide) / sizeof(Unit);
+  static constexpr int kUnits = record::kUnit / sizeof(Unit);
   using Units = device::Pack<Unit, kUnits>;
 
   Piece piece;

@@ -69,7 +69,7 @@ struct BlockAead {
         for (int j = 0; j < 4; ++j) value.items[j] ^= stream.words[(4 * i) + j];
         text()[unit] = value;
       }
-      if (4 * block + 4 < count) continue;
+      if ((4 * block) + 4 < count) continue;
       auto* bytes = reinterpret_cast<std::uint8_t*>(text());
       for (auto at = text_bytes; at % kUnit != 0; ++at) bytes[at] = 0;
     }

@@ -10,7 +10,7 @@
 namespace tokenferry::kv {
 
 inline std::string mover_name(const ::testing::TestParamInfo<bool>& staged) {
-  return staged.param ? "Staged" : "Cpu";
+  return std::array{"Cpu", "Staged"}[staged.param ? 1 : 0];
 }
 
 /// The CPU, or the GPU's mover and kernels on a model of one, with pins so small that copies meet
