@@ -2,6 +2,7 @@ add_library(tokenferry STATIC
   core/environment.cpp
   core/tensor.cpp
   core/thread_pool.cpp
+  core/worker.cpp
   device/backend.cpp
   device/cpu/backend.cpp
   device/cpu/block_cache.cpp
@@ -12,8 +13,15 @@ add_library(tokenferry STATIC
   ep/cpu/kernels.cpp
   ep/engine.cpp
   ep/expert_group.cpp
+  ep/fixed_carrier.cpp
+  ep/note.cpp
+  ep/seating.cpp
+  ep/steps.cpp
+  ep/traded_carrier.cpp
+  fabric/beacons.cpp
   fabric/fabric.cpp
   fabric/handshake.cpp
+  fabric/harbour.cpp
   fabric/mailboxes.cpp
   fabric/process_watch.cpp
   fabric/window.cpp

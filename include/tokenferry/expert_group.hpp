@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "tokenferry/collective.hpp"
@@ -14,6 +15,7 @@ namespace tokenferry {
 
 namespace ep {
 class Engine;
+struct Operation;
 struct Routing;
 }  // namespace ep
 
@@ -21,7 +23,7 @@ struct ExpertGroupOptions {
   std::int64_t num_experts = 0;
   std::int64_t hidden = 0;
   std::int64_t top_k = 0;       ///< At most 32.
-  std::int64_t max_tokens = 0;  ///< Of one rank in one call. A limit: nothing is sized by it.
+  std::int64_t max_tokens = 0;  ///< Of one rank in one call.
   DType dtype = kBFloat16;      ///< kBFloat16, kFloat16 or kFloat32.
   Device device{};
   std::chrono::duration<double> timeout = std::chrono::minutes(30);
@@ -34,6 +36,10 @@ struct ExpertGroupOptions {
   Allocator allocator{};
   /// Called every few milliseconds of a long wait. What it throws ends the call and the group.
   std::function<void()> interrupt{};
+  /// Every batch has `max_rows` rows and the host never waits, so a CUDA graph can capture the
+  /// calls. Buffers are then sized by `max_tokens`, and `check` reports bad ids and missing room.
+  bool static_shapes = false;
+  std::int64_t max_rows = 0;  ///< 0 is enough for any routing.
 };
 
 /// The rows that one dispatch brought to this rank.
@@ -42,8 +48,24 @@ struct Batch {
   Tensor offsets;  ///< int32 [local experts + 1], with the padding.
   Tensor counts;   ///< int32 [local experts], without it.
   Tensor weights;  ///< float32 [rows].
-  std::int64_t group_tokens = 0;  ///< The tokens that all ranks together passed to this dispatch.
+  std::int64_t group_tokens = 0;  ///< The tokens that all ranks together passed; -1 if static.
   std::shared_ptr<const ep::Routing> routing;
+  Tensor scales;  ///< With FP8 rows: float32 [rows, ceil(hidden / 128)].
+};
+
+// Calls that have begun. `ExpertGroup::wait` gives their results.
+struct PendingBatch {
+  std::shared_ptr<ep::Operation> operation;
+};
+struct PendingTensor {
+  std::shared_ptr<ep::Operation> operation;
+};
+
+struct DispatchOptions {
+  Stream stream{};
+  /// Rows travel and arrive as E4M3 values, each to be multiplied by the scale of its run of 128.
+  bool fp8 = false;
+  std::optional<TensorView> scales{};  ///< With these, `x` holds such values already.
 };
 
 struct CombineOptions {
@@ -55,6 +77,7 @@ struct ExpertGroupStats {
   std::int64_t buffer_bytes = 0;      ///< Windows and tables that this rank holds now.
   std::int64_t replies_sent = 0;      ///< Rows that combine has returned to other ranks so far.
   std::int64_t replies_received = 0;  ///< And those that it has taken from them.
+  std::int64_t copied_calls = 0;      ///< Calls whose rows it left to copy engines.
   bool through_host = false;          ///< Whether rows cross between ranks in host memory.
 };
 
@@ -78,10 +101,20 @@ class ExpertGroup {
   /// `x` is [T, hidden] with unit stride along a row. `topk_ids` (int32 or int64) and
   /// `topk_weights` (floating) are [T, top_k]. An id of -1 means no expert.
   Batch dispatch(const TensorView& x, const TensorView& topk_ids, const TensorView& topk_weights,
-                 Stream stream = {});
+                 const DispatchOptions& options = {});
 
   /// Returns [T, hidden]: for each token, the sum over its slots of weight * row of `expert_out`.
   Tensor combine(const TensorView& expert_out, const Batch& batch, CombineOptions options = {});
+
+  // The same two, without waiting for other ranks or for the device. The rows travel beside what
+  // the caller queues next. Inputs must stay alive and unchanged until `wait`, or `close`.
+  PendingBatch begin_dispatch(const TensorView& x, const TensorView& topk_ids,
+                              const TensorView& topk_weights, const DispatchOptions& options = {});
+  PendingTensor begin_combine(const TensorView& expert_out, const Batch& batch,
+                              CombineOptions options = {});
+  /// The result may be used on `stream`. Ranks need not wait in the same order.
+  Batch wait(const PendingBatch& pending, Stream stream = {});
+  Tensor wait(const PendingTensor& pending, Stream stream = {});
 
   /// Waits for the device, and throws if it failed or the group has ended.
   void check();

@@ -26,6 +26,7 @@ inline constexpr DType kFloat16{2, 16};
 inline constexpr DType kFloat32{2, 32};
 inline constexpr DType kFloat64{2, 64};
 inline constexpr DType kBFloat16{4, 16};
+inline constexpr DType kFloat8E4M3{10, 8};
 
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <climits>
 #include <cstdlib>
 #include <optional>
 #include <string_view>
@@ -39,5 +40,8 @@ int threads(int ranks_on_host) {
 }
 
 bool peer_access() { return integer("TOKENFERRY_PEER_ACCESS", 0, 1).value_or(1) == 1; }
+
+// A copy costs some microseconds to queue and to signal, a tenth of what PCIe needs for this much.
+int copy_bytes() { return integer("TOKENFERRY_COPY_BYTES", 0, INT_MAX).value_or(4 << 20); }
 
 }  // namespace tokenferry::environment

@@ -10,4 +10,7 @@ int threads(int ranks_on_host = 1);
 /// TOKENFERRY_PEER_ACCESS=0 sends GPU rows through host memory even where peers could be mapped.
 bool peer_access();
 
+/// TOKENFERRY_COPY_BYTES: from this many bytes of rows on, a GPU's copy engines move them.
+int copy_bytes();
+
 }  // namespace tokenferry::environment

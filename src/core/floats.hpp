@@ -10,7 +10,7 @@
 
 #include "core/host_device.hpp"
 
-// The 16-bit floating types as bits. Every conversion rounds to nearest, ties to even.
+// The narrow floating types as bits. Every conversion rounds to nearest, ties to even.
 namespace tokenferry {
 
 struct BFloat16 {
@@ -84,6 +84,36 @@ TF_HOST_DEVICE Float16 narrow<Float16>(float value) {
   }
   return {static_cast<std::uint16_t>(sign | half)};
 #endif
+}
+
+// FP8 is E4M3 without infinities. A run of kScaledRun values shares a scale.
+inline constexpr int kScaledRun = 128;
+
+/// Orders values by magnitude, with NaN above all.
+TF_HOST_DEVICE std::uint32_t magnitude(float value) {
+  return same_bits<std::uint32_t>(value) & 0x7fffffffU;
+}
+
+/// The scale that takes the `largest` magnitude to 448, or the next power of two above that scale.
+TF_HOST_DEVICE float fp8_scale(std::uint32_t largest, bool power_of_two) {
+  constexpr std::uint32_t kSmallest = 1U << 23U;  // Of the normal floats.
+  constexpr std::uint32_t kInfinity = 0x7f800000U;
+  if (largest >= kInfinity) return same_bits<float>(kInfinity);
+  const auto bits = same_bits<std::uint32_t>(same_bits<float>(largest) / 448.0F);
+  if (bits < kSmallest) return same_bits<float>(kSmallest);
+  return same_bits<float>(power_of_two ? (bits + kSmallest - 1) & kInfinity : bits);
+}
+
+/// For a value that `fp8_scale` has brought into range, or a NaN.
+TF_HOST_DEVICE std::uint8_t narrow_to_fp8(float value) {
+  const std::uint32_t rest = magnitude(value);
+  if (rest > 0x7f800000U) return 0x7f;
+  // Floats near 2^14 are 2^-9 apart, as subnormal E4M3 values are, so that addition rounds.
+  const std::uint32_t bits =
+      rest < (121U << 23U)
+          ? same_bits<std::uint32_t>(same_bits<float>(rest) + 0x1p14F) - (141U << 23U)
+          : (rest - (120U << 23U) + 0x7ffffU + ((rest >> 20U) & 1U)) >> 20U;
+  return static_cast<std::uint8_t>(bits | ((same_bits<std::uint32_t>(value) >> 24U) & 0x80U));
 }
 
 /// `sum + weight * value`, rounded twice. Never fusing the two keeps the bits the same on every

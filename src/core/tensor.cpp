@@ -27,6 +27,7 @@ std::int64_t TensorView::elements() const {
 }
 
 std::string to_string(DType dtype) {
+  if (dtype == kFloat8E4M3) return "float8_e4m3fn";
   const int bits = dtype.bits;
   switch (dtype.code) {
     case 0:

@@ -21,7 +21,8 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::for_ranges(std::int64_t count, std::int64_t item_bytes, const Body& body) {
   const auto step = std::max<std::int64_t>(1, kRangeBytes / std::max<std::int64_t>(1, item_bytes));
-  if (threads_ == 1 || count <= step) {
+  std::unique_lock caller(caller_, std::defer_lock);
+  if (threads_ == 1 || count <= step || !caller.try_lock()) {
     body(0, count);
     return;
   }

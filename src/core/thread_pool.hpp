@@ -10,7 +10,7 @@
 
 namespace tokenferry {
 
-/// Splits loops over threads. One thread at a time may call it, and works beside the helpers.
+/// Splits loops over threads. The caller works beside the helpers, or alone if they are taken.
 class ThreadPool {
  public:
   using Body = std::function<void(std::int64_t begin, std::int64_t end)>;
@@ -27,6 +27,7 @@ class ThreadPool {
   void take_ranges();
 
   int threads_;
+  std::mutex caller_;  // Held by the thread whose loop the helpers run.
   std::mutex mutex_;
   std::condition_variable posted_;
   std::condition_variable idle_;

@@ -22,6 +22,12 @@ void Backend::finish(const Event& event, Seconds timeout) {
   }
 }
 
+void Backend::finish(Stream stream, Seconds timeout) {
+  const Event event = make_event();
+  record(event, stream);
+  finish(event, timeout);
+}
+
 std::shared_ptr<Backend> open_backend(Device device) {
   return device.kind == DeviceKind::cpu ? open_cpu() : open_cuda(device.index);
 }

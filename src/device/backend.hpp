@@ -67,10 +67,26 @@ class Backend {
   /// The copies run in any order. More than one need a stream from `make_stream`.
   virtual void copy(std::span<const Copy> copies, Stream stream) = 0;
 
+  // A flag is a word of pinned memory that counts up, and wraps. Neither call holds an SM.
+  /// Sets the flag once all that is queued before has become visible to other devices.
+  virtual void signal(std::uint32_t* flag, std::uint32_t value, Stream stream) = 0;
+  /// Holds the stream, with no deadline, until the flag has reached `value`. On the CPU it has.
+  virtual void await(const std::uint32_t* flag, std::uint32_t value, Stream stream) = 0;
+
+  /// Numbers the graph that the stream is being captured into; 0 if there is none.
+  virtual std::uint64_t capture(Stream stream) = 0;
+  /// Waits for all streams, with no deadline. Only this sees the replays of a graph.
+  virtual void finish_all() = 0;
+
+  /// Whether work is queued, and not done at once.
+  bool queues() { return peer_memory() != nullptr; }
+
   void copy_one(Copy one, Stream stream) { copy({&one, 1}, stream); }
 
   /// Blocks the host until `event` has passed.
   void finish(const Event& event, Seconds timeout);
+  /// The same for all that is queued on `stream`.
+  void finish(Stream stream, Seconds timeout);
 };
 
 struct GpuInfo {

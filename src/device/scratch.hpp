@@ -27,6 +27,7 @@ class Scratch {
     return reinterpret_cast<Item*>(memory_.get());
   }
 
+  [[nodiscard]] std::byte* data() const { return memory_.get(); }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
 
  private:

@@ -1,5 +1,6 @@
 #include "ep/arguments.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include "core/check.hpp"
@@ -38,18 +39,42 @@ struct Argument {
     if (!allowed) refuse(operation, name, " must be ", wanted, ", got ", to_string(tensor.dtype));
   }
 
-  void require_rows(const ExpertGroupOptions& options, std::int64_t rows) const {
-    require_matrix(options.device, rows, options.hidden);
-    if (tensor.dtype != options.dtype) require_type(false, to_string(options.dtype));
-    if (tensor.strides[1] != 1 && options.hidden > 1 && tensor.shape[0] > 0) {
+  void require_rows(Device device, std::int64_t rows, std::int64_t columns, DType dtype) const {
+    require_matrix(device, rows, columns);
+    if (tensor.dtype != dtype) require_type(false, to_string(dtype));
+    if (tensor.strides[1] != 1 && columns > 1 && tensor.shape[0] > 0) {
       refuse(operation, name, " must have stride 1 along a row, got ", tensor.strides[1]);
     }
   }
 };
 
+std::int64_t most_rows(const ExpertGroupOptions& options, int ranks) {
+  const std::int64_t slots = ranks * options.max_tokens * options.top_k;
+  const std::int64_t padding = divide_up(options.num_experts, ranks) * (options.expert_alignment - 1);
+  return round_up(slots + padding, options.expert_alignment);
+}
+
+void check_fixed_shapes(const ExpertGroupOptions& options, std::int64_t expert_rows, int ranks) {
+  const char* operation = "ExpertGroup";
+  if (!options.static_shapes) {
+    if (options.max_rows != 0) refuse(operation, "max_rows needs static=True");
+    return;
+  }
+  // Half, since a row that finds no room is numbered before it is left out.
+  require_range(operation, "with static=True, ranks * max_tokens * top_k and the padding",
+                most_rows(options, ranks), 1, kMostRows / 2);
+  if (options.max_rows != 0) require_range(operation, "max_rows", options.max_rows, 1, kMostRows / 2);
+  require_range(operation, "the rows of all local experts",
+                expert_rows * divide_up(options.num_experts, ranks), 0, kMostRows / 2);
+}
+
 }  // namespace
 
-void check_options(const ExpertGroupOptions& options, const Collective& collective) {
+std::int64_t fixed_rows(const ExpertGroupOptions& options, int ranks) {
+  return options.max_rows != 0 ? options.max_rows : most_rows(options, ranks);
+}
+
+void check_options(const ExpertGroupOptions& options, std::int64_t expert_rows, const Collective& collective) {
   const char* operation = "ExpertGroup";
   require_range(operation, "num_experts", options.num_experts, 1, 1 << 20);
   require_range(operation, "hidden", options.hidden, 1, 1 << 28);
@@ -62,9 +87,10 @@ void check_options(const ExpertGroupOptions& options, const Collective& collecti
   if (!is_row_type(options.dtype)) {
     refuse(operation, "dtype must be bfloat16, float16 or float32, got ", to_string(options.dtype));
   }
+  check_fixed_shapes(options, expert_rows, collective.size());
 }
 
-fabric::Settings shared_settings(const ExpertGroupOptions& options) {
+fabric::Settings shared_settings(const ExpertGroupOptions& options, std::int64_t expert_rows) {
   return {{"num_experts", concat(options.num_experts)},
           {"hidden", concat(options.hidden)},
           {"top_k", concat(options.top_k)},
@@ -72,17 +98,28 @@ fabric::Settings shared_settings(const ExpertGroupOptions& options) {
           {"dtype", to_string(options.dtype)},
           {"device", options.device.kind == DeviceKind::cpu ? "cpu" : "cuda"},
           {"invariant", options.invariant ? "True" : "False"},
-          {"expert_alignment", concat(options.expert_alignment)}};
+          {"expert_alignment", concat(options.expert_alignment)},
+          {"static", options.static_shapes ? "True" : "False"},
+          {"max_rows", concat(options.max_rows)},
+          {"expert_rows", concat(expert_rows)}};
 }
 
-void check_dispatch(const ExpertGroupOptions& options, const TensorView& x, const TensorView& ids,
-                    const TensorView& weights) {
-  Argument{"dispatch", "x", x}.require_rows(options, -1);
+void check_dispatch(const ExpertGroupOptions& options, const DispatchRequest& request) {
+  const TensorView& x = request.x;
+  const TensorView& ids = request.ids;
+  const TensorView& weights = request.weights;
+  Argument{"dispatch", request.scales ? "x's values" : "x", x}.require_rows(
+      options.device, -1, options.hidden, request.scales ? kFloat8E4M3 : options.dtype);
   const std::int64_t tokens = x.shape[0];
   if (tokens < 0 || tokens > options.max_tokens) {
     refuse("dispatch", "x must have at most max_tokens = ", options.max_tokens, " rows, got ",
            tokens);
   }
+  if (request.scales) {
+    Argument{"dispatch", "x's scales", *request.scales}.require_rows(
+        options.device, tokens, divide_up(options.hidden, kScaledRun), kFloat32);
+  }
+  require_range("apply", "parts", request.parts, 1, kMostParts);
   const Argument ids_argument{"dispatch", "topk_ids", ids};
   ids_argument.require_matrix(options.device, tokens, options.top_k);
   ids_argument.require_type(ids.dtype == kInt32 || ids.dtype == kInt64, "int32 or int64");
@@ -92,9 +129,33 @@ void check_dispatch(const ExpertGroupOptions& options, const TensorView& x, cons
                                 "floating");
 }
 
-void check_combine(const ExpertGroupOptions& options, const TensorView& expert_out,
-                   std::int64_t rows) {
-  Argument{"combine", "expert_out", expert_out}.require_rows(options, rows);
+void check_followup(const ExpertGroupOptions& options, const char* operation, Call call,
+                    const Followup& request) {
+  const bool sums = call == Call::combine;
+  const std::int64_t tokens = request.routing->tokens;
+  const std::int64_t rows = request.routing->census.rows;
+  if (request.planes.empty()) refuse(operation, "there must be rows to send");
+  for (const TensorView& plane : request.planes) {
+    const bool first = &plane == request.planes.data();
+    const bool own_kind = first && !request.any_rows;
+    const Argument argument{operation, sums && first ? "expert_out" : "x", plane};
+    argument.require_rows(options.device, sums ? rows : tokens,
+                          own_kind ? options.hidden : std::max<std::int64_t>(plane.shape[1], 1),
+                          own_kind ? options.dtype : plane.dtype);
+    if (sums || (first && request.weighted)) {
+      argument.require_type(is_row_type(plane.dtype), "bfloat16, float16 or float32");
+    }
+  }
+  if (!request.extra) return;
+  if (!sums && !request.weighted) refuse(operation, "dot products need weighted rows");
+  const TensorView& first = request.planes[0];
+  Argument{operation, sums ? "out" : "expert_out", *request.extra}.require_rows(
+      options.device, sums ? tokens : rows, first.shape[1], first.dtype);
+}
+
+void refuse_id(const ExpertGroupOptions& options, BadId bad) {
+  refuse("dispatch", "topk_ids must be from -1 to ", options.num_experts - 1, ", got ", bad.id,
+         " at [", bad.position / options.top_k, ", ", bad.position % options.top_k, "]");
 }
 
 }  // namespace tokenferry::ep

@@ -1,20 +1,25 @@
 #pragma once
 
+#include "ep/engine.hpp"
 #include "fabric/handshake.hpp"
-#include "tokenferry/expert_group.hpp"
 
 // The rules for what callers pass. Each function throws InvalidArgument and has no other effect.
 namespace tokenferry::ep {
 
-void check_options(const ExpertGroupOptions& options, const Collective& collective);
+void check_options(const ExpertGroupOptions& options, std::int64_t expert_rows,
+                   const Collective& collective);
 
 /// The options that all ranks must share.
-fabric::Settings shared_settings(const ExpertGroupOptions& options);
+fabric::Settings shared_settings(const ExpertGroupOptions& options, std::int64_t expert_rows);
 
-void check_dispatch(const ExpertGroupOptions& options, const TensorView& x, const TensorView& ids,
-                    const TensorView& weights);
+/// The rows of a static group's batch.
+std::int64_t fixed_rows(const ExpertGroupOptions& options, int ranks);
 
-void check_combine(const ExpertGroupOptions& options, const TensorView& expert_out,
-                   std::int64_t rows);
+void check_dispatch(const ExpertGroupOptions& options, const DispatchRequest& request);
+
+void check_followup(const ExpertGroupOptions& options, const char* operation, Call call,
+                    const Followup& request);
+
+[[noreturn]] void refuse_id(const ExpertGroupOptions& options, BadId bad);
 
 }  // namespace tokenferry::ep

@@ -1,103 +1,190 @@
 #include "ep/census.hpp"
 
 #include <algorithm>
-#include <limits>
-#include <string>
-
-#include "core/check.hpp"
+#include <cstring>
+#include <numeric>
 
 namespace tokenferry::ep {
 namespace {
 
-std::string describe(const Note& note) {
-  if (note.call == Call::dispatch) return concat("dispatch (batch ", note.batch, ")");
-  return concat("combine (batch ", note.batch,
-                note.call == Call::combine ? ")" : ", weighted=False)");
-}
+class Counter {
+ public:
+  Counter(const Shape& shape, const plan::Hosts& hosts, Notes notes, Census& census)
+      : shape_(shape), hosts_(hosts), notes_(notes), self_(shape.rank), census_(census) {}
 
-std::int64_t rows_for(int expert, Notes notes) {
-  std::int64_t rows = 0;
-  for (const Note* note : notes) rows += note->counts()[expert];
-  return rows;
-}
-
-void check_rows_fit(const Shape& shape, std::int64_t alignment, Notes notes,
-                    std::int64_t group_tokens) {
-  constexpr std::int64_t kMost = std::numeric_limits<std::int32_t>::max();
-  const auto& placement = shape.placement;
-  if ((group_tokens * shape.top_k) + (placement.experts * alignment) <= kMost) return;
-  for (int rank = 0; rank < placement.ranks; ++rank) {
-    std::int64_t rows = 0;
-    for (int expert = placement.first(rank); expert < placement.first(rank + 1); ++expert) {
-      rows += round_up(rows_for(expert, notes), alignment);
+  void count_rows(std::int64_t alignment, const Tables& tables) {
+    const int first = shape_.first();
+    const int local = shape_.local();
+    for (int expert = 0; expert < local; ++expert) {
+      const auto offset = static_cast<std::int32_t>(census_.rows);
+      std::int32_t count = 0;
+      for (int source = 0; source < shape_.ranks(); ++source) {
+        tables.first_rows[(source * local) + expert] = offset + count;
+        count += notes_[source]->counts()[first + expert];
+      }
+      tables.offsets[expert] = offset;
+      tables.counts[expert] = count;
+      census_.rows += round_up(count, alignment);
+      census_.padded = census_.padded || count % alignment != 0;
     }
-    if (rows > kMost)
-      refuse("dispatch", "a rank can take ", kMost, " rows, but rank ", rank, " would get ", rows);
+    tables.offsets[local] = static_cast<std::int32_t>(census_.rows);
   }
-}
+
+  void count_outward(Peer* peers) {
+    Outward& out = census_.outward;
+    out.local_rows = leg_rows_before(shape_, *notes_[self_], hosts_.neighbours(self_));
+    std::int64_t sent = out.local_rows;
+    std::vector<std::int64_t> landed(shape_.ranks());  // By the rank of this host.
+    for (int rank = 0; rank < shape_.ranks(); ++rank) {
+      const Note& note = *notes_[rank];
+      Run source{rank, 0, note.counts()[shape_.tokens_bin()]};
+      if (!hosts_.together(rank, self_)) {
+        const int via = note.relayed != 0 ? hosts_.gateway(rank, self_) : self_;
+        source = {via, landed[via], leg(rank, via)};
+        add(out.landings, {rank, landed[self_], leg(rank, self_)});
+        for (const int member : hosts_.around(self_)) landed[member] += leg(rank, member);
+        sent += add(out.sends, {rank, sent, leg(self_, rank)});
+      } else if (rank != self_ && note.by_legs != 0) {
+        source = {rank, leg_rows_before(shape_, note, hosts_.turn(rank, self_)), leg(rank, self_)};
+      }
+      out.sources.push_back(source);
+      peers[rank].tokens = static_cast<std::int32_t>(source.rows);
+      census_.most_tokens = std::max(census_.most_tokens, source.rows);
+    }
+    out.landed_rows = landed[self_];
+  }
+
+  /// An outbox holds replies by the turn of the rank that collects them, then by origin.
+  void count_own_replies(Peer* peers) {
+    Homeward& home = census_.homeward;
+    std::vector<int> origins(shape_.ranks());
+    std::iota(origins.begin(), origins.end(), 0);
+    std::ranges::stable_sort(origins, {}, [&](int origin) { return turn(self_, origin); });
+    for (const int origin : origins) {
+      const Run run{origin, census_.replies_out, replies(self_, origin)};
+      peers[origin].first_reply = static_cast<std::int32_t>(run.first);
+      census_.replies_out += run.rows;
+      if (hosts_.together(collector(self_, origin), self_)) {
+        home.local_rows += run.rows;
+      } else {
+        add(home.sends, run);
+      }
+    }
+  }
+
+  /// Returns `Tables::relay_bases`.
+  std::vector<std::int32_t> count_others_replies(Peer* peers) {
+    Homeward& home = census_.homeward;
+    std::vector<std::int32_t> bases;
+    for (int origin = 0; origin < shape_.ranks(); ++origin) {
+      peers[origin].first_relay = -1;
+      if (origin == self_ || collector(self_, origin) != self_) continue;
+      peers[origin].first_relay = static_cast<std::int32_t>(census_.relays);
+      peers[origin].relay_bases = static_cast<std::int32_t>(bases.size());
+      bases.resize(bases.size() + hosts_.neighbours(self_));
+      census_.relays += add(home.relay_sends, {origin, census_.relays, leg(origin, self_)});
+    }
+    home.bases.resize(shape_.ranks());
+    for (int from = 0; from < shape_.ranks(); ++from) {
+      if (from == self_) continue;
+      if (hosts_.together(from, self_)) {
+        count_fetch(from, peers, bases);
+      } else {
+        const std::int64_t rows = summed(self_) ? leg(self_, from) : replies(from, self_);
+        home.bases[from] = home.landed_rows;
+        home.landed_rows += add(home.landings, {from, home.landed_rows, rows});
+      }
+    }
+    for (int from = 0; from < shape_.ranks(); ++from) {
+      if (!hosts_.together(from, self_)) home.bases[from] = home.bases[collector_there(from)];
+    }
+    census_.replies_in += home.landed_rows;
+    return bases;
+  }
+
+ private:
+  static std::int64_t add(std::vector<Run>& runs, Run run) {
+    if (run.rows > 0) runs.push_back(run);
+    return run.rows;
+  }
+
+  void count_fetch(int from, const Peer* peers, std::vector<std::int32_t>& bases) {
+    Run run{from, 0, 0};
+    for (int origin = 0; origin < shape_.ranks(); ++origin) {
+      if (collector(from, origin) != self_) {
+        run.first += turn(from, origin) < hosts_.turn(from, self_) ? replies(from, origin) : 0;
+        continue;
+      }
+      if (origin == self_) {
+        census_.homeward.bases[from] = run.rows;
+      } else {
+        bases[peers[origin].relay_bases + hosts_.turn(self_, from)] =
+            static_cast<std::int32_t>(run.rows);
+      }
+      run.rows += replies(from, origin);
+    }
+    census_.replies_in += add(census_.homeward.fetches, run);
+  }
+
+  [[nodiscard]] std::int64_t leg(int from, int to) const {
+    return notes_[from]->counts()[shape_.leg_bin(hosts_.turn(from, to))];
+  }
+
+  /// Whether each other host adds up its replies to `origin`.
+  [[nodiscard]] bool summed(int origin) const {
+    return notes_[origin]->relayed != 0 && !shape_.invariant;
+  }
+
+  /// The rank that takes `from`'s replies to `origin`.
+  [[nodiscard]] int collector(int from, int origin) const {
+    return summed(origin) && !hosts_.together(from, origin) ? hosts_.gateway(origin, from) : origin;
+  }
+
+  /// The rank from which this one gets the replies of `from`, which is on another host.
+  [[nodiscard]] int collector_there(int from) const {
+    return summed(self_) ? hosts_.gateway(self_, from) : from;
+  }
+
+  [[nodiscard]] int turn(int from, int origin) const {
+    return hosts_.turn(from, collector(from, origin));
+  }
+
+  /// Those that pass through `from`'s outbox: a rank adds its own rows as they are.
+  [[nodiscard]] std::int64_t replies(int from, int origin) const {
+    return collector(from, origin) == from ? 0 : notes_[origin]->counts()[shape_.reply_bin(from)];
+  }
+
+  const Shape& shape_;
+  const plan::Hosts& hosts_;
+  Notes notes_;
+  int self_;
+  Census& census_;
+};
 
 }  // namespace
 
-void check_same_call(const char* operation, Notes notes) {
-  for (std::size_t rank = 1; rank < notes.size(); ++rank) {
-    if (notes[rank]->call != notes[0]->call || notes[rank]->batch != notes[0]->batch) {
-      refuse(operation, "ranks must make the same calls in the same order, but rank 0 called ",
-             describe(*notes[0]), " and rank ", rank, " called ", describe(*notes[rank]));
-    }
-  }
+std::int64_t leg_rows_before(const Shape& shape, const Note& note, int legs) {
+  const std::int32_t* first = note.counts() + shape.leg_bin(0);
+  return std::accumulate(first, first + legs, std::int64_t{0});
 }
 
-HostTables::HostTables(const Shape& shape, std::byte* block)
-    : peers(reinterpret_cast<Peer*>(block)),
-      first_rows(reinterpret_cast<std::int32_t*>(peers + shape.placement.ranks)),
-      offsets(first_rows +
-              (std::int64_t{shape.placement.ranks} * shape.placement.count(shape.rank))),
-      counts(offsets + shape.placement.count(shape.rank) + 1) {}
-
-std::int64_t HostTables::bytes(const Shape& shape) {
-  const std::size_t ranks = shape.placement.ranks;
-  const std::size_t numbers = ((ranks + 2) * shape.placement.count(shape.rank)) + 1;
-  return static_cast<std::int64_t>((ranks * sizeof(Peer)) + (numbers * sizeof(std::int32_t)));
-}
-
-Census take_census(const Shape& shape, std::int64_t alignment, Notes notes,
-                   const HostTables& tables) {
-  const int ranks = shape.placement.ranks;
+Census take_census(const Shape& shape, const plan::Hosts& hosts, std::int64_t alignment,
+                   Notes notes, std::vector<std::byte>& block) {
   Census census;
   for (const Note* note : notes) {
-    census.group_tokens += note->tokens;
-    census.most_tokens = std::max(census.most_tokens, note->tokens);
+    census.group_tokens += note->counts()[shape.tokens_bin()];
+    census.parts = std::max(census.parts, note->parts);
   }
-  check_rows_fit(shape, alignment, notes, census.group_tokens);
-
-  const int first = shape.placement.first(shape.rank);
-  const int local = shape.placement.count(shape.rank);
-  for (int expert = 0; expert < local; ++expert) {
-    const auto offset = static_cast<std::int32_t>(census.rows);
-    std::int32_t count = 0;
-    for (int source = 0; source < ranks; ++source) {
-      tables.first_rows[(source * local) + expert] = offset + count;
-      count += notes[source]->counts()[first + expert];
-    }
-    tables.offsets[expert] = offset;
-    tables.counts[expert] = count;
-    census.rows += round_up(count, alignment);
-    census.padding += round_up(count, alignment) - count;
-  }
-  tables.offsets[local] = static_cast<std::int32_t>(census.rows);
-
-  // An outbox holds its replies by the rank that they go to; a rank's own need none.
-  const auto replies = [&](int from, int to) {
-    return from == to ? 0 : notes[to]->counts()[shape.reply_bin(from)];
-  };
-  census.first_reply_at.resize(ranks);
-  for (int peer = 0; peer < ranks; ++peer) {
-    tables.peers[peer].tokens = static_cast<std::int32_t>(notes[peer]->tokens);
-    tables.peers[peer].first_reply = static_cast<std::int32_t>(census.replies_out);
-    census.replies_out += replies(shape.rank, peer);
-    census.replies_in += replies(peer, shape.rank);
-    for (int to = 0; to < shape.rank; ++to) census.first_reply_at[peer] += replies(peer, to);
-  }
+  block.assign(Tables::bytes(shape, 0), {});
+  const Tables tables(shape, block.data());
+  Counter counter(shape, hosts, notes, census);
+  counter.count_rows(alignment, tables);
+  counter.count_outward(tables.peers);
+  counter.count_own_replies(tables.peers);
+  const auto bases = counter.count_others_replies(tables.peers);
+  census.relay_bases = std::ssize(bases);
+  const auto bytes = std::as_bytes(std::span(bases));
+  block.insert(block.end(), bytes.begin(), bytes.end());
   return census;
 }
 

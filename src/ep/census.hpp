@@ -1,61 +1,62 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
-#include "ep/tables.hpp"
+#include "ep/note.hpp"
+#include "plan/hosts.hpp"
 
-// What the ranks tell each other before rows move, and what each works out from it on the host.
+// What each rank works out from the notes of a dispatch: how many rows go where, out and back.
 namespace tokenferry::ep {
 
-enum class Call : std::uint8_t { dispatch, combine, unweighted_combine };
-
-/// A dispatch's note is followed by its count for each bin.
-struct Note {
-  Call call;
-  std::int64_t batch;  ///< Which of the group's dispatches this is, or belongs to, from 1.
-  std::int64_t tokens;
-
-  static std::int64_t bytes(const Shape& shape) {
-    return static_cast<std::int64_t>(sizeof(Note) + (shape.bins() * sizeof(std::int32_t)));
-  }
-  [[nodiscard]] const std::int32_t* counts() const {
-    return reinterpret_cast<const std::int32_t*>(this + 1);
-  }
+/// Consecutive rows of a buffer, and the rank that they go to or come from.
+struct Run {
+  int rank = 0;
+  std::int64_t first = 0;
+  std::int64_t rows = 0;
 };
 
-using Notes = std::span<const Note* const>;
+/// The way out.
+struct Outward {
+  /// By origin: its tokens for this rank, in the window of `Run::rank`. That is the origin itself
+  /// on this host, and otherwise the rank of this host to which it sent them.
+  std::vector<Run> sources;
+  std::vector<Run> sends;     ///< From this rank's outbox to other hosts.
+  std::vector<Run> landings;  ///< From other hosts into this rank's second window.
+  std::int64_t local_rows = 0;  ///< At the start of the outbox, for neighbours.
+  std::int64_t landed_rows = 0;
+};
 
-/// Throws InvalidArgument, on every rank alike, unless all made the same call.
-void check_same_call(const char* operation, Notes notes);
+/// The way back.
+struct Homeward {
+  std::vector<Run> fetches;         ///< From each neighbour's outbox.
+  std::vector<std::int64_t> bases;  ///< By rank: where replies to this one start in what it sent.
+  std::vector<Run> sends;           ///< From this rank's outbox to other hosts.
+  std::vector<Run> relay_sends;     ///< From its sums for other hosts.
+  std::vector<Run> landings;        ///< From other hosts.
+  std::int64_t local_rows = 0;      ///< At the start of the outbox, for neighbours.
+  std::int64_t landed_rows = 0;
+};
 
-/// The sizes of one dispatch on this rank.
 struct Census {
   std::int64_t rows = 0;  ///< Of the batch, with padding.
-  std::int64_t padding = 0;
+  bool padded = false;
   std::int64_t group_tokens = 0;
-  std::int64_t most_tokens = 0;
+  std::int64_t most_tokens = 0;  ///< From any one rank.
+  int parts = 1;
   std::int64_t replies_out = 0;
   std::int64_t replies_in = 0;
-  std::vector<std::int64_t> first_reply_at;  ///< [ranks]: where replies to this rank start there.
+  std::int64_t relays = 0;  ///< Sums for other hosts.
+  std::int64_t relay_bases = 0;
+  Outward outward;
+  Homeward homeward;
 };
 
-/// The tables that the host fills for the kernels, laid out in one block so that one copy moves
-/// them.
-struct HostTables {
-  Peer* peers;               ///< [ranks]
-  std::int32_t* first_rows;  ///< [ranks, local experts]
-  std::int32_t* offsets;     ///< [local experts + 1]
-  std::int32_t* counts;      ///< [local experts]
+/// Also makes the `Tables` in `block`, without the peers' addresses. The notes have been checked.
+Census take_census(const Shape& shape, const plan::Hosts& hosts, std::int64_t alignment,
+                   Notes notes, std::vector<std::byte>& block);
 
-  HostTables(const Shape& shape, std::byte* block);
-  static std::int64_t bytes(const Shape& shape);
-};
-
-/// Fills all of `tables` but the peers' addresses. Throws, on every rank alike, if any rank's batch
-/// would have more rows than int32 can number.
-Census take_census(const Shape& shape, std::int64_t alignment, Notes notes,
-                   const HostTables& tables);
+/// The tokens in a note's first `legs` legs.
+std::int64_t leg_rows_before(const Shape& shape, const Note& note, int legs);
 
 }  // namespace tokenferry::ep

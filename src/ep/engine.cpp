@@ -1,70 +1,83 @@
 #include "ep/engine.hpp"
 
+#include <algorithm>
 #include <utility>
 
-#include "core/check.hpp"
+#include "core/environment.hpp"
+#include "device/cpu/block_cache.hpp"
 #include "ep/arguments.hpp"
+#include "ep/fixed_carrier.hpp"
+#include "ep/traded_carrier.hpp"
+#include "ep/turns.hpp"
 
 namespace tokenferry::ep {
 namespace {
 
-constexpr std::int64_t kInt = sizeof(std::int32_t);
-
-Choices choices(const TensorView& tensor) {
-  return {tensor.data, tensor.dtype, tensor.strides[0], tensor.strides[1]};
+Allocator default_allocator(std::shared_ptr<device::Backend> backend) {
+  return [backend = std::move(backend), cache = device::BlockCache()](
+             const std::vector<std::int64_t>& shape, DType dtype) mutable {
+    Tensor tensor{TensorView::contiguous(nullptr, dtype, shape, backend->device()), nullptr};
+    const auto bytes = std::max<std::int64_t>(1, tensor.elements() * dtype.bytes());
+    const bool cached = !backend->queues() && bytes >= device::BlockCache::kSmallest;
+    tensor.owner = cached ? cache.allocate(bytes) : backend->allocate(bytes);
+    tensor.data = tensor.owner.get();
+    return tensor;
+  };
 }
 
-template <class Item>
-Item* as(const TensorView& tensor) {
-  return static_cast<Item*>(tensor.data);
+Shape checked_shape(const ExpertGroupOptions& options, const Tuning& tuning,
+                    const Collective& collective) {
+  check_options(options, tuning.expert_rows, collective);
+  return {{static_cast<int>(options.num_experts), collective.size()},
+          collective.rank(),
+          static_cast<int>(options.top_k),
+          options.invariant};
 }
 
 }  // namespace
 
-/// Orders one call's device work after the last call's, whichever stream that used and however it
-/// ended. Calls share windows and tables.
-class Engine::Turn {
- public:
-  Turn(Engine& engine, Stream stream) : engine_(engine), stream_(stream) {
-    engine.backend_->wait(stream, engine.held_->idle);
-  }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() {
-    try {
-      engine_.backend_->record(engine_.held_->idle, stream_);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a lost device fails the next wait.
-    }
-  }
+struct Engine::Resources {
+  Resources(Engine& engine, const fabric::Meeting& meeting, std::int64_t mail_bytes, Parts parts)
+      : kernels(std::move(parts.kernels)),
+        fabric(meeting, engine.shape_.rank, std::move(parts.backend), mail_bytes,
+               {engine.options_.timeout, engine.options_.interrupt}),
+        context{engine.options_, engine.tuning_, engine.shape_, fabric, *kernels},
+        steps(context),
+        turns(fabric.backend()) {}
 
- private:
-  Engine& engine_;
-  Stream stream_;
+  std::unique_ptr<Kernels> kernels;
+  fabric::Fabric fabric;
+  Context context;
+  Steps steps;
+  Turns turns;
+  std::vector<Handle> open;
+  std::unique_ptr<Carrier> carrier;
 };
 
-Engine::Engine(ExpertGroupOptions options, Collective& collective,
-               std::shared_ptr<device::Backend> backend, std::unique_ptr<Kernels> kernels)
+Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& collective,
+               Tuning tuning, Parts parts)
     : options_(std::move(options)),
-      shape_{{static_cast<int>(options_.num_experts), collective.size()},
-             collective.rank(),
-             static_cast<int>(options_.top_k),
-             options_.invariant,
-             options_.dtype,
-             options_.hidden * options_.dtype.bytes()},
-      backend_(std::move(backend)),
-      held_(std::make_unique<Resources>()),
-      notes_(collective.size()) {
-  held_->kernels = std::move(kernels);
-  held_->idle = backend_->make_event();
-  held_->note = backend_->allocate_pinned(std::int64_t{sizeof(BadId)} + Note::bytes(shape_));
-  held_->host_tables = backend_->allocate_pinned(HostTables::bytes(shape_));
-  held_->device_tables = backend_->allocate(HostTables::bytes(shape_));
-  held_->fabric = std::make_unique<fabric::Fabric>(
-      collective, backend_,
-      fabric::FabricOptions{"ExpertGroup",
-                            shared_settings(options_),
-                            Note::bytes(shape_),
-                            {options_.timeout, options_.interrupt}});
+      tuning_(std::move(tuning)),
+      shape_(checked_shape(options_, tuning_, *collective)) {
+  if (!parts.backend) parts.backend = device::open_backend(options_.device);
+  if (!options_.allocator) options_.allocator = default_allocator(parts.backend);
+  const std::int64_t mail_bytes = fabric::Harbour::mail_bytes(TradedCarrier::note_bytes(shape_));
+  const fabric::Meeting meeting = fabric::handshake(
+      *collective, *parts.backend,
+      {"ExpertGroup", shared_settings(options_, tuning_.expert_rows),
+       fabric::Mailboxes::box_bytes(mail_bytes), options_.timeout, false, tuning_.host_name});
+  if (meeting.hosts.count() > 1) refuse("ExpertGroup", "ranks must share one host");
+  if (!parts.kernels) {
+    const int ranks_on_host = meeting.hosts.neighbours(shape_.rank) + 1;
+    parts.kernels = parts.backend->queues() ? cuda_kernels(options_.device.index)
+                                            : cpu_kernels(environment::threads(ranks_on_host));
+  }
+  held_ = std::make_unique<Resources>(*this, meeting, mail_bytes, std::move(parts));
+  if (options_.static_shapes) {
+    held_->carrier = std::make_unique<FixedCarrier>(held_->context);
+  } else {
+    held_->carrier = std::make_unique<TradedCarrier>(held_->context, nullptr);
+  }
 }
 
 Engine::~Engine() {
@@ -74,239 +87,208 @@ Engine::~Engine() {
   }
 }
 
-Batch Engine::dispatch(const TensorView& x, const TensorView& ids, const TensorView& weights,
-                       Stream stream) {
-  const std::scoped_lock lock(mutex_);
-  Resources& held = open("dispatch");
-  check_dispatch(options_, x, ids, weights);
-  const Turn turn(*this, stream);
-  const std::int64_t tokens = x.shape[0];
-  send_tokens(x, ids, weights, stream);
-
-  // These sizes are known already, so the device works while they are allocated.
-  Batch batch;
-  const std::int64_t local = shape_.placement.count(shape_.rank);
-  batch.offsets = options_.allocator({local + 1}, kInt32);
-  batch.counts = options_.allocator({local}, kInt32);
-
-  drain(stream);
-  if (note()->counts()[shape_.bad_bin()] > 0) {
-    const BadId bad = *first_bad();
-    refuse("dispatch", "topk_ids must be from -1 to ", options_.num_experts - 1, ", got ", bad.id,
-           " at [", bad.position / shape_.top_k, ", ", bad.position % shape_.top_k, "]");
-  }
-  trade_notes("dispatch", {Call::dispatch, batches_ + 1, tokens});
-
-  const auto routing = std::make_shared<Routing>();
-  const Census& census = routing->census =
-      take_census(shape_, options_.expert_alignment, notes_, {shape_, held.host_tables.get()});
+std::shared_ptr<Routing> Engine::make_routing(std::int64_t tokens) const {
+  auto routing = std::make_shared<Routing>();
   routing->group = identity_;
-  routing->batch = ++batches_;
+  routing->shape = shape_;
   routing->tokens = tokens;
-  const std::int64_t terms = (tokens * shape_.top_k) + (census.replies_out * shape_.reply_width());
-  routing->lists = options_.allocator({terms, sizeof(Term)}, kUInt8);
-  batch.x = options_.allocator({census.rows, options_.hidden}, options_.dtype);
-  batch.weights = options_.allocator({census.rows}, kFloat32);
-  batch.group_tokens = census.group_tokens;
-  batch.routing = routing;
-  held.in_use.insert(routing);
-  receive_tokens(x, batch, stream);
-  return batch;
+  return routing;
 }
 
-/// Numbers the slots, and puts them and the rows that other ranks need in the outbox.
-void Engine::send_tokens(const TensorView& x, const TensorView& ids, const TensorView& weights,
-                         Stream stream) {
-  Resources& held = *held_;
-  const std::int64_t tokens = x.shape[0];
-  const bool alone = shape_.placement.ranks == 1;
-  const std::int64_t rows_at = shape_.outbox_rows_at(tokens);
-  std::byte* outbox = held.fabric->outbox(rows_at + (alone ? 0 : tokens * shape_.outbox_stride()));
-
-  const std::int64_t scratch_bytes = (tokens + held.kernels->route_scratch(shape_, tokens)) * kInt;
-  if (!held.route_scratch.holds(scratch_bytes)) drain(stream);
-  auto* exported = held.route_scratch.reserve<std::int32_t>(*backend_, scratch_bytes);
-  held.kernels->route({.shape = shape_,
-                       .tokens = tokens,
-                       .ids = choices(ids),
-                       .weights = choices(weights),
-                       .scratch = exported + tokens,
-                       .slots = reinterpret_cast<Slot*>(outbox),
-                       .exported = exported,
-                       .counts = reinterpret_cast<std::int32_t*>(note() + 1),
-                       .first_bad = first_bad()},
-                      stream);
-  if (alone) return;
-  held.kernels->spread({.sources = sources(x),
-                        .ranks = 1,
-                        .arrivals = tokens,
-                        .targets = exported,
-                        .width = 1,
-                        .out = outbox + rows_at,
-                        .out_stride = shape_.outbox_stride(),
-                        .out_rows = tokens,
-                        .row_bytes = shape_.row_bytes},
-                       stream);
-}
-
-/// Reads this rank's rows from `x` and the peers' outboxes straight into the batch.
-void Engine::receive_tokens(const TensorView& x, const Batch& batch, Stream stream) {
-  Resources& held = *held_;
-  const Routing& routing = *batch.routing;
-  const int ranks = shape_.placement.ranks;
-  const HostTables host(shape_, held.host_tables.get());
-  for (int rank = 0; rank < ranks; ++rank) {
-    const std::byte* outbox = held.fabric->outbox_of(rank);
-    host.peers[rank].slots = reinterpret_cast<const Slot*>(outbox);
-    host.peers[rank].rows = outbox + shape_.outbox_rows_at(host.peers[rank].tokens);
-  }
-  const std::int64_t arrivals = ranks * routing.census.most_tokens;
-  auto* targets = held.targets.reserve<std::int32_t>(*backend_, arrivals * shape_.top_k * kInt);
-  upload_tables(stream);
-
-  const HostTables tables(shape_, held.device_tables.get());
-  held.kernels->resolve({.shape = shape_,
-                         .arrivals = arrivals,
-                         .tokens = routing.tokens,
-                         .peers = tables.peers,
-                         .first_rows = tables.first_rows,
-                         .offsets = tables.offsets,
-                         .counts = tables.counts,
-                         .targets = targets,
-                         .replies = routing.replies(shape_.top_k),
-                         .totals = routing.totals(),
-                         .batch_weights = as<float>(batch.weights),
-                         .batch_offsets = as<std::int32_t>(batch.offsets),
-                         .batch_counts = as<std::int32_t>(batch.counts)},
-                        stream);
-  held.kernels->spread({.sources = sources(x),
-                        .ranks = ranks,
-                        .arrivals = arrivals,
-                        .targets = targets,
-                        .width = shape_.top_k,
-                        .out = as<std::byte>(batch.x),
-                        .out_stride = shape_.row_bytes,
-                        .out_rows = routing.census.rows,
-                        .row_bytes = shape_.row_bytes},
-                       stream);
-  if (routing.census.padding > 0) {
-    held.kernels->pad({shape_.placement.count(shape_.rank), tables.offsets, tables.counts,
-                       as<std::byte>(batch.x), shape_.row_bytes, as<float>(batch.weights)},
-                      stream);
-  }
-}
-
-Tensor Engine::combine(const TensorView& expert_out, const Batch& batch, CombineOptions options) {
+Engine::Handle Engine::dispatch(const DispatchRequest& request, Start start) {
   const std::scoped_lock lock(mutex_);
-  Resources& held = open("combine");
-  if (!batch.routing || batch.routing->group != identity_) {
+  Resources& held = usable("dispatch");
+  check_dispatch(options_, request);
+  auto handle = std::make_shared<Operation>();
+  Operation& operation = *handle;
+  operation.name = "dispatch";
+  operation.routing = operation.making = make_routing(request.x.shape[0]);
+  if (request.seating) {
+    operation.making->seating = request.seating;
+    operation.making->shape.placement = request.seating->on_host();
+  }
+  operation.quantises = request.fp8 && !request.scales;
+  operation.with_slots = request.with_slots;
+  operation.parts = request.parts;
+  if (operation.quantises) {
+    operation.cargo = Cargo::fp8(options_.hidden);
+  } else {
+    operation.cargo.add(request.x);
+    if (request.scales) operation.cargo.add(*request.scales);
+  }
+  begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
+    held.steps.send_tokens(operation, {request.x, request.ids, request.weights, request.power_of_two},
+                           outbox, stream);
+  });
+  return handle;
+}
+
+Engine::Handle Engine::scatter(const Followup& request, Start start) {
+  return follow("dispatch", Call::scatter, request, std::move(start));
+}
+
+Engine::Handle Engine::combine(const Followup& request, Start start) {
+  return follow("combine", Call::combine, request, std::move(start));
+}
+
+Engine::Handle Engine::follow(const char* name, Call call, const Followup& request, Start start) {
+  const std::scoped_lock lock(mutex_);
+  Resources& held = usable(name);
+  if (!request.routing || request.routing->group != identity_) {
+    refuse(name, "batch must come from this group's dispatch");
+  }
+  check_followup(options_, name, call, request);
+  auto handle = std::make_shared<Operation>();
+  Operation& operation = *handle;
+  operation.name = name;
+  operation.call = call;
+  operation.weighted = request.weighted;
+  operation.routing = request.routing;
+  operation.extra = request.extra;
+  for (const TensorView& plane : request.planes) operation.cargo.add(plane);
+  begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
+    if (operation.outward()) return held.steps.send_rows(operation, outbox, stream);
+    held.steps.send_replies(operation, outbox, stream);
+  });
+  return handle;
+}
+
+template <class Send>
+void Engine::begin(const Handle& handle, Start start, const Send& send) {
+  Resources& held = *held_;
+  const Turns::Turn turn(held.turns, start.stream);
+  for (std::size_t i = 0; i < held.open.size();) {
+    const Handle& other = held.open[i];
+    const bool wanted = other.use_count() > 1;
+    if (held.carrier->displaces(*handle, *other) || (!wanted && held.carrier->settled(*other))) {
+      conclude(other, start.stream, wanted);
+    } else {
+      ++i;
+    }
+  }
+  if (held.open.size() >= fabric::kMostOpen) {
+    refuse(handle->name, "at most ", fabric::kMostOpen, " calls may be under way; wait for one");
+  }
+  handle->deferred = start.deferred;
+  handle->inputs = std::move(start.inputs);
+  send(held.carrier->open(*handle, start.stream), start.stream);
+  held.carrier->depart(*handle, start.stream);
+  held.open.push_back(handle);
+}
+
+void Engine::conclude(Handle handle, Stream stream, bool wanted) {
+  Resources& held = *held_;
+  Operation& operation = *handle;
+  held.carrier->arrive(operation, stream);
+  try {
+    if (wanted && !operation.failure) {
+      if (operation.making) {
+        operation.making->lists = options_.allocator({operation.routing->parts().bytes}, kUInt8);
+      }
+      const Peer* peers = held.carrier->steer(operation, stream);
+      if (operation.making) held.steps.resolve(operation, stream);
+      operation.outward() ? held.steps.receive_rows(operation, peers, stream)
+                          : held.steps.add_totals(operation, peers, stream);
+    }
+  } catch (...) {
+    operation.failure = std::current_exception();  // No room for a result; the others go on.
+  }
+  held.carrier->release(operation, stream);
+  held.turns.keep(operation.routing, stream);
+  operation.finished = true;
+  operation.inputs.reset();
+  std::erase(held.open, handle);
+}
+
+Outcome Engine::finish(const Handle& handle, Stream stream) {
+  const std::scoped_lock lock(mutex_);
+  if (!handle || handle->routing->group != identity_) {
+    refuse("wait", "the call must have begun in this group");
+  }
+  if (!handle->finished || held_) {
+    const Turns::Turn turn(held(handle->name).turns, stream);
+    if (!handle->finished) conclude(handle, stream, true);
+  }
+  if (handle->failure) std::rethrow_exception(handle->failure);
+  return handle->outcome;
+}
+
+std::shared_ptr<const Seating> Engine::seat(
+    const std::vector<std::vector<std::int64_t>>& placement) {
+  const std::scoped_lock lock(mutex_);
+  Resources& held = usable("dispatch");
+  if (options_.static_shapes) refuse("dispatch", "a static group takes no placement");
+  return std::make_shared<Seating>(placement, shape_, held.fabric.backend(), *held.kernels,
+                                   held.fabric.device_timeout());
+}
+
+std::shared_ptr<const Routing> Engine::restore(std::int64_t tokens, Tensor exports, Tensor lists) {
+  const std::scoped_lock lock(mutex_);
+  const auto routing = make_routing(tokens);
+  routing->census = FixedCarrier::census(usable("combine").context, tokens);
+  if (!options_.static_shapes || lists.elements() != routing->parts().bytes ||
+      exports.elements() != routing->export_rows()) {
     refuse("combine", "batch must come from this group's dispatch");
   }
-  const Routing& routing = *batch.routing;
-  check_combine(options_, expert_out, routing.census.rows);
-  Tensor y = options_.allocator({routing.tokens, options_.hidden}, options_.dtype);
-
-  const Turn turn(*this, options.stream);
-  if (shape_.placement.ranks > 1) trade_replies(expert_out, routing, options);
-  held.in_use.insert(batch.routing);
-  held.kernels->sum({.sources = sources(expert_out),
-                     .terms = routing.totals(),
-                     .width = shape_.top_k,
-                     .weighted = options.weighted,
-                     .dtype = shape_.dtype,
-                     .out = as<std::byte>(y),
-                     .out_stride = shape_.row_bytes,
-                     .out_rows = routing.tokens,
-                     .row_bytes = shape_.row_bytes},
-                    options.stream);
-  return y;
+  routing->exports = std::move(exports);
+  routing->lists = std::move(lists);
+  return routing;
 }
 
-/// Sums what goes back to other ranks into the outbox, and finds their replies to this one.
-void Engine::trade_replies(const TensorView& expert_out, const Routing& routing,
-                           CombineOptions options) {
-  Resources& held = *held_;
-  const Census& census = routing.census;
-  const std::int64_t stride = shape_.outbox_stride();
-  held.kernels->sum({.sources = sources(expert_out),
-                     .terms = routing.replies(shape_.top_k),
-                     .width = shape_.reply_width(),
-                     .weighted = options.weighted,
-                     .dtype = shape_.dtype,
-                     .out = held.fabric->outbox(census.replies_out * stride),
-                     .out_stride = stride,
-                     .out_rows = census.replies_out,
-                     .row_bytes = shape_.row_bytes},
-                    options.stream);
-  drain(options.stream);
-  const Call call = options.weighted ? Call::combine : Call::unweighted_combine;
-  trade_notes("combine", {call, routing.batch, routing.tokens});
-
-  const HostTables host(shape_, held.host_tables.get());
-  for (int rank = 0; rank < shape_.placement.ranks; ++rank) {
-    host.peers[rank].rows = held.fabric->outbox_of(rank) + (census.first_reply_at[rank] * stride);
-  }
-  upload_tables(options.stream);
-  stats_.replies_sent += census.replies_out;
-  stats_.replies_received += census.replies_in;
+int Engine::parts(std::int64_t tokens) {
+  const std::scoped_lock lock(mutex_);
+  return usable("apply").carrier->parts(tokens);
 }
 
-void Engine::trade_notes(const char* operation, const Note& mine) {
-  *note() = mine;
-  held_->fabric->exchange(operation, {reinterpret_cast<const std::byte*>(note()),
-                                      static_cast<std::size_t>(Note::bytes(shape_))});
-  for (int rank = 0; rank < shape_.placement.ranks; ++rank) {
-    notes_[rank] = reinterpret_cast<const Note*>(held_->fabric->note_of(rank));
-  }
-  check_same_call(operation, notes_);
+void Engine::abandon(const std::string& why) {
+  const std::scoped_lock lock(mutex_);
+  if (!held_ || shape_.ranks() == 1) return;
+  held_->fabric.end({why, {shape_.rank}});
+  held_->carrier->break_off();
 }
 
-void Engine::upload_tables(Stream stream) {
-  held_->kernels->upload(
-      {held_->device_tables.get(), held_->host_tables.get(), HostTables::bytes(shape_)}, stream);
-}
-
-/// Waits until the device has done all that this group has queued.
-void Engine::drain(Stream stream) {
-  backend_->record(held_->idle, stream);
-  backend_->finish(held_->idle, options_.timeout);
-  held_->in_use.clear();
-}
-
-Sources Engine::sources(const TensorView& own) const {
-  return {shape_.rank, as<std::byte>(own), own.strides[0] * shape_.dtype.bytes(),
-          HostTables(shape_, held_->device_tables.get()).peers, shape_.outbox_stride()};
-}
-
-BadId* Engine::first_bad() const { return reinterpret_cast<BadId*>(held_->note.get()); }
-
-Note* Engine::note() const { return reinterpret_cast<Note*>(first_bad() + 1); }
-
-Engine::Resources& Engine::open(const char* operation) {
+Engine::Resources& Engine::held(const char* operation) {
   if (!held_) refuse(operation, "the group is closed");
-  held_->fabric->check(operation);
+  return *held_;
+}
+
+Engine::Resources& Engine::usable(const char* operation) {
+  held(operation).fabric.check(operation);
   return *held_;
 }
 
 void Engine::check() {
   const std::scoped_lock lock(mutex_);
-  backend_->finish(open("check").idle, options_.timeout);
+  Resources& held = usable("check");
+  held.turns.finish(held.fabric.device_timeout());
+  held.carrier->check();
 }
 
 ExpertGroupStats Engine::stats() {
   const std::scoped_lock lock(mutex_);
-  if (!held_) refuse("stats", "the group is closed");
-  stats_.buffer_bytes = held_->fabric->window_bytes() + held_->route_scratch.bytes() +
-                        held_->targets.bytes() + HostTables::bytes(shape_);
-  stats_.through_host = held_->fabric->kind() == fabric::Window::Kind::host;
-  return stats_;
+  ExpertGroupStats stats;
+  held("stats").carrier->add_stats(stats);
+  stats.through_host = held_->fabric.kind() == fabric::Window::Kind::host;
+  return stats;
+}
+
+std::vector<std::int64_t> Engine::expert_counts(bool reset) {
+  const std::scoped_lock lock(mutex_);
+  return held("expert_counts").carrier->expert_counts(reset);
+}
+
+std::vector<std::vector<int>> Engine::hosts() {
+  const std::scoped_lock lock(mutex_);
+  return held("hosts").fabric.hosts().members();
 }
 
 void Engine::close() {
   const std::scoped_lock lock(mutex_);
   const auto held = std::move(held_);
+  if (!held) return;
+  held->carrier->close();
+  held->turns.finish(held->fabric.device_timeout());
   options_.allocator = nullptr;
-  if (held) backend_->finish(held->idle, options_.timeout);
 }
 
 }  // namespace tokenferry::ep

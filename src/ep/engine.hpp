@@ -2,85 +2,102 @@
 
 #include <memory>
 #include <mutex>
-#include <set>
+#include <optional>
+#include <span>
+#include <string>
 #include <vector>
 
-#include "device/scratch.hpp"
-#include "ep/census.hpp"
-#include "ep/kernels.hpp"
-#include "fabric/fabric.hpp"
-#include "tokenferry/expert_group.hpp"
+#include "ep/context.hpp"
+#include "ep/operation.hpp"
 
 namespace tokenferry::ep {
 
-/// What combine needs to know of a dispatch.
-struct Routing {
-  std::shared_ptr<const void> group;  ///< Identifies the group, and keeps nothing of it alive.
-  std::int64_t batch = 0;
-  std::int64_t tokens = 0;
-  Census census;
-  Tensor lists;  ///< The terms of each own token's total, then of each reply.
-
-  [[nodiscard]] Term* totals() const { return static_cast<Term*>(lists.data); }
-  [[nodiscard]] Term* replies(int top_k) const { return totals() + (tokens * top_k); }
+/// How a call starts.
+struct Start {
+  Stream stream{};
+  bool deferred = false;           ///< Whether the caller has other work before `finish`.
+  std::shared_ptr<void> inputs{};  ///< Held until then.
 };
 
-/// The steps of dispatch and combine, the same for every device.
+struct DispatchRequest {
+  TensorView x;
+  TensorView ids;
+  TensorView weights;
+  std::optional<TensorView> scales{};  ///< With these, `x` is FP8 already.
+  bool fp8 = false;
+  bool power_of_two = false;  ///< Rounds the scales up.
+  bool with_slots = false;
+  int parts = 1;  ///< As in `Note`.
+  std::shared_ptr<const Seating> seating{};
+};
+
+/// For a call that follows a dispatch's routing.
+struct Followup {
+  std::shared_ptr<const Routing> routing;
+  std::vector<TensorView> planes;
+  bool weighted = false;
+  std::optional<TensorView> extra{};  ///< As in `Operation`.
+  bool any_rows = false;              ///< Whether the first plane may differ from the group's rows.
+};
+
+/// One rank of a group. Each call starts an operation, and `finish` gives its outcome; between the
+/// two its rows travel, and no kernel runs for it on this host's account.
 class Engine {
  public:
-  /// `options` has been checked, and has an allocator.
-  Engine(ExpertGroupOptions options, Collective& collective,
-         std::shared_ptr<device::Backend> backend, std::unique_ptr<Kernels> kernels);
+  using Handle = std::shared_ptr<Operation>;
+
+  struct Parts {
+    std::shared_ptr<device::Backend> backend;
+    std::unique_ptr<Kernels> kernels;
+  };
+
+  /// A `collective` without an owner is used only until this returns, and must span one host.
+  /// By default the parts are those of `options.device`.
+  Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& collective,
+         Tuning tuning = {}, Parts parts = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
   [[nodiscard]] const Shape& shape() const { return shape_; }
 
-  Batch dispatch(const TensorView& x, const TensorView& ids, const TensorView& weights,
-                 Stream stream);
-  Tensor combine(const TensorView& expert_out, const Batch& batch, CombineOptions options);
+  Handle dispatch(const DispatchRequest& request, Start start);
+  /// Sends a row of each plane for each token where its dispatch went.
+  Handle scatter(const Followup& request, Start start);
+  /// Adds up, for each token, its rows of each plane.
+  Handle combine(const Followup& request, Start start);
+  Outcome finish(const Handle& handle, Stream stream);
+
+  std::shared_ptr<const Seating> seat(const std::vector<std::vector<std::int64_t>>& placement);
+  /// A static group's routing, from the tensors of one.
+  std::shared_ptr<const Routing> restore(std::int64_t tokens, Tensor exports, Tensor lists);
+  int parts(std::int64_t tokens);
+
+  /// Ends a group of several ranks, so that none waits for calls that this one will not make.
+  void abandon(const std::string& why);
   void check();
   ExpertGroupStats stats();
+  std::vector<std::int64_t> expert_counts(bool reset);
+  std::vector<std::vector<int>> hosts();
   void close();
 
  private:
-  class Turn;
+  struct Resources;  // What `close` frees.
 
-  /// What `close` frees.
-  struct Resources {
-    std::unique_ptr<Kernels> kernels;
-    device::Event idle;          // Passes when the device has done all that this group queued.
-    device::Memory note;         // Pinned: the first bad id, this rank's note and its counts.
-    device::Memory host_tables;  // Pinned.
-    device::Memory device_tables;
-    device::Scratch route_scratch;
-    device::Scratch targets;
-    std::set<std::shared_ptr<const Routing>> in_use;  // By kernels that may still be queued.
-    std::unique_ptr<fabric::Fabric> fabric;
-  };
-
-  Resources& open(const char* operation);
-  void drain(Stream stream);
-  void send_tokens(const TensorView& x, const TensorView& ids, const TensorView& weights,
-                   Stream stream);
-  void receive_tokens(const TensorView& x, const Batch& batch, Stream stream);
-  void trade_replies(const TensorView& expert_out, const Routing& routing, CombineOptions options);
-  void trade_notes(const char* operation, const Note& mine);
-  void upload_tables(Stream stream);
-  [[nodiscard]] Sources sources(const TensorView& own) const;
-  [[nodiscard]] BadId* first_bad() const;
-  [[nodiscard]] Note* note() const;
+  Resources& held(const char* operation);
+  Resources& usable(const char* operation);
+  std::shared_ptr<Routing> make_routing(std::int64_t tokens) const;
+  Handle follow(const char* name, Call call, const Followup& request, Start start);
+  template <class Send>
+  void begin(const Handle& handle, Start start, const Send& send);
+  void conclude(Handle handle, Stream stream, bool wanted);
 
   ExpertGroupOptions options_;
+  Tuning tuning_;
   Shape shape_;
-  std::shared_ptr<device::Backend> backend_;
   std::shared_ptr<const void> identity_ = std::make_shared<char>();
   std::mutex mutex_;
   std::unique_ptr<Resources> held_;
-  std::vector<const Note*> notes_;
-  std::int64_t batches_ = 0;
-  ExpertGroupStats stats_;
 };
 
 }  // namespace tokenferry::ep

@@ -4,9 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "core/environment.hpp"
-#include "device/cpu/block_cache.hpp"
-#include "ep/arguments.hpp"
 #include "ep/engine.hpp"
 
 namespace tokenferry {
@@ -21,39 +18,29 @@ class Alone final : public Collective {
   }
 };
 
-Allocator default_allocator(std::shared_ptr<device::Backend> backend) {
-  return [backend = std::move(backend), cache = device::BlockCache()](
-             const std::vector<std::int64_t>& shape, DType dtype) mutable {
-    Tensor tensor{TensorView::contiguous(nullptr, dtype, shape, backend->device()), nullptr};
-    const auto bytes = std::max<std::int64_t>(1, tensor.elements() * dtype.bytes());
-    const bool cached =
-        tensor.device.kind == DeviceKind::cpu && bytes >= device::BlockCache::kSmallest;
-    tensor.owner = cached ? cache.allocate(bytes) : backend->allocate(bytes);
-    tensor.data = tensor.owner.get();
-    return tensor;
-  };
+ep::DispatchRequest request_of(const TensorView& x, const TensorView& ids, const TensorView& weights,
+                               const DispatchOptions& options) {
+  return {.x = x, .ids = ids, .weights = weights, .scales = options.scales, .fp8 = options.fp8};
 }
 
-std::unique_ptr<ep::Engine> make_engine(ExpertGroupOptions options, Collective& collective) {
-  ep::check_options(options, collective);
-  auto backend = device::open_backend(options.device);
-  auto kernels = options.device.kind == DeviceKind::cpu
-                     ? ep::cpu_kernels(environment::threads(collective.size()))
-                     : ep::cuda_kernels(options.device.index);
-  if (!options.allocator) options.allocator = default_allocator(backend);
-  return std::make_unique<ep::Engine>(std::move(options), collective, std::move(backend),
-                                      std::move(kernels));
+Batch batch_of(const ep::Outcome& outcome) {
+  return {.x = outcome.planes[0],
+          .offsets = outcome.offsets,
+          .counts = outcome.counts,
+          .weights = outcome.weights,
+          .group_tokens = outcome.routing->census.group_tokens,
+          .routing = outcome.routing,
+          .scales = outcome.planes.size() > 1 ? outcome.planes[1] : Tensor{}};
 }
 
 }  // namespace
 
-ExpertGroup::ExpertGroup(ExpertGroupOptions options) {
-  Alone alone;
-  engine_ = make_engine(std::move(options), alone);
-}
+ExpertGroup::ExpertGroup(ExpertGroupOptions options)
+    : engine_(std::make_unique<ep::Engine>(std::move(options), std::make_shared<Alone>())) {}
 
 ExpertGroup::ExpertGroup(ExpertGroupOptions options, Collective& collective)
-    : engine_(make_engine(std::move(options), collective)) {}
+    : engine_(std::make_unique<ep::Engine>(
+          std::move(options), std::shared_ptr<Collective>(std::shared_ptr<void>(), &collective))) {}
 
 ExpertGroup::ExpertGroup(ExpertGroup&&) noexcept = default;
 ExpertGroup& ExpertGroup::operator=(ExpertGroup&&) noexcept = default;
@@ -67,13 +54,34 @@ std::vector<std::int32_t> ExpertGroup::local_experts() const {
 }
 
 Batch ExpertGroup::dispatch(const TensorView& x, const TensorView& topk_ids,
-                            const TensorView& topk_weights, Stream stream) {
-  return engine_->dispatch(x, topk_ids, topk_weights, stream);
+                            const TensorView& topk_weights, const DispatchOptions& options) {
+  const auto request = request_of(x, topk_ids, topk_weights, options);
+  return wait(PendingBatch{engine_->dispatch(request, {options.stream})}, options.stream);
 }
 
 Tensor ExpertGroup::combine(const TensorView& expert_out, const Batch& batch,
                             CombineOptions options) {
-  return engine_->combine(expert_out, batch, options);
+  const ep::Followup request{batch.routing, {expert_out}, options.weighted};
+  return wait(PendingTensor{engine_->combine(request, {options.stream})}, options.stream);
+}
+
+PendingBatch ExpertGroup::begin_dispatch(const TensorView& x, const TensorView& topk_ids,
+                                         const TensorView& topk_weights,
+                                         const DispatchOptions& options) {
+  return {engine_->dispatch(request_of(x, topk_ids, topk_weights, options), {options.stream, true})};
+}
+
+PendingTensor ExpertGroup::begin_combine(const TensorView& expert_out, const Batch& batch,
+                                         CombineOptions options) {
+  return {engine_->combine({batch.routing, {expert_out}, options.weighted}, {options.stream, true})};
+}
+
+Batch ExpertGroup::wait(const PendingBatch& pending, Stream stream) {
+  return batch_of(engine_->finish(pending.operation, stream));
+}
+
+Tensor ExpertGroup::wait(const PendingTensor& pending, Stream stream) {
+  return engine_->finish(pending.operation, stream).planes[0];
 }
 
 void ExpertGroup::check() { engine_->check(); }

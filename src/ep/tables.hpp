@@ -3,41 +3,43 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/floats.hpp"
 #include "core/host_device.hpp"
 #include "plan/placement.hpp"
-#include "tokenferry/tensor.hpp"
 
-// The tables that steer an exchange, and the arguments of its kernels.
+// The tables that steer an exchange.
 //
 // A *slot* is one of a token's top-k choices. A *reply* is a row that combine brings back from a
-// rank: one for each (token, rank), or one for each slot under `invariant`.
+// rank: one for each (token, rank), or one for each slot under `invariant`. A *leg* is what one rank
+// sends to one other; legs are numbered in the sender's order (`plan::Hosts::turn`). Under a
+// placement, an expert here is one copy of one of the caller's.
 namespace tokenferry::ep {
 
 inline constexpr int kMaxTopK = 32;
 
-/// What is fixed for the life of a group.
 struct Shape {
   plan::Placement placement;
   int rank;
   int top_k;
   bool invariant;
-  DType dtype;
-  std::int64_t row_bytes;
 
-  /// Routing counts slots into bins: one an expert, one a rank for its replies, one for bad ids.
+  [[nodiscard]] TF_HOST_DEVICE int ranks() const { return placement.ranks; }
+  [[nodiscard]] TF_HOST_DEVICE int first() const { return placement.first(rank); }
+  [[nodiscard]] TF_HOST_DEVICE int local() const { return placement.count(rank); }
+
+  /// Routing counts into bins: an expert's slots, a rank's replies, a leg's tokens, the bad ids and
+  /// all tokens.
   [[nodiscard]] TF_HOST_DEVICE int reply_bin(int owner) const { return placement.experts + owner; }
-  [[nodiscard]] TF_HOST_DEVICE int bad_bin() const { return reply_bin(placement.ranks); }
-  [[nodiscard]] TF_HOST_DEVICE int bins() const { return bad_bin() + 1; }
+  [[nodiscard]] TF_HOST_DEVICE int leg_bin(int leg) const { return reply_bin(ranks()) + leg; }
+  [[nodiscard]] TF_HOST_DEVICE int bad_bin() const { return leg_bin(ranks() - 1); }
+  [[nodiscard]] TF_HOST_DEVICE int tokens_bin() const { return bad_bin() + 1; }
+  [[nodiscard]] TF_HOST_DEVICE int bins() const { return tokens_bin() + 1; }
 
   /// The most terms in one reply.
   [[nodiscard]] TF_HOST_DEVICE int reply_width() const { return invariant ? 1 : top_k; }
-
-  // A dispatch's outbox holds its slots, then a row for each token. A combine's holds replies.
-  [[nodiscard]] TF_HOST_DEVICE std::int64_t outbox_stride() const {
-    return round_up(row_bytes, 64);
+  /// The most legs that one token takes.
+  [[nodiscard]] TF_HOST_DEVICE int most_legs() const {
+    return top_k < ranks() - 1 ? top_k : ranks() - 1;
   }
-  [[nodiscard]] TF_HOST_DEVICE std::int64_t outbox_rows_at(std::int64_t tokens) const;
 };
 
 struct alignas(16) Slot {
@@ -47,10 +49,6 @@ struct alignas(16) Slot {
   float weight;
 };
 
-TF_HOST_DEVICE std::int64_t Shape::outbox_rows_at(std::int64_t tokens) const {
-  return round_up(tokens * top_k * static_cast<std::int64_t>(sizeof(Slot)), 256);
-}
-
 /// One row of a sum. A list of terms ends at its full width or at a negative row.
 struct Term {
   std::int32_t rank;
@@ -58,24 +56,54 @@ struct Term {
   float weight;
 };
 
-/// Another rank's outbox, as this one reads it.
+/// What another rank has sent, as this one reads it.
 struct Peer {
   const std::byte* rows;
   const Slot* slots;
   std::int32_t tokens;
   std::int32_t first_reply;  ///< Where the replies to that rank start in this rank's outbox.
+  /// If not -1, this rank adds up its host's replies to that rank, from this sum on.
+  std::int32_t first_relay;
+  std::int32_t relay_bases;  ///< Where that rank's part of `Tables::relay_bases` starts.
 };
 
-/// Rows by (rank, index): this rank's from the caller's tensor, the others' from their outboxes.
+/// Where a dispatch puts what arrives, in one block so that one upload moves it.
+struct Tables {
+  Peer* peers;               ///< [ranks]
+  std::int32_t* first_rows;  ///< [ranks, local experts]
+  std::int32_t* offsets;     ///< [local experts + 1]
+  std::int32_t* counts;      ///< [local experts]
+  std::int32_t* replies;     ///< [ranks]: how many go back on each leg, where no host knows.
+  /// [ranks whose replies this one relays, neighbours]: where those start in what it reads there.
+  std::int32_t* relay_bases;
+
+  Tables(const Shape& shape, std::byte* block)
+      : peers(reinterpret_cast<Peer*>(block)),
+        first_rows(reinterpret_cast<std::int32_t*>(peers + shape.ranks())),
+        offsets(first_rows + (std::int64_t{shape.ranks()} * shape.local())),
+        counts(offsets + shape.local() + 1),
+        replies(counts + shape.local()),
+        relay_bases(replies + shape.ranks()) {}
+
+  static std::int64_t bytes(const Shape& shape, std::int64_t relay_bases) {
+    const std::int64_t ranks = shape.ranks();
+    const std::int64_t numbers = ((ranks + 2) * shape.local()) + 1 + ranks + relay_bases;
+    return (ranks * std::int64_t{sizeof(Peer)}) + (numbers * std::int64_t{sizeof(std::int32_t)});
+  }
+};
+
+/// Rows by (rank, index): this rank's from the caller's tensor, the others' from what they sent.
 struct Sources {
   int rank;
   const std::byte* own;
   std::int64_t own_stride;
   const Peer* peers;
   std::int64_t peer_stride;
+  std::int64_t peer_offset;  ///< Of this tensor's part, within a row that was sent.
 
   [[nodiscard]] TF_HOST_DEVICE const std::byte* row(int from, std::int64_t index) const {
-    return from == rank ? own + (index * own_stride) : peers[from].rows + (index * peer_stride);
+    return from == rank ? own + (index * own_stride)
+                        : peers[from].rows + (index * peer_stride) + peer_offset;
   }
 };
 
@@ -90,108 +118,9 @@ struct Arrival {
   }
 };
 
-/// A caller's [tokens, top_k] tensor.
-struct Choices {
-  const void* data;
-  DType dtype;
-  std::int64_t token_stride;
-  std::int64_t slot_stride;
-
-  [[nodiscard]] TF_HOST_DEVICE std::int64_t id(std::int64_t token, int slot) const {
-    return dtype.bits == 32 ? at<std::int32_t>(token, slot) : at<std::int64_t>(token, slot);
-  }
-
-  [[nodiscard]] TF_HOST_DEVICE float weight(std::int64_t token, int slot) const {
-    if (dtype.bits == 32) return at<float>(token, slot);
-    if (dtype.bits == 64) return static_cast<float>(at<double>(token, slot));
-    constexpr int kBrainCode = 4;
-    return dtype.code == kBrainCode ? widen(at<BFloat16>(token, slot))
-                                    : widen(at<Float16>(token, slot));
-  }
-
-  template <class Item>
-  [[nodiscard]] TF_HOST_DEVICE Item at(std::int64_t token, int slot) const {
-    return static_cast<const Item*>(data)[(token * token_stride) + (slot * slot_stride)];
-  }
-};
-
 struct BadId {
   std::int64_t position;  ///< token * top_k + slot
   std::int64_t id;
-};
-
-/// Numbers this rank's slots.
-struct RouteArgs {
-  Shape shape;
-  std::int64_t tokens;
-  Choices ids;
-  Choices weights;
-  std::int32_t* scratch;
-  // Results.
-  Slot* slots;             ///< [tokens, top_k]
-  std::int32_t* exported;  ///< [tokens]: the token's index if another rank needs it, else -1.
-  std::int32_t* counts;    ///< [bins], for the host.
-  BadId* first_bad;        ///< For the host; written only if there is one.
-};
-
-/// Turns every rank's slots into this rank's rows.
-struct ResolveArgs {
-  Shape shape;
-  std::int64_t arrivals;  ///< Ranks times the most tokens of any.
-  std::int64_t tokens;    ///< This rank's.
-  const Peer* peers;
-  const std::int32_t* first_rows;  ///< [ranks, local experts]
-  const std::int32_t* offsets;     ///< [local experts + 1]
-  const std::int32_t* counts;      ///< [local experts]
-  // Results.
-  std::int32_t* targets;  ///< [arrivals, top_k]: rows of the batch, ended by -1.
-  Term* replies;          ///< [replies to other ranks, reply_width]
-  Term* totals;           ///< [own tokens, top_k]
-  float* batch_weights;
-  std::int32_t* batch_offsets;
-  std::int32_t* batch_counts;
-};
-
-/// Zeroes the rows and weights between each expert's last row and the next expert's first.
-struct PadArgs {
-  int experts;
-  const std::int32_t* offsets;
-  const std::int32_t* counts;
-  std::byte* rows;
-  std::int64_t row_bytes;
-  float* weights;
-};
-
-/// Reads each arriving row once and writes it to each of its targets.
-struct SpreadArgs {
-  Sources sources;
-  int ranks;  ///< Over which `arrivals` are numbered; 1 for this rank's rows alone.
-  std::int64_t arrivals;
-  const std::int32_t* targets;
-  int width;
-  std::byte* out;
-  std::int64_t out_stride;
-  std::int64_t out_rows;
-  std::int64_t row_bytes;
-
-  [[nodiscard]] TF_HOST_DEVICE const std::byte* source(std::int64_t number) const {
-    if (ranks == 1) return sources.row(sources.rank, number);
-    const auto arrival = Arrival::numbered(number, sources.rank, ranks);
-    return sources.row(arrival.source, arrival.token);
-  }
-};
-
-/// Writes one row for each list of terms.
-struct SumArgs {
-  Sources sources;
-  const Term* terms;
-  int width;
-  bool weighted;
-  DType dtype;
-  std::byte* out;
-  std::int64_t out_stride;
-  std::int64_t out_rows;
-  std::int64_t row_bytes;
 };
 
 }  // namespace tokenferry::ep

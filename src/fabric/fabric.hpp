@@ -1,74 +1,73 @@
 #pragma once
 
-#include <array>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
+#include "fabric/beacons.hpp"
 #include "fabric/handshake.hpp"
+#include "fabric/health.hpp"
 #include "fabric/mailboxes.hpp"
 
 namespace tokenferry::fabric {
 
-struct FabricOptions {
-  const char* operation;  ///< Names the caller in errors.
-  Settings settings;
-  std::int64_t note_bytes;
-  Patience patience;
-};
+using Windows = std::vector<std::shared_ptr<Window>>;
 
-/// How the ranks of one host trade data. In each exchange a rank fills its own outbox, tells the
-/// others with a note, and reads from theirs what it needs.
-///
-/// Outboxes alternate between two windows. The caller must have finished writing its outbox, and
-/// reading the last exchange's, before it calls `exchange`; a window is then never written while a
-/// peer reads it.
+/// This rank's membership of a group: who shares its host, how it reaches them, and how it leaves.
 class Fabric {
  public:
-  Fabric(Collective& collective, const std::shared_ptr<device::Backend>& backend,
-         const FabricOptions& options);
+  /// `note_bytes` is the most that `gather` carries.
+  Fabric(const Meeting& meeting, int rank, std::shared_ptr<device::Backend> backend,
+         std::int64_t note_bytes, Patience patience);
   Fabric(const Fabric&) = delete;
   Fabric& operator=(const Fabric&) = delete;
-  /// The device must have left all windows.
+  /// The device must have left all windows, and no peer's may still be held.
   ~Fabric();
 
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] const plan::Hosts& hosts() const { return hosts_; }
+  [[nodiscard]] bool has_neighbours() const { return hosts_.neighbours(rank_) > 0; }
   [[nodiscard]] Window::Kind kind() const { return kind_; }
-  [[nodiscard]] std::int64_t window_bytes() const;
+  [[nodiscard]] device::Backend& backend() const { return *backend_; }
+  [[nodiscard]] const Patience& patience() const { return mailboxes_.patience(); }
+  /// How long the host waits for the device, which may first have to give up on a peer.
+  [[nodiscard]] Seconds device_timeout() const { return (2 * patience().timeout) + Seconds(1); }
 
-  /// Where to write for the next exchange.
-  std::byte* outbox(std::int64_t bytes);
+  // These are collective over the ranks of this host.
+  /// Copies each one's note into `all`, at its rank. Empty is a barrier.
+  void gather(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all) {
+    mailboxes_.exchange(operation, mine, all);
+  }
+  /// Makes a window, and maps the others'. The result is by rank.
+  Windows share(const char* operation, Window::Kind kind, std::int64_t bytes);
+  void light_beacons(const char* operation);
 
-  /// Waits for all ranks. Whatever it throws ends the group.
-  void exchange(const char* operation, std::span<const std::byte> note);
+  /// Null until they are lit.
+  [[nodiscard]] Beacons* beacons() const { return beacons_.get(); }
+  std::shared_ptr<Window> map(const char* operation, int rank, const Window::Handle& handle);
+  /// Keeps a window of this rank until no peer maps it.
+  void retire(std::shared_ptr<Window> window) { retired_.push_back(std::move(window)); }
 
-  /// What `rank` gave to the last exchange. The note is aligned for any integer.
-  [[nodiscard]] const std::byte* note_of(int rank) const;
-  [[nodiscard]] const std::byte* outbox_of(int rank) const;
-
+  /// Ends the group and tells the ranks of this host. Any thread may call it.
+  void end(const PeerLost& why);
+  /// The same, for the exception that is being handled.
+  void end_on_failure(const char* operation);
+  [[nodiscard]] bool ended() const { return health_.ended(); }
   /// Throws if the group has ended.
-  void check(const char* operation) const;
+  void check(const char* operation);
 
  private:
-  Fabric(const Meeting& meeting, int rank, const std::shared_ptr<device::Backend>& backend,
-         const FabricOptions& options);
-
-  [[nodiscard]] Window::Handle handle_of(int rank) const;
-  void map_new_windows(const char* operation);
-  void leave(int blamed);
+  void leave(const PeerLost& why);
 
   std::shared_ptr<device::Backend> backend_;
+  plan::Hosts hosts_;
   int rank_;
-  int ranks_;
   Window::Kind kind_;
-  std::vector<std::byte> letter_;   // A window handle, then the caller's note.
-  std::vector<std::byte> letters_;  // Every rank's, from the last exchange.
+  Health health_;
   Mailboxes mailboxes_;
-  int side_ = 0;                                                // Of the next exchange.
-  std::array<std::shared_ptr<Window>, 2> own_;                  // What this rank writes.
-  std::array<std::vector<std::shared_ptr<Window>>, 2> mapped_;  // What all know, this rank's too.
-  std::optional<PeerLost> end_;
-  bool apart_ = false;  // Whether any peer that maps this rank's windows is another process.
+  bool apart_;  // Whether any peer that maps this rank's windows is another process.
+  Windows retired_;
+  std::unique_ptr<Beacons> beacons_;
 };
 
 }  // namespace tokenferry::fabric

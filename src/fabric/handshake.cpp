@@ -23,7 +23,7 @@ class Text {
   }
 
  private:
-  std::array<char, 320> letters_{};
+  std::array<char, 384> letters_{};
 };
 
 struct Hello {
@@ -33,6 +33,7 @@ struct Hello {
   Window::Handle box;
   Window::Handle probe;  // Serial 0 if this rank offers no device memory.
   std::uint64_t mark = 0;
+  bool sealed = false;
 };
 
 struct Verdict {
@@ -62,10 +63,6 @@ void check_agreement(const char* operation, const std::vector<Hello>& all) {
     for (std::string a, b; first >> a && other >> b;) {
       if (a != b)
         refuse(operation, "ranks must agree, but rank 0 has ", a, " and rank ", rank, " has ", b);
-    }
-    if (all[rank].space.str() != all[0].space.str()) {
-      refuse(operation, "ranks must share one host and process namespace, but rank ", rank,
-             " does not share rank 0's");
     }
   }
 }
@@ -127,47 +124,65 @@ std::shared_ptr<Window> offer_probe(device::Backend& backend, std::uint64_t mark
 
 }  // namespace
 
-Meeting handshake(const char* operation, Collective& collective, device::Backend& backend,
-                  const Settings& settings, std::int64_t box_bytes, Seconds timeout) {
+Meeting handshake(Collective& collective, device::Backend& backend, const Terms& terms) {
   std::string words = "version=" TF_VERSION;
-  for (const auto& [name, value] : settings) words += concat(" ", name, "=", value);
+  for (const auto& [name, value] : terms.settings) words += concat(" ", name, "=", value);
   Hello hello;
   hello.settings = Text(words);
-  hello.space = Text(process_space());
+  hello.space = Text(concat(process_space(), "/", terms.host_name));
   hello.mark = std::random_device()() | 1U;
+  hello.sealed = terms.sealed;
 
   std::shared_ptr<Window> box;
   std::shared_ptr<Window> probe;
   try {
-    box = Window::create(backend, Window::Kind::control, box_bytes);
+    box = Window::create(backend, Window::Kind::control, terms.box_bytes);
     hello.box = box->handle();
-    if (collective.size() > 1) probe = offer_probe(backend, hello.mark, timeout);
+    if (collective.size() > 1) probe = offer_probe(backend, hello.mark, terms.timeout);
     if (probe) hello.probe = probe->handle();
   } catch (const Error& error) {
     hello.failure = Text(error.what());
   }
   const auto hellos = gather(collective, hello);
-  check_agreement(operation, hellos);
-  throw_first_failure(operation, hellos);
+  check_agreement(terms.operation, hellos);
+  throw_first_failure(terms.operation, hellos);
 
-  Meeting meeting{{}, Window::Kind::local};
+  std::vector<std::string> spaces;
+  spaces.reserve(hellos.size());
+  for (const Hello& peer : hellos) spaces.push_back(peer.space.str());
+  const plan::Hosts machines(spaces);
+  const int self = collective.rank();
+  std::vector<std::shared_ptr<Window>> boxes(hellos.size());
   Verdict verdict;
   try {
-    for (const auto& peer : hellos) meeting.boxes.push_back(Window::open(backend, peer.box));
+    for (const int rank : machines.around(self)) boxes[rank] = Window::open(backend, hellos[rank].box);
     if (probe) {
-      Probe reader(backend, timeout);
-      verdict.read_probes =
-          std::ranges::all_of(hellos, [&](auto& peer) { return reader.reads(peer); });
+      Probe reader(backend, terms.timeout);
+      verdict.read_probes = std::ranges::all_of(
+          machines.around(self), [&](int rank) { return reader.reads(hellos[rank]); });
     }
   } catch (const Error& error) {
-    verdict.failure = Text(concat(error.what(), " (ranks must run as one user)"));
+    verdict.failure = Text(concat(error.what(), " (the ranks of a host must run as one user)"));
   }
   // Also keeps every probe alive until all have let go of it.
   const auto verdicts = gather(collective, verdict);
-  throw_first_failure(operation, verdicts);
-  if (collective.size() > 1) {
-    const bool direct = std::ranges::all_of(verdicts, &Verdict::read_probes);
-    meeting.data_kind = direct ? Window::Kind::device : Window::Kind::host;
+  throw_first_failure(terms.operation, verdicts);
+
+  const auto reach_each_other = [&](int rank) {
+    return std::ranges::all_of(machines.around(rank),
+                               [&](int other) { return verdicts[other].read_probes; });
+  };
+  const bool sealed = std::ranges::any_of(hellos, &Hello::sealed);
+  for (int rank = 0; sealed && backend.queues() && rank < collective.size(); ++rank) {
+    // As hosts of their own they use the network's path, which seals.
+    if (!reach_each_other(rank)) spaces[rank] = concat(rank);
+  }
+  Meeting meeting{plan::Hosts(spaces), std::move(boxes), Window::Kind::local, sealed};
+  for (int rank = 0; rank < collective.size(); ++rank) {
+    if (!meeting.hosts.together(rank, self)) meeting.boxes[rank].reset();
+  }
+  if (meeting.hosts.neighbours(self) > 0) {
+    meeting.data_kind = reach_each_other(self) ? Window::Kind::device : Window::Kind::host;
   }
   return meeting;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "fabric/window.hpp"
+#include "plan/hosts.hpp"
 #include "tokenferry/collective.hpp"
 
 namespace tokenferry::fabric {
@@ -13,14 +14,26 @@ namespace tokenferry::fabric {
 /// Names and values that all ranks must share. Neither holds a space.
 using Settings = std::vector<std::pair<std::string, std::string>>;
 
-struct Meeting {
-  std::vector<std::shared_ptr<Window>> boxes;  ///< A control window of each rank.
-  Window::Kind data_kind;                      ///< The fastest kind that every rank can read.
+struct Terms {
+  const char* operation;  ///< Names the caller in errors.
+  Settings settings;
+  std::int64_t box_bytes;
+  Seconds timeout;
+  /// Whether this rank has credentials. GPUs then trade no plain rows through host memory.
+  bool sealed = false;
+  /// Ranks with different names count as being on different hosts, wherever they run.
+  std::string host_name{};
 };
 
-/// Checks that the ranks agree and share a host, and maps their boxes. Whatever fails on one rank
-/// throws on all.
-Meeting handshake(const char* operation, Collective& collective, device::Backend& backend,
-                  const Settings& settings, std::int64_t box_bytes, Seconds timeout);
+struct Meeting {
+  plan::Hosts hosts;
+  std::vector<std::shared_ptr<Window>> boxes;  ///< A control window of each rank of this host.
+  Window::Kind data_kind;                      ///< The fastest kind that all of those can read.
+  bool sealed;                                 ///< Whether any rank has credentials.
+};
+
+/// Checks that the ranks agree, finds their hosts, and maps the boxes of this one. Whatever fails
+/// on one rank throws on all.
+Meeting handshake(Collective& collective, device::Backend& backend, const Terms& terms);
 
 }  // namespace tokenferry::fabric

@@ -32,6 +32,7 @@ struct alignas(kLine) Mailboxes::Box {
   std::atomic<std::uint32_t> sleepers;
   std::atomic<std::int32_t> blamed;
   std::atomic<bool> left;
+  std::atomic<bool> let_go;
 };
 
 std::int64_t Mailboxes::box_bytes(std::int64_t note_bytes) {
@@ -44,7 +45,11 @@ Mailboxes::Mailboxes(std::vector<std::shared_ptr<Window>> boxes, int rank, std::
       rank_(rank),
       note_bytes_(note_bytes),
       patience_(std::move(patience)) {
-  for (const auto& window : boxes_) processes_.emplace_back(window->handle().process);
+  for (int other = 0; std::cmp_less(other, boxes_.size()); ++other) {
+    if (!boxes_[other]) continue;
+    members_.push_back(other);
+    processes_.emplace(other, boxes_[other]->handle().process);
+  }
 }
 
 Mailboxes::Box& Mailboxes::box(int rank) const {
@@ -61,13 +66,11 @@ bool Mailboxes::posted(int rank) const {
   return box(rank).round.load(std::memory_order_acquire) != round_ - 1;
 }
 
-bool Mailboxes::gone(int rank) const { return box(rank).left || processes_[rank].ended(); }
+bool Mailboxes::gone(int rank) const { return box(rank).left || processes_.at(rank).ended(); }
 
-bool Mailboxes::all_gone() const {
-  for (int rank = 0; std::cmp_less(rank, boxes_.size()); ++rank) {
-    if (!gone(rank)) return false;
-  }
-  return true;
+bool Mailboxes::all_let_go() const {
+  return std::ranges::all_of(
+      members_, [&](int rank) { return box(rank).let_go || processes_.at(rank).ended(); });
 }
 
 int Mailboxes::cause_of_leaving(int rank) const {
@@ -86,7 +89,7 @@ void Mailboxes::exchange(const char* operation, std::span<const std::byte> mine,
   if (own.sleepers != 0) syscall(SYS_futex, &own.round, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 
   const Deadline deadline(patience_.timeout);
-  for (int rank = 0; std::cmp_less(rank, boxes_.size()); ++rank) {
+  for (const int rank : members_) {
     await(operation, rank, deadline);
     std::copy_n(note(rank), mine.size(), all.subspan(rank * mine.size()).begin());
   }
@@ -104,20 +107,28 @@ void Mailboxes::await(const char* operation, int rank, const Deadline& deadline)
     --other.sleepers;
     if (posted(rank)) return;
     throw_if_lost(operation, deadline);
-    if (patience_.interrupt) patience_.interrupt();
+    patience_.interrupt();
   }
 }
 
 void Mailboxes::throw_if_lost(const char* operation, const Deadline& deadline) const {
-  std::set<int> lost;
-  std::set<int> late;
-  std::string why;
-  for (int rank = 0; std::cmp_less(rank, boxes_.size()); ++rank) {
+  std::vector<int> late;
+  bool any_gone = false;
+  for (const int rank : members_) {
     // In this order: a rank may post its last note and go at once, which is no loss.
     const bool is_gone = gone(rank);
     if (posted(rank)) continue;
-    late.insert(rank);
-    if (!is_gone) continue;
+    late.push_back(rank);
+    any_gone = any_gone || is_gone;
+  }
+  if (any_gone || (!late.empty() && deadline.passed())) throw loss(operation, late);
+}
+
+PeerLost Mailboxes::loss(const char* operation, const std::vector<int>& late) const {
+  std::set<int> lost;
+  std::string why;
+  for (const int rank : late) {
+    if (!gone(rank)) continue;
     why += concat(why.empty() ? "" : "; ", "rank ", rank);
     const int cause = cause_of_leaving(rank);
     lost.insert(cause);
@@ -125,24 +136,33 @@ void Mailboxes::throw_if_lost(const char* operation, const Deadline& deadline) c
       why += " has exited";
     } else if (cause != rank) {
       why += concat(" left on losing rank ", cause);
+    } else if (box(rank).blamed == rank) {
+      why += " failed in mid-call";
     } else {
       why += box(rank).blamed == rank_ ? " gave up waiting for this rank" : " left the group";
     }
   }
-  if (lost.empty() && !late.empty() && deadline.passed()) {
-    lost = late;
+  if (lost.empty()) {
+    lost.insert(late.begin(), late.end());
     for (const int rank : late) why += concat(why.empty() ? "" : ", ", "rank ", rank);
     why += concat(" did not arrive within ", patience_.timeout.count(), " s");
   }
-  if (!lost.empty()) throw PeerLost(concat(operation, ": ", why), {lost.begin(), lost.end()});
+  return {concat(operation, ": ", why), {lost.begin(), lost.end()}};
 }
+
+// A forked child shares the box, but is not the rank.
+bool Mailboxes::is_own_process() const { return boxes_[rank_]->handle().process == getpid(); }
 
 void Mailboxes::leave(int blamed) {
   Box& own = box(rank_);
-  // A forked child shares the box, but is not the rank.
-  if (own.left || boxes_[rank_]->handle().process != getpid()) return;
+  if (own.left || !is_own_process()) return;
   own.blamed = blamed;
   own.left = true;
+}
+
+void Mailboxes::let_go() {
+  leave(-1);
+  if (is_own_process()) box(rank_).let_go = true;
 }
 
 }  // namespace tokenferry::fabric

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -14,7 +15,7 @@ namespace tokenferry::fabric {
 
 struct Patience {
   Seconds timeout;
-  std::function<void()> interrupt;  ///< If set, called every few milliseconds of a long wait.
+  std::function<void()> interrupt;  ///< Called every few milliseconds of a long wait.
 };
 
 /// An all-gather of small notes through shared memory, which notices ranks that are gone.
@@ -25,20 +26,28 @@ class Mailboxes {
  public:
   static std::int64_t box_bytes(std::int64_t note_bytes);
 
-  /// `boxes` has a zeroed window of `box_bytes` for each rank.
+  /// `boxes` has a zeroed window of `box_bytes` for each rank of this host, and null for others.
   Mailboxes(std::vector<std::shared_ptr<Window>> boxes, int rank, std::int64_t note_bytes,
             Patience patience);
 
-  /// Posts `mine` and fills `all` with every rank's note. Both empty make a barrier.
+  /// The ranks of this host.
+  [[nodiscard]] const std::vector<int>& members() const { return members_; }
+  [[nodiscard]] const Patience& patience() const { return patience_; }
+
+  /// Posts `mine`, and copies each member's note into `all` at its rank. Empty is a barrier.
   void exchange(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all);
 
-  /// Says that this rank will post nothing more and maps no peer's data. `blamed` is the rank whose
-  /// loss made it go, so that others name the cause and not the messenger; -1 if there is none.
+  /// Says that this rank will post nothing more. `blamed` is the rank whose loss made it go, so
+  /// that others name the cause and not the messenger; -1 if there is none.
   void leave(int blamed);
+  /// Says that this rank has left, and maps no peer's data.
+  void let_go();
 
   /// Whether `rank` has left or ended.
   [[nodiscard]] bool gone(int rank) const;
-  [[nodiscard]] bool all_gone() const;
+  [[nodiscard]] bool all_let_go() const;
+  /// The error for waiting in vain for the `late` ranks: of those that are gone, if there are any.
+  [[nodiscard]] PeerLost loss(const char* operation, const std::vector<int>& late) const;
   /// For a rank that is gone: the third rank whose loss made it go, or else itself.
   [[nodiscard]] int cause_of_leaving(int rank) const;
 
@@ -46,13 +55,15 @@ class Mailboxes {
   struct Box;
 
   [[nodiscard]] Box& box(int rank) const;
+  [[nodiscard]] bool is_own_process() const;
   [[nodiscard]] std::byte* note(int rank) const;
   [[nodiscard]] bool posted(int rank) const;
   void await(const char* operation, int rank, const Deadline& deadline) const;
   void throw_if_lost(const char* operation, const Deadline& deadline) const;
 
   std::vector<std::shared_ptr<Window>> boxes_;
-  std::vector<ProcessWatch> processes_;
+  std::vector<int> members_;
+  std::map<int, ProcessWatch> processes_;
   int rank_;
   std::int64_t note_bytes_;
   Patience patience_;

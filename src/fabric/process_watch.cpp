@@ -17,7 +17,9 @@ std::string process_space() {
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   struct stat ids{};
   stat("/proc/self/ns/pid", &ids);
-  return concat(boot, "/", ids.st_ino);
+  struct stat network{};
+  stat("/proc/thread-self/ns/net", &network);
+  return concat(boot, "/", ids.st_ino, "/", network.st_ino);
 }
 
 ProcessWatch::ProcessWatch(int process)

@@ -6,7 +6,8 @@
 
 namespace tokenferry::fabric {
 
-/// Equal for two processes exactly when they run on one kernel and see each other's ids.
+/// Equal for two processes exactly when they run on one kernel, see each other's ids and share a
+/// network namespace. That is what makes them one host.
 std::string process_space();
 
 /// Tells when another process has ended, without mistaking a later one with its id for it.

@@ -34,6 +34,8 @@ class Window {
 
   /// The address for the device; for `control`, the one for the processor.
   [[nodiscard]] std::byte* data() const { return memory_.get(); }
+  /// The address for the processor, of a window in host memory.
+  [[nodiscard]] std::byte* host_data() const { return shared_ ? shared_->data() : nullptr; }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }  ///< 0 in an opened window.
   [[nodiscard]] const Handle& handle() const { return handle_; }
 

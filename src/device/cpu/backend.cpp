@@ -1,5 +1,6 @@
 #include "device/backend.hpp"
 
+#include <atomic>
 #include <cstring>
 #include <new>
 
@@ -32,6 +33,13 @@ class CpuBackend final : public Backend {
   void copy(std::span<const Copy> copies, Stream /*stream*/) override {
     for (const auto& one : copies) std::memcpy(one.to, one.from, one.bytes);
   }
+
+  void signal(std::uint32_t* flag, std::uint32_t value, Stream /*stream*/) override {
+    std::atomic_ref(*flag).store(value);
+  }
+  void await(const std::uint32_t* /*flag*/, std::uint32_t /*value*/, Stream /*stream*/) override {}
+  std::uint64_t capture(Stream /*stream*/) override { return 0; }
+  void finish_all() override {}
 };
 
 }  // namespace

@@ -105,12 +105,19 @@ void copy(const RowCopy& row, Stores stores) {
   }
 }
 
+void store_low_bytes(std::byte* to, Words words) {
+  using Bytes = std::uint8_t __attribute__((vector_size(kVector / 4)));
+  const auto bytes = __builtin_convertvector(words, Bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
 // A format turns one vector of elements into kParts vectors of floats, in any order that its
-// `pack` undoes.
+// `pack` and `store_bytes` undo.
 struct Float32Format {
   static constexpr int kParts = 1;
   static void unpack(Words words, Floats* parts) { parts[0] = reinterpret_cast<Floats>(words); }
   static Words pack(const Floats* parts) { return reinterpret_cast<Words>(parts[0]); }
+  static void store_bytes(std::byte* to, const Words* parts) { store_low_bytes(to, parts[0]); }
 };
 
 // Even and odd elements part with a shift and a mask, so no lanes move.
@@ -127,6 +134,11 @@ struct BFloat16Format {
   }
   static Words pack(const Floats* parts) {
     return (rounded(parts[0]) >> 16U) | (rounded(parts[1]) & 0xffff0000U);
+  }
+  static void store_bytes(std::byte* to, const Words* parts) {
+    using Pairs = std::uint16_t __attribute__((vector_size(kVector / 2)));
+    const auto pairs = __builtin_convertvector(parts[0] | (parts[1] << 8U), Pairs);
+    std::memcpy(to, &pairs, sizeof pairs);
   }
 };
 
@@ -166,7 +178,17 @@ struct Float16Format {
     const Halves halves[2] = {down(parts[0]), down(parts[1])};
     return load(reinterpret_cast<const std::byte*>(halves));
   }
+  static void store_bytes(std::byte* to, const Words* parts) {
+    store_low_bytes(to, parts[0]);
+    store_low_bytes(to + (kVector / 4), parts[1]);
+  }
 };
+
+template <class Call>
+auto with_format(DType dtype, const Call& call) {
+  if (dtype.code == kBFloat16.code) return call(BFloat16Format());
+  return dtype.bits == kFloat16.bits ? call(Float16Format()) : call(Float32Format());
+}
 
 // Two lines at a time keep enough additions in flight, and still fit AVX2's registers.
 constexpr std::int64_t kStep = 2 * kLine;
@@ -227,27 +249,122 @@ void sum_steps(RowSum row) {
   std::memcpy(row.to + at, padded, row.bytes - at);
 }
 
-template <class Format>
-void sum_as(const RowSum& row, Stores stores) {
-  if (stores == Stores::streaming && past_line(row.to) == 0) {
-    sum_steps<Format, Stores::streaming>(row);
-  } else {
-    sum_steps<Format, Stores::cached>(row);
+void sum(DType dtype, const RowSum& row, Stores stores) {
+  with_format(dtype, [&]<class Format>(Format) {
+    if (stores == Stores::streaming && past_line(row.to) == 0) {
+      sum_steps<Format, Stores::streaming>(row);
+    } else {
+      sum_steps<Format, Stores::cached>(row);
+    }
+  });
+}
+
+template <class Format, Stores kStores>
+void scale_line(const RowScale& row, std::int64_t at, Floats (&dots)[kLineVectors][2]) {
+  for (int v = 0; v < kLineVectors; ++v, at += kVector) {
+    Floats parts[Format::kParts];
+    Format::unpack(load(row.from + at), parts);
+    if (row.other != nullptr) {
+      Floats others[Format::kParts];
+      Format::unpack(load(row.other + at), others);
+      for (int p = 0; p < Format::kParts; ++p) dots[v][p] += parts[p] * others[p];
+    }
+    for (Floats& part : parts) part *= row.weight;
+    store<kStores>(row.to + at, Format::pack(parts));
   }
 }
 
-void sum(DType dtype, const RowSum& row, Stores stores) {
-  if (dtype.code == kBFloat16.code) {
-    sum_as<BFloat16Format>(row, stores);
-  } else if (dtype.bits == kFloat16.bits) {
-    sum_as<Float16Format>(row, stores);
-  } else {
-    sum_as<Float32Format>(row, stores);
+template <class Format, Stores kStores>
+float scale_lines(RowScale row) {
+  Floats dots[kLineVectors][2] = {};
+  const std::int64_t ahead = row.bytes < 2 * kAhead ? row.bytes : 2 * kAhead;
+  std::int64_t at = 0;
+  for (; at + kLine <= row.bytes; at += kLine) {
+    if (at + ahead >= row.bytes) {
+      if (row.next != nullptr) fetch(row.next + (at + ahead - row.bytes));
+    } else if (row.other != nullptr) {
+      fetch(row.other + at + ahead);
+    }
+    scale_line<Format, kStores>(row, at, dots);
   }
+  if (at < row.bytes) {
+    std::byte padded[2][kLine] = {};
+    std::memcpy(padded[0], row.from + at, row.bytes - at);
+    if (row.other != nullptr) std::memcpy(padded[1], row.other + at, row.bytes - at);
+    scale_line<Format, Stores::cached>({padded[0], row.weight, padded[0], kLine, padded[1], nullptr},
+                                       0, dots);
+    std::memcpy(row.to + at, padded[0], row.bytes - at);
+  }
+  float dot = 0;
+  for (const auto& pair : dots) {
+    for (int i = 0; i < kVector / 4; ++i) dot += pair[0][i] + pair[1][i];
+  }
+  return dot;
+}
+
+float scale(DType dtype, const RowScale& row, Stores stores) {
+  return with_format(dtype, [&]<class Format>(Format) {
+    return stores == Stores::streaming && past_line(row.to) == 0
+               ? scale_lines<Format, Stores::streaming>(row)
+               : scale_lines<Format, Stores::cached>(row);
+  });
+}
+
+// Signed, since AVX2 compares only those. A magnitude has no sign bit.
+using Magnitudes = std::int32_t __attribute__((vector_size(kVector)));
+
+Magnitudes magnitudes(Floats values) { return reinterpret_cast<Magnitudes>(values) & 0x7fffffff; }
+
+/// `narrow_to_fp8`, lane by lane.
+Words to_fp8(Floats values) {
+  const Magnitudes rest = magnitudes(values);
+  const auto small =
+      reinterpret_cast<Magnitudes>(reinterpret_cast<Floats>(rest) + 0x1p14F) - (141 << 23);
+  const auto normal = (rest + (0x7ffff - (120 << 23)) + ((rest >> 20) & 1)) >> 20;
+  const auto bits = reinterpret_cast<Words>(rest < (121 << 23) ? small : normal);
+  const Words sign = (reinterpret_cast<Words>(values) >> 24U) & 0x80U;
+  return rest > 0x7f800000 ? Words{} + 0x7fU : bits | sign;
+}
+
+template <class Format>
+float quantise_run(const RowQuantise& row, const std::byte* from, std::byte* to) {
+  constexpr std::int64_t kValues = Format::kParts * kVector / 4;  // In one load.
+  Floats parts[kScaledRun / kValues][Format::kParts];
+  Magnitudes lanes{};
+  for (std::int64_t v = 0; v < kScaledRun / kValues; ++v) {
+    fetch(from + (v * kVector) + (2 * kAhead));
+    Format::unpack(load(from + (v * kVector)), parts[v]);
+    for (const Floats part : parts[v]) lanes = lanes > magnitudes(part) ? lanes : magnitudes(part);
+  }
+  std::int32_t largest = 0;
+  for (int i = 0; i < kVector / 4; ++i) largest = largest > lanes[i] ? largest : lanes[i];
+  const float scale = row.scale_of(largest);
+  for (std::int64_t v = 0; v < kScaledRun / kValues; ++v) {
+    Words codes[Format::kParts];
+    for (int p = 0; p < Format::kParts; ++p) codes[p] = to_fp8(parts[v][p] / scale);
+    Format::store_bytes(to + (v * kValues), codes);
+  }
+  return scale;
+}
+
+void quantise(DType dtype, const RowQuantise& row) {
+  with_format(dtype, [&]<class Format>(Format) {
+    constexpr std::int64_t kBytes = 4 / Format::kParts;
+    std::int64_t at = 0;
+    for (; at + kScaledRun <= row.count; at += kScaledRun) {
+      row.scales[at / kScaledRun] =
+          quantise_run<Format>(row, row.from + (at * kBytes), row.values + at);
+    }
+    if (at == row.count) return;
+    std::byte padded[kScaledRun * kBytes] = {};
+    std::memcpy(padded, row.from + (at * kBytes), (row.count - at) * kBytes);
+    row.scales[at / kScaledRun] = quantise_run<Format>(row, padded, padded);
+    std::memcpy(row.values + at, padded, row.count - at);
+  });
 }
 
 }  // namespace
 
-Vectors TF_VECTOR_FUNCTION() { return {TF_VECTOR_NAME, copy, sum, fence}; }
+Vectors TF_VECTOR_FUNCTION() { return {TF_VECTOR_NAME, copy, sum, scale, quantise, fence}; }
 
 }  // namespace tokenferry::device

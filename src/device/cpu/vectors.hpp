@@ -36,12 +36,34 @@ struct RowSum {
   int next_count;
 };
 
-/// The CPU's inner loops, for one instruction set. All sets give the same numbers. Rows are short
-/// and scattered, so the loops fetch ahead by themselves, into the next rows at the end of these.
+/// Writes `weight * from` to `to`.
+struct RowScale {
+  const std::byte* from;
+  float weight;
+  std::byte* to;
+  std::int64_t bytes;
+  const std::byte* other;  ///< If not null, the result is its dot product with `from`.
+  const std::byte* next;   ///< What the next call will read as `other`, or null.
+};
+
+/// Turns a row into FP8 values, and a scale for each run of them.
+struct RowQuantise {
+  const std::byte* from;
+  std::int64_t count;
+  std::byte* values;
+  float* scales;
+  float (*scale_of)(std::uint32_t largest_magnitude);
+};
+
+/// The CPU's inner loops, for one instruction set. All sets give the same numbers, except in dot
+/// products. Rows are short and scattered, so the loops fetch ahead by themselves, into the next
+/// rows at the end of these.
 struct Vectors {
   const char* name;
   void (*copy)(const RowCopy&, Stores);
   void (*sum)(DType, const RowSum&, Stores);
+  float (*scale)(DType, const RowScale&, Stores);
+  void (*quantise)(DType, const RowQuantise&);
   void (*fence)();
 };
 

@@ -130,6 +130,29 @@ class CudaBackend final : public Backend, private PeerMemory {
                "cudaMemcpyBatchAsync");
   }
 
+  void signal(std::uint32_t* flag, std::uint32_t value, Stream stream) override {
+    const ContextScope scope(context_);
+    write_word(native(stream), flag, value);
+  }
+
+  void await(const std::uint32_t* flag, std::uint32_t value, Stream stream) override {
+    const ContextScope scope(context_);
+    wait_for_word(native(stream), flag, value);
+  }
+
+  std::uint64_t capture(Stream stream) override {
+    const ContextScope scope(context_);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    check_cuda(cudaStreamGetCaptureInfo(native(stream), &status, &id), "cudaStreamGetCaptureInfo");
+    return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+  }
+
+  void finish_all() override {
+    const ContextScope scope(context_);
+    check_cuda(cudaDeviceSynchronize(), "work on the GPU");
+  }
+
  private:
   IpcHandle share(const Memory& memory) override {
     const ContextScope scope(context_);

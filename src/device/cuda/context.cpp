@@ -25,12 +25,20 @@ struct Driver {
   decltype(cuCtxPushCurrent)* push =
       driver_function<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent");
   decltype(cuCtxPopCurrent)* pop = driver_function<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent");
+  decltype(cuStreamWriteValue32)* write =
+      driver_function<decltype(cuStreamWriteValue32)>("cuStreamWriteValue32");
+  decltype(cuStreamWaitValue32)* wait =
+      driver_function<decltype(cuStreamWaitValue32)>("cuStreamWaitValue32");
 };
 
 /// Throws only on first use, which is in `primary_context`.
 const Driver& driver() {
   static const Driver functions;
   return functions;
+}
+
+void check_driver(CUresult status, const char* call) {
+  if (status != CUDA_SUCCESS) throw Error(concat(call, ": driver error ", static_cast<int>(status)));
 }
 
 }  // namespace
@@ -46,10 +54,21 @@ CUcontext primary_context(int index) {
   CUcontext context = nullptr;
   CUresult status = driver().device(&device, index);
   if (status == CUDA_SUCCESS) status = driver().retain(&context, device);
-  if (status != CUDA_SUCCESS) {
-    throw Error(concat("cannot open cuda:", index, ": driver error ", static_cast<int>(status)));
-  }
+  check_driver(status, concat("cannot open cuda:", index).c_str());
   return context;
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the stream writes it.
+void write_word(cudaStream_t stream, std::uint32_t* word, std::uint32_t value) {
+  check_driver(driver().write(stream, reinterpret_cast<CUdeviceptr>(word), value,
+                              CU_STREAM_WRITE_VALUE_DEFAULT),
+               "cuStreamWriteValue32");
+}
+
+void wait_for_word(cudaStream_t stream, const std::uint32_t* word, std::uint32_t value) {
+  check_driver(
+      driver().wait(stream, reinterpret_cast<CUdeviceptr>(word), value, CU_STREAM_WAIT_VALUE_GEQ),
+      "cuStreamWaitValue32");
 }
 
 // NOLINTBEGIN(bugprone-exception-escape): whoever has a context has loaded the driver.

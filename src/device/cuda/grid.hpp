@@ -72,6 +72,15 @@ TF_HOST_DEVICE void atomic_max(std::uint32_t& to, std::uint32_t value) {
 }
 #endif
 
+/// Runs one block on the CPU.
+template <class Kernel>
+void run_block(const Kernel& kernel) {
+  typename Kernel::Shared shared{};
+  for (int phase = 0; phase < Kernel::kPhases; ++phase) {
+    for (int thread = 0; thread < Kernel::kThreads; ++thread) kernel(phase, {0, thread}, shared);
+  }
+}
+
 /// Whether `step` divides all of these addresses and sizes.
 template <class... Values>
 bool all_multiples(std::int64_t step, Values... values) {

@@ -28,11 +28,16 @@ class CudaLoader {
  public:
   explicit CudaLoader(int index) : context_(primary_context(index)) {}
 
-  template <class Kernel>
-  void launch(const Kernel& /*kernel*/, std::int64_t /*blocks*/, Stream /*stream*/) const {
+  template <class... Kernels>
+  void load() const {
     const ContextScope scope(context_);
     cudaFuncAttributes attributes{};
-    check_cuda(cudaFuncGetAttributes(&attributes, run_grid<Kernel>), "loading a kernel");
+    (check_cuda(cudaFuncGetAttributes(&attributes, run_grid<Kernels>), "loading a kernel"), ...);
+  }
+
+  template <class Kernel>
+  void launch(const Kernel& /*kernel*/, std::int64_t /*blocks*/, Stream /*stream*/) const {
+    load<Kernel>();
   }
 
  private:

@@ -4,6 +4,7 @@
 namespace tokenferry::ep {
 
 std::unique_ptr<Kernels> cuda_kernels(int index) {
+  GridKernels<device::CudaLauncher>::load(device::CudaLoader(index));
   return std::make_unique<GridKernels<device::CudaLauncher>>(device::CudaLauncher(index));
 }
 

@@ -12,6 +12,7 @@ using device::Position;
 /// A tile is the whole tokens whose slots fit a block, a thread each.
 struct Tiling {
   static constexpr int kThreads = 256;
+  static constexpr int kNumbers = 3;  // Of a slot: within its expert, its replies and its leg.
 
   std::int64_t tokens;
   int top_k;
@@ -32,7 +33,7 @@ struct Tiling {
   [[nodiscard]] TF_HOST_DEVICE std::int64_t starts_at() const { return tiles() * bins; }
   [[nodiscard]] TF_HOST_DEVICE std::int64_t numbers_at() const { return 2 * starts_at(); }
   [[nodiscard]] TF_HOST_DEVICE std::int64_t scratch() const {
-    return numbers_at() + (2 * tokens * top_k);
+    return numbers_at() + (kNumbers * tokens * top_k);
   }
 };
 
@@ -43,6 +44,7 @@ struct NumberInTiles {
     int bins[kThreads];
     int owners[kThreads];
     int reply_bins[kThreads];
+    int leg_bins[kThreads];
   };
 
   RouteArgs args;
@@ -52,30 +54,42 @@ struct NumberInTiles {
     const Shape& shape = args.shape;
     const std::int64_t token = tiling.token(at);
     const int k = at.thread % shape.top_k;
+    const std::int64_t position = (token * shape.top_k) + k;
     std::int32_t* counts = args.scratch + (at.block * tiling.bins);
     if (phase == 0) {  // Read the ids.
       for (int bin = at.thread; bin < tiling.bins; bin += kThreads) counts[bin] = 0;
-      const int bin = token < 0 ? -1 : bin_of(shape, args.ids.id(token, k));
+      const int bin = token < 0 ? -1 : bin_of(args, position, args.ids.id(token, k));
       shared.bins[at.thread] = bin;
       shared.owners[at.thread] =
           bin < 0 || bin == shape.bad_bin() ? -1 : shape.placement.owner(bin);
-    } else if (phase == 1) {  // Find the slots that get a reply, and the tokens that leave.
-      const int owner = shared.owners[at.thread];
-      bool leads = owner >= 0;
-      bool leaves = leads && owner != shape.rank;
-      for (int before = at.thread - k; before < at.thread; ++before) {
-        leads = leads && (shape.invariant || shared.owners[before] != owner);
-        leaves = leaves || (shared.owners[before] >= 0 && shared.owners[before] != shape.rank);
-      }
-      shared.reply_bins[at.thread] = leads ? shape.reply_bin(owner) : -1;
-      if (token >= 0 && k == shape.top_k - 1) {
-        args.exported[token] = leaves ? static_cast<std::int32_t>(token) : -1;
-      }
+    } else if (phase == 1) {
+      find_leaders(at.thread, token, shared);
     } else if (token >= 0) {  // Count.
-      std::int32_t* numbers =
-          args.scratch + tiling.numbers_at() + (2 * ((token * shape.top_k) + k));
+      std::int32_t* numbers = args.scratch + tiling.numbers_at() + (Tiling::kNumbers * position);
       numbers[0] = number(shared.bins, at.thread, counts);
       numbers[1] = number(shared.reply_bins, at.thread, counts);
+      numbers[2] = number(shared.leg_bins, at.thread, counts);
+    }
+  }
+
+  /// Finds the slots that are their token's first for a rank or a leg, and the tokens that leave.
+  TF_HOST_DEVICE void find_leaders(int thread, std::int64_t token, Shared& shared) const {
+    const Shape& shape = args.shape;
+    const int k = thread % shape.top_k;
+    const int owner = shared.owners[thread];
+    bool leads = owner >= 0;
+    bool leaves = leads && owner != shape.rank;
+    int leg = leads && args.legs != nullptr ? args.legs[owner] : -1;
+    for (int before = thread - k; before < thread; ++before) {
+      const int other = shared.owners[before];
+      leads = leads && (shape.invariant || other != owner);
+      leaves = leaves || (other >= 0 && other != shape.rank);
+      if (leg >= 0 && other >= 0 && args.legs[other] == leg) leg = -1;
+    }
+    shared.reply_bins[thread] = leads ? shape.reply_bin(owner) : -1;
+    shared.leg_bins[thread] = leg >= 0 ? shape.leg_bin(leg) : -1;
+    if (token >= 0 && k == shape.top_k - 1 && args.legs == nullptr && args.exports != nullptr) {
+      args.exports[token] = leaves ? static_cast<std::int32_t>(token) : -1;
     }
   }
 
@@ -131,7 +145,9 @@ struct AddUpTiles {
       args.scratch[tiling.starts_at() + (tile * tiling.bins) + bin] = sum;
       sum += counts[tile * tiling.bins];
     }
-    if (run == kRuns - 1) args.counts[bin] = sum;
+    if (run != kRuns - 1) return;
+    args.counts[bin] = bin == args.shape.tokens_bin() ? static_cast<int>(args.tokens) : sum;
+    if (args.posted_counts != nullptr) args.posted_counts[bin] = args.counts[bin];
   }
 };
 
@@ -150,33 +166,51 @@ struct WriteSlots {
     const int k = at.thread % shape.top_k;
     const std::int64_t position = (token * shape.top_k) + k;
     const std::int32_t* starts = args.scratch + tiling.starts_at() + (at.block * tiling.bins);
-    const std::int32_t* numbers = args.scratch + tiling.numbers_at() + (2 * position);
+    const std::int32_t* numbers = args.scratch + tiling.numbers_at() + (Tiling::kNumbers * position);
     const std::int64_t id = args.ids.id(token, k);
-    const int bin = bin_of(shape, id);
+    const int bin = bin_of(args, position, id);
     Slot slot{-1, -1, -1, 0.0F};
+    int leg_row = -1;
     if (bin == shape.bad_bin()) {
       if (starts[bin] + numbers[0] == 0) *args.first_bad = {position, id};
     } else if (bin >= 0) {
       slot = {bin, starts[bin] + numbers[0], -1, args.weights.weight(token, k)};
-      if (numbers[1] >= 0)
-        slot.reply = starts[shape.reply_bin(shape.placement.owner(bin))] + numbers[1];
+      const int owner = shape.placement.owner(bin);
+      if (numbers[1] >= 0) slot.reply = starts[shape.reply_bin(owner)] + numbers[1];
+      if (numbers[2] >= 0) leg_row = starts[shape.leg_bin(args.legs[owner])] + numbers[2];
     }
     args.slots[position] = slot;
+    if (args.posted_slots != nullptr) args.posted_slots[position] = slot;
+    if (args.legs != nullptr) args.leg_rows[position] = leg_row;
   }
 };
 
+struct ListExports {
+  static constexpr int kThreads = 64;
+  static constexpr int kPhases = 1;
+  struct Shared {};
+
+  RouteArgs args;
+
+  TF_HOST_DEVICE void operator()(int /*phase*/, Position at, Shared& /*shared*/) const {
+    const std::int64_t token = (at.block * kThreads) + at.thread;
+    if (token < args.tokens) list_exports(args, token);
+  }
+};
+
+/// The words travel as the kernel's argument. So no host buffer has to outlive the call, and no
+/// copy engine first finishes a piece of something else.
 struct Upload {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = 768;
   static constexpr int kPhases = 1;
   struct Shared {};
 
   std::uint32_t* to;
-  const std::uint32_t* from;
-  std::int64_t count;
+  int count;
+  std::uint32_t words[kThreads];
 
   TF_HOST_DEVICE void operator()(int /*phase*/, Position at, Shared& /*shared*/) const {
-    const std::int64_t word = (at.block * kThreads) + at.thread;
-    if (word < count) to[word] = from[word];
+    if (at.thread < count) to[at.thread] = words[at.thread];
   }
 };
 
@@ -186,10 +220,11 @@ struct Resolve {
   struct Shared {};
 
   ResolveArgs args;
+  std::int64_t items;
 
   TF_HOST_DEVICE void operator()(int /*phase*/, Position at, Shared& /*shared*/) const {
     const std::int64_t item = (at.block * kThreads) + at.thread;
-    if (item < resolve_items(args)) resolve_item(args, item);
+    if (item < items) resolve_item(args, item);
   }
 };
 

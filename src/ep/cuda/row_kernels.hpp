@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/cuda/grid.hpp"
-#include "ep/tables.hpp"
+#include "ep/kernel_arguments.hpp"
 
 // The kernels that move rows. They are bound by memory, so each thread issues kInFlight loads
 // before it uses one, and a block takes a segment of a row, which keeps the last wave of blocks
@@ -31,43 +31,64 @@ struct Segments {
   }
 };
 
+/// One arrival's list, as a block shares it. What follows its end is not valid, and is not used.
+template <class Unit>
+struct SharedTargets {
+  std::int32_t rows[kMaxTopK];
+  const Unit* source;
+
+  TF_HOST_DEVICE void fetch(const SpreadArgs& args, std::int64_t number, int thread) {
+    if (thread < args.width) rows[thread] = args.targets[(number * args.width) + thread];
+    if (thread == 0 && args.width > 0 && rows[0] >= 0) {
+      source = reinterpret_cast<const Unit*>(args.source(number));
+    }
+  }
+
+  [[nodiscard]] TF_HOST_DEVICE bool has(const SpreadArgs& args, int j) const {
+    return j < args.width && rows[j] >= 0;
+  }
+  [[nodiscard]] TF_HOST_DEVICE std::byte* to(const SpreadArgs& args, int j) const {
+    return args.out + (rows[j] * args.out_stride);
+  }
+};
+
+/// Loads a thread's units of a row, from `first` on. Those past its end are zero.
+template <class Unit>
+TF_HOST_DEVICE void load_units(Unit (&values)[kInFlight], const Unit* row, int first, int units) {
+  TF_UNROLL
+  for (int i = 0; i < kInFlight; ++i) {
+    const int unit = first + (i * kRowThreads);
+    values[i] = unit < units ? device::load_whole(row + unit) : Unit{};
+  }
+}
+
+template <class Unit>
+TF_HOST_DEVICE void store_units(std::byte* row, const Unit (&values)[kInFlight], int first,
+                                int units) {
+  TF_UNROLL
+  for (int i = 0; i < kInFlight; ++i) {
+    const int unit = first + (i * kRowThreads);
+    if (unit < units) device::store_whole(reinterpret_cast<Unit*>(row) + unit, values[i]);
+  }
+}
+
 template <class Unit>
 struct Spread {
   static constexpr int kThreads = kRowThreads;
   static constexpr int kPhases = 2;
-  struct Shared {
-    std::int32_t targets[kMaxTopK];
-    const Unit* source;
-  };
+  using Shared = SharedTargets<Unit>;
 
   SpreadArgs args;
   Segments segments;
 
   TF_HOST_DEVICE void operator()(int phase, Position at, Shared& shared) const {
-    if (phase == 0) {  // Fetch the row's list. What follows its end is not valid, and is not used.
-      const std::int64_t number = segments.row(at);
-      if (at.thread < args.width) {
-        shared.targets[at.thread] = args.targets[(number * args.width) + at.thread];
-      }
-      if (at.thread == 0 && shared.targets[0] >= 0) {
-        shared.source = reinterpret_cast<const Unit*>(args.source(number));
-      }
-      return;
-    }
-    if (shared.targets[0] < 0) return;
-    const int first = segments.first(at);
-    Unit values[kInFlight] = {};
-    TF_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const int unit = first + (i * kThreads);
-      if (unit < segments.units) values[i] = shared.source[unit];
-    }
-    for (int j = 0; j < args.width && shared.targets[j] >= 0; ++j) {
-      auto* to = reinterpret_cast<Unit*>(args.out + (shared.targets[j] * args.out_stride));
-      TF_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        const int unit = first + (i * kThreads);
-        if (unit < segments.units) to[unit] = values[i];
+    if (phase == 0) {
+      shared.fetch(args, segments.row(at), at.thread);
+    } else if (shared.has(args, 0)) {
+      Unit values[kInFlight];
+      load_units(values, shared.source, segments.first(at), segments.units);
+      for (int j = 0; shared.has(args, j); ++j) {
+        store_units(shared.to(args, j), values, segments.first(at), segments.units);
       }
     }
   }
@@ -87,6 +108,7 @@ struct Sum {
   Segments segments;
 
   TF_HOST_DEVICE void operator()(int phase, Position at, Shared& shared) const {
+    if (!args.wanted(segments.row(at))) return;
     if (phase == 0) {  // Fetch the row's list.
       if (at.thread < args.width) {
         shared.terms[at.thread] = args.terms[(segments.row(at) * args.width) + at.thread];
@@ -108,12 +130,8 @@ struct Sum {
     float sums[kInFlight][kCount] = {};
     for (int j = 0; j < args.width && shared.rows[j] != nullptr; ++j) {
       const float weight = args.weighted ? shared.terms[j].weight : 1.0F;
-      Unit values[kInFlight] = {};
-      TF_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        const int unit = first + (i * kThreads);
-        if (unit < segments.units) values[i] = device::load_whole(shared.rows[j] + unit);
-      }
+      Unit values[kInFlight];
+      load_units(values, shared.rows[j], first, segments.units);
       TF_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         TF_UNROLL
@@ -122,15 +140,131 @@ struct Sum {
         }
       }
     }
-    auto* to = reinterpret_cast<Unit*>(args.out + (segments.row(at) * args.out_stride));
+    Unit rounded[kInFlight];
     TF_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
-      Unit rounded{};
       TF_UNROLL
-      for (int e = 0; e < kCount; ++e) rounded.items[e] = narrow<Element>(sums[i][e]);
-      const int unit = first + (i * kThreads);
-      if (unit < segments.units) device::store_whole(to + unit, rounded);
+      for (int e = 0; e < kCount; ++e) rounded[i].items[e] = narrow<Element>(sums[i][e]);
     }
+    store_units(args.out + (segments.row(at) * args.out_stride), rounded, first, segments.units);
+  }
+};
+
+/// A block takes a whole arrival, so that each dot product is added up in one fixed order.
+template <class Element, int kCount>
+struct Weigh {
+  using Unit = device::Pack<Element, kCount>;
+  static constexpr int kThreads = kRowThreads;
+  static constexpr int kPhases = 3;
+  struct Shared {
+    SharedTargets<Unit> targets;
+    float dots[kMaxTopK][kThreads + 1];  // The extra column keeps the last phase off one bank.
+  };
+
+  WeighArgs args;
+  int units;
+
+  TF_HOST_DEVICE void operator()(int phase, Position at, Shared& shared) const {
+    const auto& targets = shared.targets;
+    if (phase == 0) {
+      shared.targets.fetch(args.rows, at.block, at.thread);
+      for (int j = 0; j < args.rows.width; ++j) shared.dots[j][at.thread] = 0.0F;
+    } else if (phase == 1) {
+      for (int first = at.thread; targets.has(args.rows, 0) && first < units; first += kSegmentUnits) {
+        Unit values[kInFlight];
+        load_units(values, targets.source, first, units);
+        for (int j = 0; targets.has(args.rows, j); ++j) {
+          shared.dots[j][at.thread] += write(values, first, targets.rows[j], targets.to(args.rows, j));
+        }
+      }
+    } else if (args.others != nullptr) {  // A thread adds up each target's dot product.
+      for (int j = 0; j <= at.thread; ++j) {
+        if (!targets.has(args.rows, j)) return;
+      }
+      float dot = 0.0F;
+      for (int thread = 0; thread < kThreads; ++thread) dot += shared.dots[at.thread][thread];
+      args.dots[targets.rows[at.thread]] = dot;
+    }
+  }
+
+  /// Returns this part of the dot product.
+  TF_HOST_DEVICE float write(const Unit (&values)[kInFlight], int first, int row,
+                             std::byte* to) const {
+    Unit others[kInFlight] = {};
+    if (args.others != nullptr) {
+      load_units(others, reinterpret_cast<const Unit*>(args.others + (row * args.other_stride)),
+                 first, units);
+    }
+    const float weight = args.weights[row];
+    Unit weighted[kInFlight];
+    float dot = 0.0F;
+    TF_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      TF_UNROLL
+      for (int e = 0; e < kCount; ++e) {
+        const float value = widen(values[i].items[e]);
+        weighted[i].items[e] = narrow<Element>(weight * value);
+        dot += value * widen(others[i].items[e]);
+      }
+    }
+    store_units(to, weighted, first, units);
+    return dot;
+  }
+};
+
+/// A thread takes kValues values, in loads of kCount, and a block some runs of one row.
+template <class Element, int kCount>
+struct Quantise {
+  using Unit = device::Pack<Element, kCount>;
+  static constexpr int kThreads = kRowThreads;
+  static constexpr int kValues = 16;
+  static constexpr int kRunThreads = kScaledRun / kValues;
+  static constexpr int kPhases = 2;
+  struct Shared {
+    SharedTargets<Unit> targets;
+    std::uint32_t largest[kThreads];
+  };
+
+  QuantiseArgs args;
+  int columns;
+
+  [[nodiscard]] TF_HOST_DEVICE int blocks_a_row() const {
+    return static_cast<int>(divide_up(columns, std::int64_t{kThreads} * kValues));
+  }
+
+  TF_HOST_DEVICE void operator()(int phase, Position at, Shared& shared) const {
+    const int token = static_cast<int>(at.block) / blocks_a_row();
+    const int first = (((static_cast<int>(at.block) % blocks_a_row()) * kThreads) + at.thread) * kValues;
+    // Both phases read the values; the second finds them in the cache.
+    const auto* row = reinterpret_cast<const Unit*>(args.rows.source(token));
+    float values[kValues];
+    TF_UNROLL
+    for (int i = 0; i < kValues; i += kCount) {
+      const Unit unit = first + i < columns ? device::load_whole(row + ((first + i) / kCount)) : Unit{};
+      TF_UNROLL
+      for (int e = 0; e < kCount; ++e) values[i + e] = widen(unit.items[e]);
+    }
+    std::uint32_t largest = 0;
+    if (phase == 0) {
+      shared.targets.fetch(args.rows, token, at.thread);
+      TF_UNROLL
+      for (const float value : values) largest = magnitude(value) > largest ? magnitude(value) : largest;
+      shared.largest[at.thread] = largest;
+      return;
+    }
+    if (first >= columns) return;
+    const std::uint32_t* run = shared.largest + (at.thread - (at.thread % kRunThreads));
+    for (int i = 0; i < kRunThreads; ++i) largest = run[i] > largest ? run[i] : largest;
+    const float scale = fp8_scale(largest, args.power_of_two);
+    device::Pack<std::uint8_t, kValues> codes;
+    TF_UNROLL
+    for (int i = 0; i < kValues; ++i) codes.items[i] = narrow_to_fp8(values[i] / scale);
+    const auto write = [&](std::byte* to) {
+      device::store_whole(reinterpret_cast<decltype(codes)*>(to + first), codes);
+      if (first % kScaledRun == 0) reinterpret_cast<float*>(to + args.scales_at)[first / kScaledRun] = scale;
+    };
+    write(args.own + (token * args.rows.out_stride));
+    for (int j = 0; shared.targets.has(args.rows, j); ++j) write(shared.targets.to(args.rows, j));
   }
 };
 
@@ -153,6 +287,7 @@ struct Pad {
     auto* to = reinterpret_cast<Unit*>(args.rows + (first * args.row_bytes));
     const std::int64_t units = rows * args.row_bytes / static_cast<std::int64_t>(sizeof(Unit));
     for (auto unit = start; unit < units; unit += kStep) to[unit] = Unit{};
+    if (args.weights == nullptr) return;
     for (auto row = start; row < rows; row += kStep) args.weights[first + row] = 0.0F;
   }
 };

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "ep/routing.hpp"
+
+namespace tokenferry::ep {
+
+/// Folds a number into a fingerprint. It tells honest mistakes apart, no more.
+constexpr std::uint64_t mix(std::uint64_t fingerprint, std::int64_t number) {
+  const std::uint64_t product =
+      (fingerprint + static_cast<std::uint64_t>(number) + 1) * 0x9e3779b97f4a7c15ULL;
+  return product ^ (product >> 32U);
+}
+
+/// A matrix whose rows travel.
+struct Plane {
+  DType dtype;
+  std::int64_t columns;
+  const std::byte* data;
+  std::int64_t stride;  ///< In bytes.
+  std::int64_t at;      ///< Where it starts within a row that is sent.
+
+  [[nodiscard]] std::int64_t bytes() const { return columns * dtype.bytes(); }
+};
+
+/// The matrices of one call. A row that is sent holds a row of each, side by side.
+struct Cargo {
+  std::vector<Plane> planes;
+  std::int64_t stride = 0;
+  std::uint64_t format = 0;  ///< A fingerprint of the types and widths.
+
+  void add(DType dtype, std::int64_t columns, const void* data = nullptr, std::int64_t step = 0) {
+    const std::int64_t at = planes.empty() ? 0 : round_up(planes.back().at + planes.back().bytes(), 16);
+    planes.push_back({dtype, columns, static_cast<const std::byte*>(data), step * dtype.bytes(), at});
+    stride = round_up(at + planes.back().bytes(), 64);
+    format = mix(mix(mix(format, dtype.code), dtype.bits), columns);
+  }
+  void add(const TensorView& rows) { add(rows.dtype, rows.shape[1], rows.data, rows.strides[0]); }
+
+  static Cargo fp8(std::int64_t hidden) {
+    Cargo cargo;
+    cargo.add(kFloat8E4M3, hidden);
+    cargo.add(kFloat32, divide_up(hidden, kScaledRun));
+    return cargo;
+  }
+};
+
+/// A dispatch's own device memory, from its start to its finish; `RouteArgs` describes it.
+struct Work {
+  std::int32_t* counts;
+  Slot* slots;
+  std::int32_t* leg_rows;
+  std::int32_t* scratch;
+  std::byte* quantised;
+  std::int64_t bytes;
+
+  struct Sizes {
+    int bins;
+    std::int64_t slots;
+    std::int64_t scratch;
+    std::int64_t quantised_bytes;
+  };
+
+  static Work in(std::byte* block, const Sizes& sizes) {
+    Carver carver(block);
+    return {carver.take<std::int32_t>(sizes.bins),
+            carver.take<Slot>(sizes.slots),
+            carver.take<std::int32_t>(sizes.slots),
+            carver.take<std::int32_t>(sizes.scratch),
+            carver.take<std::byte>(sizes.quantised_bytes),
+            carver.bytes()};
+  }
+};
+
+struct Outcome {
+  std::vector<Tensor> planes;
+  Tensor weights;  ///< A dispatch's weights, or a scatter's dot products.
+  // Of a dispatch.
+  Tensor offsets;
+  Tensor counts;
+  Tensor slots;
+  std::shared_ptr<const Routing> routing;
+};
+
+/// One call, from its start to its finish.
+struct Operation {
+  const char* name = nullptr;
+  Call call = Call::dispatch;
+  bool weighted = false;  ///< Of the first plane; others never are.
+  bool deferred = false;  ///< Whether the caller has other work before the finish.
+  Cargo cargo;
+  std::shared_ptr<const Routing> routing;
+  std::shared_ptr<void> inputs;  ///< Keeps what the planes point into.
+
+  // Of a dispatch.
+  std::shared_ptr<Routing> making;  ///< `routing`, to be filled in.
+  bool quantises = false;
+  bool with_slots = false;
+  int parts = 1;
+  Work work{};
+
+  /// What a scatter takes dot products with, or where a combine writes its first plane.
+  std::optional<TensorView> extra;
+
+  int place = 0;  ///< The carrier's buffers.
+  bool finished = false;
+  std::exception_ptr failure;
+  Outcome outcome;
+
+  [[nodiscard]] bool outward() const { return call != Call::combine; }
+};
+
+}  // namespace tokenferry::ep

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "ep/carrier.hpp"
+#include "ep/context.hpp"
+
+namespace tokenferry::ep {
+
+/// What a dispatch's kernels read besides the planes.
+struct Selection {
+  TensorView x;
+  TensorView ids;
+  TensorView weights;
+  bool power_of_two;
+};
+
+/// The kernels of each call, the same for every device and carrier.
+class Steps {
+ public:
+  explicit Steps(const Context& context);
+
+  // At the start.
+  void send_tokens(Operation& operation, const Selection& selection, const Outbox& outbox,
+                   Stream stream) const;
+  void send_rows(const Operation& operation, const Outbox& outbox, Stream stream) const;
+  void send_replies(const Operation& operation, const Outbox& outbox, Stream stream) const;
+
+  /// Between hosts: adds up this host's replies for the ranks whose tokens this one passed on.
+  void add_relays(const Operation& operation, const Peer* peers, std::byte* out,
+                  Stream stream) const;
+
+  // At the finish. They allocate and fill the outcome.
+  void resolve(Operation& operation, Stream stream) const;
+  void receive_rows(Operation& operation, const Peer* peers, Stream stream) const;
+  void add_totals(Operation& operation, const Peer* peers, Stream stream) const;
+
+ private:
+  [[nodiscard]] const std::int32_t* legs(const Routing& routing) const;
+  /// For the rows of a plane from this rank's tokens into the outbox.
+  [[nodiscard]] static SpreadArgs exporting(const Routing& routing, const Plane& plane,
+                                            std::byte* rows, std::int64_t stride);
+  /// For a plane's sums, without their lists and their place.
+  [[nodiscard]] static SumArgs summing(const Operation& operation, const Plane& plane,
+                                       const Peer* peers);
+
+  const Context& context_;
+  device::Memory legs_;  // [2, ranks]: `RouteArgs::legs` without and with relays.
+};
+
+}  // namespace tokenferry::ep

@@ -1,0 +1,107 @@
+#include "fabric/beacons.hpp"
+
+#include <utility>
+
+namespace tokenferry::fabric {
+
+using namespace std::chrono_literals;
+
+Beacons::Beacons(device::Backend& backend, std::vector<std::shared_ptr<Window>> pages, int rank,
+                 const Mailboxes& mailboxes, End end)
+    : backend_(backend),
+      pages_(std::move(pages)),
+      rank_(rank),
+      mailboxes_(mailboxes),
+      end_(std::move(end)),
+      watches_(pages_.size()),
+      watchdog_([this] { watch(); }) {}
+
+Beacons::~Beacons() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  stop_.notify_all();
+  watchdog_.join();
+}
+
+FlagPage& Beacons::page(int rank) const {
+  return *reinterpret_cast<FlagPage*>(pages_[rank]->host_data());
+}
+
+FlagPage* Beacons::on_device(int rank) const {
+  return reinterpret_cast<FlagPage*>(pages_[rank]->data());
+}
+
+void Beacons::signal(int flag, std::uint32_t count, Stream stream) {
+  backend_.signal(&on_device(rank_)->flags[flag].count, count, stream);
+}
+
+void Beacons::await(int rank, int flag, std::uint32_t count, Stream stream) {
+  // Raised even for a flag that is there, or it would fall half the range behind and seem ahead.
+  auto& awaited = watches_[rank][flag].awaited;
+  for (auto old = awaited.load(); !reached(old, count);) {
+    if (awaited.compare_exchange_weak(old, count)) break;
+  }
+  if (reached(observe(page(rank).flags[flag].count), count)) return;
+  backend_.await(&on_device(rank)->flags[flag].count, count, stream);
+}
+
+void Beacons::await_all(int flag, std::uint32_t count) {
+  publish(page(rank_).flags[flag].awaited, count);
+  const Patience& patience = mailboxes_.patience();
+  const Deadline deadline(patience.timeout);
+  for (const int rank : mailboxes_.members()) {
+    while (!reached(observe(page(rank).flags[flag].count), count)) {
+      if (observe(page(rank_).ended) != 0) return;
+      if (deadline.waited() < 2ms) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(100us);
+        patience.interrupt();
+      }
+    }
+  }
+}
+
+void Beacons::release() { publish(page(rank_).ended, 1); }
+
+void Beacons::notice_forced() {
+  for (const int rank : mailboxes_.members()) {
+    if (observe(page(rank).forced) == 0) continue;
+    end_(rank == rank_ ? PeerLost("the other ranks gave up waiting for this one", {})
+                       : mailboxes_.loss("exchange", {rank}));
+  }
+}
+
+void Beacons::inspect(int rank, int flag) {
+  Watch& watch = watches_[rank][flag];
+  const bool by_kernels = flag >= kReady;
+  const auto awaited = by_kernels ? observe(page(rank_).flags[flag].awaited) : watch.awaited.load();
+  const auto count = [&] { return observe(page(rank).flags[flag].count); };
+  const auto now = Deadline::Clock::now();
+  const std::uint32_t seen = count();
+  if (std::exchange(watch.seen, seen) != seen || reached(seen, awaited)) watch.since = now;
+  if (reached(seen, awaited)) return;
+  const bool lost = observe(page(rank).forced) != 0 ||
+                    now - watch.since > mailboxes_.patience().timeout || mailboxes_.gone(rank);
+  // A second look: a rank may raise its last flag and go at once, which is no loss.
+  if (!lost || reached(count(), awaited)) return;
+  end_(mailboxes_.loss("exchange", {rank}));
+  release();
+  if (by_kernels) return;
+  // A stream looks at the flag alone. The mark comes first, for the others that it releases.
+  publish(page(rank).forced, 1);
+  publish(page(rank).flags[flag].count, awaited);
+}
+
+void Beacons::watch() {
+  std::unique_lock lock(mutex_);
+  while (!stop_.wait_for(lock, 20ms, [this] { return stopping_; })) {
+    for (const int rank : mailboxes_.members()) {
+      for (int flag = 0; flag < kFlags && rank != rank_; ++flag) inspect(rank, flag);
+    }
+  }
+}
+
+}  // namespace tokenferry::fabric

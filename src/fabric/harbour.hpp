@@ -1,0 +1,147 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "device/scratch.hpp"
+#include "fabric/fabric.hpp"
+
+namespace tokenferry::fabric {
+
+/// The most exchanges that a rank may have begun and not finished.
+inline constexpr int kMostOpen = 32;
+
+/// A window holds a header, then rows. A berth has one for what its rank sends, and one for what
+/// that rank passes on from other hosts.
+enum class Hold : std::uint8_t { own, relayed };
+enum class Region : std::uint8_t { header, rows };
+
+struct Space {
+  std::byte* header;
+  std::byte* rows;
+};
+
+/// Bytes in the window of a rank of this host.
+struct Range {
+  int rank;
+  Hold hold;
+  Region region;
+  std::int64_t at;
+  std::int64_t bytes;
+};
+
+/// What a rank tells its neighbours of an exchange.
+struct Letter {
+  std::array<Window::Handle, 2> windows{};  ///< By Hold.
+  std::array<std::int64_t, 2> rows_at{};
+  std::int64_t piece_bytes = 0;   ///< Not 0 if the rows reach the window piece by piece.
+  std::uint32_t first_piece = 0;  ///< The count of the kShipped flag before those.
+  std::int32_t berth = 0;
+  bool by_copies = false;
+  std::int32_t open_count = 0;
+  std::array<std::uint32_t, kMostOpen> open{};  ///< Earlier exchanges that it had not finished.
+};
+
+/// The buffers of one exchange.
+struct Berth {
+  int index = 0;
+  std::uint32_t number = 0;  ///< Of the exchange, the same on all ranks.
+  bool open = false;         ///< This rank has not finished the exchange.
+  bool read = true;          ///< All neighbours have.
+  Letter letter;
+  std::vector<Letter> letters;  ///< By rank; empty until they are traded.
+  std::vector<int> awaited;     ///< The neighbours for which the inbound stream has waited.
+  bool inbound = false;         ///< Whether that stream works for this exchange.
+  std::array<std::shared_ptr<Window>, 2> windows;
+  device::Scratch staging;
+  device::Scratch inbox;
+  device::Event packed;
+  device::Event shipped;
+  device::Event arrived;
+};
+
+/// How the ranks of a host trade rows whose sizes the hosts know. A rank writes only its own
+/// windows. Its neighbours read them with kernels, or fetch them with copy engines.
+///
+/// An exchange has three stages. The first and last run on the caller's stream, which must follow
+/// all earlier ones. The middle stages run in order on any one thread, and queue only copies and
+/// waits for flags.
+///
+/// Nothing waits for a window to become free. A letter lists the exchanges that its sender had not
+/// finished, and finishing its exchange waits for a flag that the sender raised after all others.
+/// So a berth is known to be free from a later letter, and until then another is used.
+class Harbour {
+ public:
+  /// The bytes that `Fabric::gather` must carry.
+  static std::int64_t mail_bytes(std::int64_t note_bytes);
+
+  Harbour(const char* operation, Fabric& fabric);
+  Harbour(const Harbour&) = delete;
+  Harbour& operator=(const Harbour&) = delete;
+  /// The device must have left all buffers.
+  ~Harbour();
+
+  [[nodiscard]] std::int64_t bytes() const { return bytes_; }
+  /// Whether copy engines should move so many bytes. For a caller that waits at once they pay only
+  /// through host memory, where they keep both directions of the link busy.
+  [[nodiscard]] bool prefers_copies(std::int64_t bytes, bool overlapped) const;
+  [[nodiscard]] std::int64_t copy_bytes() const { return copy_bytes_; }
+
+  // The first stage. Nothing has changed for the other ranks until `depart`.
+  Berth& claim(bool by_copies);
+  /// Where kernels write what this rank sends.
+  Space load(Berth& berth, std::int64_t header_bytes, std::int64_t row_bytes, Stream stream);
+  void depart(Berth& berth, Stream stream);
+
+  // The middle stage. Whatever it throws must end the group.
+  /// Starts the first `row_bytes` on their way to the neighbours.
+  void ship(Berth& berth, std::int64_t row_bytes);
+  /// Room for rows that this rank passes on. They must be there before `trade`.
+  Space relay(Berth& berth, std::int64_t header_bytes, std::int64_t row_bytes);
+  /// Waits for the neighbours' hosts, and copies each one's note into `notes` at its rank.
+  void trade(const char* operation, Berth& berth, std::span<const std::byte> note,
+             std::span<std::byte> notes);
+  /// Where kernels will find each range.
+  std::vector<const std::byte*> fetch(Berth& berth, std::span<const Range> ranges);
+  /// A stream whose work follows the first stage and what was fetched, and precedes the last stage.
+  Stream inbound(Berth& berth);
+  /// Makes that stream wait for all neighbours, so that its kernels may read their windows.
+  void await_neighbours(Berth& berth, Stream stream);
+  void moor(Berth& berth);
+
+  // The last stage. Kernels read between the two calls.
+  void arrive(Berth& berth, Stream stream);
+  void release(Berth& berth);
+
+  /// Grows `scratch`, once `stream` has left it, and counts it among this rank's buffers.
+  std::byte* reserve(device::Scratch& scratch, std::int64_t bytes, Stream stream);
+  /// Waits for the copies.
+  void drain();
+
+ private:
+  Space grow(Berth& berth, Hold hold, std::int64_t header_bytes, std::int64_t row_bytes);
+  void map_new_windows(const char* operation, Berth& berth);
+  void copy_in(const Berth& berth, const Range& range, const device::Copy& whole);
+  [[nodiscard]] bool staged(const Berth& berth) const;
+
+  Fabric& fabric_;
+  device::Backend& backend_;
+  std::int64_t copy_bytes_;
+  device::OwnedStream outbound_;
+  device::OwnedStream inbound_;
+  std::atomic<std::int64_t> bytes_ = 0;
+  // Of the first and last stage.
+  std::deque<Berth> berths_;
+  std::uint32_t exchanges_ = 0;
+  // Of the middle stage.
+  std::uint32_t pieces_ = 0;
+  std::map<std::array<int, 3>, std::shared_ptr<Window>> mapped_;  // By rank, berth and hold.
+  std::vector<std::byte> mail_;
+};
+
+}  // namespace tokenferry::fabric
