@@ -2,11 +2,64 @@
 
 #include <algorithm>
 
-#include "kv/cuda/load_kernels.hpp"
-#include "kv/cuda/save_kernels.hpp"
+#include "kv/cuda/page_access.hpp"
 #include "kv/mover.hpp"
+#include "record/cuda/open_kernel.hpp"
+#include "record/cuda/seal_kernels.hpp"
 
 namespace tokenferry::kv {
+
+template <class Unit>
+using Measure = record::Measure<PageAccess<Unit>>;
+template <class Unit>
+using Seal = record::Seal<PageAccess<Unit>>;
+template <class Unit>
+using Open = record::Open<PageAccess<Unit>>;
+
+/// One block, a thread a record: lays the records side by side, and writes their headers.
+struct Arrange {
+  static constexpr int kThreads = Piece::kMostRecords;
+  static constexpr int kPhases = 2;
+  struct Shared {
+    std::uint32_t sizes[kThreads];
+  };
+
+  Piece piece;
+
+  TF_HOST_DEVICE void operator()(int phase, device::Position at, Shared& shared) const {
+    if (at.thread >= piece.records) return;
+    if (phase == 0) {
+      shared.sizes[at.thread] =
+          record::arrange(piece.forms + (at.thread * piece.segments), piece.segments);
+      return;
+    }
+    std::uint32_t offset = 0;
+    for (int before = 0; before < at.thread; ++before) offset += shared.sizes[before];
+    Task& task = piece.tasks[at.thread];
+    task.offset = offset;
+    piece.results[at.thread] = task.ticket.identity.header.record_bytes = shared.sizes[at.thread];
+    *reinterpret_cast<record::Header*>(piece.buffer + offset) = task.ticket.identity.header;
+  }
+};
+
+/// A block a record: zeroes the pages of one in which any segment failed, and tells the host.
+template <class Unit>
+struct ZeroFailed {
+  static constexpr int kThreads = 128;
+  static constexpr int kPhases = 1;
+  struct Shared {};
+
+  PageAccess<Unit> pages;
+
+  TF_HOST_DEVICE void operator()(int /*phase*/, device::Position at, Shared& /*shared*/) const {
+    if (pages.piece.tasks[at.block].failed == 0) return;
+    if (at.thread == 0) pages.piece.results[at.block] = 1;
+    for (std::uint32_t group = at.thread; group * record::kUnit < pages.view.chunk_bytes;
+         group += kThreads) {
+      pages.write(static_cast<int>(at.block), group, {});
+    }
+  }
+};
 
 /// Launches `Kernel` on each tensor, in the widest variant that its addresses allow.
 template <template <class> class Kernel, class Launcher>
