@@ -15,6 +15,13 @@ add_library(tokenferry STATIC
   fabric/fabric.cpp
   fabric/handshake.cpp
   fabric/mailboxes.cpp
+  fabric/network/admission.cpp
+  fabric/network/certificates.cpp
+  fabric/network/cpu/coder.cpp
+  fabric/network/messages.cpp
+  fabric/network/network.cpp
+  fabric/network/tls.cpp
+  fabric/network/wire.cpp
   fabric/process_watch.cpp
   fabric/window.cpp
   kv/chunk_keys.cpp
@@ -40,14 +47,16 @@ target_compile_features(tokenferry PUBLIC cxx_std_20)
 target_include_directories(tokenferry PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_link_libraries(tokenferry PRIVATE
-  $<BUILD_INTERFACE:tokenferry_internal> OpenSSL::Crypto Threads::Threads)
+  $<BUILD_INTERFACE:tokenferry_internal> OpenSSL::SSL OpenSSL::Crypto Threads::Threads)
 
 if(TOKENFERRY_HAS_CUDA)
   target_sources(tokenferry PRIVATE
-    device/cuda/backend.cpp device/cuda/context.cpp ep/cuda/kernels.cu kv/cuda/mover.cu)
+    device/cuda/backend.cpp device/cuda/context.cpp ep/cuda/kernels.cu kv/cuda/mover.cu
+    fabric/network/cuda/coder.cu)
   target_link_libraries(tokenferry PRIVATE CUDA::cudart_static)
 else()
-  target_sources(tokenferry PRIVATE device/cuda/absent.cpp ep/cuda/absent.cpp kv/cuda/absent.cpp)
+  target_sources(tokenferry PRIVATE device/cuda/absent.cpp ep/cuda/absent.cpp kv/cuda/absent.cpp
+    fabric/network/cuda/absent.cpp)
 endif()
 
 # Compiles the CPU's inner loops for one instruction set; further arguments are its flags.

@@ -1,8 +1,6 @@
 #include "record/key_ring.hpp"
 
-#include <fcntl.h>
 #include <openssl/crypto.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -14,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/file_descriptor.hpp"
+#include "core/new_file.hpp"
 #include "record/openssl.hpp"
 #include "tokenferry/keys.hpp"
 
@@ -141,15 +139,7 @@ void generate_key_file(const std::string& path) {
   const std::string text =
       concat("tokenferry-keys 1\nname * ", record::to_hex(record::random_key()), "\nseal * 1 ",
              record::to_hex(record::random_key()), "\n");
-  const FileDescriptor file(
-      open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR));
-  if (!file.valid()) fail_system(errno, "keygen: cannot create ", path);
-  errno = ENOSPC;  // What a short write means.
-  if (write(file.get(), text.data(), text.size()) != std::ssize(text) || fsync(file.get()) != 0) {
-    const int cause = errno;
-    unlink(path.c_str());
-    fail_system(cause, "keygen: cannot write ", path);
-  }
+  write_new_file("keygen", path, text, kOwnerOnly);
 }
 
 }  // namespace tokenferry

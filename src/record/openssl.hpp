@@ -6,11 +6,17 @@
 
 namespace tokenferry::record {
 
+/// The first cause of this thread's failure. It clears the others.
+inline std::string openssl_reason() {
+  const auto code = ERR_get_error();
+  ERR_clear_error();
+  if (ERR_SYSTEM_ERROR(code)) return std::generic_category().message(ERR_GET_REASON(code));
+  const char* reason = ERR_reason_error_string(code);
+  return reason != nullptr ? reason : "no reason given";
+}
+
 inline void check_openssl(bool succeeded, const char* what) {
-  if (succeeded) return;
-  const char* reason = ERR_reason_error_string(ERR_get_error());
-  throw Error(
-      concat("OpenSSL failed at ", what, ": ", reason != nullptr ? reason : "no reason given"));
+  if (!succeeded) throw Error(concat("OpenSSL failed at ", what, ": ", openssl_reason()));
 }
 
 inline const unsigned char* letters(const void* bytes) {

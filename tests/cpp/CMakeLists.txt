@@ -8,6 +8,7 @@ add_executable(tokenferry_tests
   ep/exchange_test.cpp
   ep/faults_test.cpp
   fabric/fabric_test.cpp
+  fabric/network_test.cpp
   kv/chunk_keys_test.cpp
   kv/index_test.cpp
   kv/records_test.cpp

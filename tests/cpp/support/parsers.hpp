@@ -9,11 +9,12 @@
 #include <string>
 #include <vector>
 
+#include "fabric/network/messages.hpp"
 #include "record/cpu/segments.hpp"
 #include "record/tickets.hpp"
 #include "tokenferry/errors.hpp"
 
-// The stored samples, and the two parsers as the tests and the fuzzer drive them.
+// The stored samples, and the parsers as the tests and the fuzzer drive them.
 namespace tokenferry::testing {
 
 inline std::string sample_file(const std::string& name) {
@@ -61,6 +62,29 @@ inline bool unpacks(std::span<const std::byte> bytes) {
     std::memcpy(record.data(), &header, sizeof header);
   }
   return open_record(record, record::Cipher::none).has_value();
+}
+
+/// Takes `bytes` as a peer's header and message for 512 packed bytes, without a seal. `mend` gives
+/// it the header that fits, so that any bytes reach the decoder.
+inline bool takes_message(std::span<const std::byte> bytes, bool mend) {
+  static const auto backend = device::open_cpu();
+  static const auto coder = fabric::cpu_coder(1);
+  if (bytes.size() < sizeof(record::Header)) return false;
+  std::vector<std::byte> rows(512);
+  std::array<fabric::Channel, 1> channels;
+  fabric::Messages messages(*backend, fabric::Place::host, 512);
+  messages.cut(std::array{fabric::Piece{{0, rows}, true}}, channels, fabric::Content::rows);
+  auto headers = messages.headers(1);
+  headers[0][0].record_bytes = static_cast<std::uint32_t>(bytes.size());
+  if (!mend) std::memcpy(headers[0].data(), bytes.data(), sizeof(record::Header));
+  if (messages.accept(headers)) return false;
+  // As a collective does, this fills all the room that it is given.
+  const auto place = messages.parts(0)[0].bytes;
+  const auto message = bytes.subspan(sizeof(record::Header));
+  std::ranges::fill(place, std::byte{0});
+  std::copy_n(message.begin(), std::min(message.size(), place.size()), place.begin());
+  coder->open(messages.tasks(), {});
+  return !messages.failure();
 }
 
 inline bool parses_as_keys(std::string_view text) {

@@ -3,10 +3,18 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <barrier>
+#include <condition_variable>
+#include <deque>
 #include <exception>
 #include <functional>
+#include <limits>
+#include <map>
+#include <memory>
+#include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "tokenferry/collective.hpp"
@@ -16,11 +24,25 @@ namespace tokenferry::testing {
 /// One of several ranks that are threads.
 class ThreadRank final : public Collective {
  public:
+  using Bytes = std::vector<std::byte>;
+
   struct Room {
-    explicit Room(int ranks) : barrier(ranks), offers(ranks) {}
+    explicit Room(int ranks) : barrier(ranks), offers(ranks), ended(ranks) {}
     std::barrier<> barrier;
     std::vector<std::span<const std::byte>> offers;
+
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::map<std::array<int, 3>, std::deque<Bytes>> mail;  // By connection, sender and receiver.
+    std::vector<int> ended;  // The last connection that each rank has left.
   };
+
+  /// If set, all-to-alls carry device memory, and this runs what is queued on a stream.
+  std::function<void(Stream)> synchronize;
+  /// Sees each part that this rank sends, and may change it.
+  std::function<void(int to, Bytes& part)> tap;
+  /// Counts the all-to-alls.
+  int started = 0;
 
   ThreadRank(Room& room, int rank) : room_(room), rank_(rank) {}
 
@@ -35,11 +57,60 @@ class ThreadRank final : public Collective {
     meet();
   }
 
+  DeviceKind connect() override {
+    ++connection_;
+    awaited_.clear();
+    return synchronize ? DeviceKind::cuda : DeviceKind::cpu;
+  }
+
+  void start_all_to_all(std::span<const Part> sends, std::span<const Part> receives,
+                        Stream stream) override {
+    ++started;
+    if (synchronize) synchronize(stream);
+    for (const auto& [to, bytes] : sends) {
+      Bytes part(bytes.begin(), bytes.end());
+      if (tap) tap(to, part);
+      const std::scoped_lock lock(room_.mutex);
+      room_.mail[{connection_, rank_, to}].push_back(std::move(part));
+    }
+    room_.changed.notify_all();
+    awaited_.emplace_back(receives.begin(), receives.end());
+  }
+
+  /// A part that is too short leaves the rest of its place as it was.
+  void finish_all_to_all() override {
+    std::unique_lock lock(room_.mutex);
+    for (const Part& part : awaited_.front()) {
+      auto& box = room_.mail[{connection_, part.rank, rank_}];
+      room_.changed.wait(lock,
+                         [&] { return !box.empty() || room_.ended[part.rank] >= connection_; });
+      if (box.empty()) throw PeerLost("a rank left", {part.rank});
+      std::copy_n(box.front().begin(), std::min(box.front().size(), part.bytes.size()),
+                  part.bytes.begin());
+      box.pop_front();
+    }
+    awaited_.pop_front();
+  }
+
+  void disconnect() noexcept override { leave(connection_); }
+
+  /// Ranks that wait for this one, on connections up to `last`, get `PeerLost`.
+  void leave(int last = std::numeric_limits<int>::max()) {
+    const std::scoped_lock lock(room_.mutex);
+    room_.ended[rank_] = last;
+    room_.changed.notify_all();
+  }
+
+  /// A pointer that owns nothing.
+  std::shared_ptr<Collective> shared() { return {std::shared_ptr<void>(), this}; }
+
   void meet() { room_.barrier.arrive_and_wait(); }
 
  private:
   Room& room_;
   int rank_;
+  int connection_ = 0;
+  std::deque<std::vector<Part>> awaited_;
 };
 
 inline void run_ranks(int ranks, const std::function<void(ThreadRank&)>& body) {
@@ -54,6 +125,7 @@ inline void run_ranks(int ranks, const std::function<void(ThreadRank&)>& body) {
       } catch (const std::exception& error) {
         ADD_FAILURE() << "rank " << rank << ": " << error.what();
       }
+      self.leave();
       room.barrier.arrive_and_drop();
     });
   }

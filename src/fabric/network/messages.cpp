@@ -1,0 +1,175 @@
+#include "fabric/network/messages.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "record/codec.hpp"
+
+namespace tokenferry::fabric {
+namespace {
+
+using record::Header;
+using record::kSegmentBytes;
+
+std::uint32_t raw_bytes_of(const Piece& piece) {
+  return static_cast<std::uint32_t>(piece.part.bytes.size());
+}
+
+std::uint32_t segments_of(const Piece& piece) {
+  return static_cast<std::uint32_t>(divide_up(raw_bytes_of(piece), kSegmentBytes));
+}
+
+/// The size of a record of raw segments, which no other exceeds.
+std::uint32_t largest_record(const Piece& piece) {
+  return record::entry_at(segments_of(piece)) + record::whole_units(raw_bytes_of(piece));
+}
+
+record::Ticket next_ticket(Channel& channel, Content content, const Piece& piece) {
+  record::Ticket ticket{};
+  Header& header = ticket.identity.header;
+  header.version = record::kVersion;
+  header.codec = piece.packed ? record::Codec::bfloat16 : record::Codec::none;
+  header.record_bytes = largest_record(piece);
+  header.raw_bytes = raw_bytes_of(piece);
+  header.serial = channel.serial++;
+  const std::array ends{channel.sender, channel.receiver};
+  std::memcpy(ticket.identity.chunk_key, ends.data(), sizeof ends);
+  ticket.identity.layer = static_cast<std::uint32_t>(content);
+  if (channel.key) {
+    header.cipher = record::Cipher::chacha20_poly1305;
+    std::memcpy(ticket.key, channel.key->data(), sizeof ticket.key);
+  }
+  return ticket;
+}
+
+/// The pieces of each round. A piece's round is its start among its rank's bytes, over `most`.
+std::vector<std::vector<Piece>> split(std::span<const Piece> pieces, std::size_t ranks,
+                                      std::size_t most) {
+  std::vector<std::vector<Piece>> rounds;
+  std::vector<std::size_t> starts(ranks);
+  for (const auto& [part, packed] : pieces) {
+    for (auto rest = part.bytes; !rest.empty();) {
+      const std::size_t bytes = std::min(most, rest.size());
+      const std::size_t round = starts[part.rank] / most;
+      if (round == rounds.size()) rounds.emplace_back();
+      rounds[round].push_back({{part.rank, rest.first(bytes)}, packed});
+      starts[part.rank] += bytes;
+      rest = rest.subspan(bytes);
+    }
+  }
+  return rounds;
+}
+
+}  // namespace
+
+Messages::Messages(device::Backend& backend, Place place, std::uint32_t most_raw_bytes)
+    : most_raw_bytes_(most_raw_bytes),
+      ticket_buffer_(backend, Place::host),
+      task_buffer_(backend, Place::host),
+      record_buffer_(backend, place) {}
+
+void Messages::cut(std::span<const Piece> pieces, std::span<Channel> channels, Content content) {
+  const auto rounds = split(pieces, channels.size(), most_raw_bytes_);
+  messages_.clear();
+  rounds_.clear();
+  std::size_t segments = 0;
+  std::size_t bytes = 0;
+  for (const auto& round : rounds) {
+    for (const Piece& piece : round) {
+      messages_.push_back({piece, nullptr, {}});
+      segments += segments_of(piece);
+      bytes += largest_record(piece);
+    }
+  }
+  auto rest = std::span(messages_);
+  for (const auto& round : rounds) {
+    rounds_.push_back(rest.first(round.size()));
+    rest = rest.subspan(round.size());
+  }
+
+  tasks_ = task_buffer_.reserve<SegmentTask>(segments);
+  SegmentTask* task = tasks_.data();
+  record::Ticket* ticket = ticket_buffer_.reserve<record::Ticket>(messages_.size()).data();
+  std::byte* start = record_buffer_.reserve(bytes).data();
+  for (Message& message : messages_) {
+    const Piece& piece = message.piece;
+    *ticket = next_ticket(channels[piece.part.rank], content, piece);
+    message.ticket = ticket++;
+    message.tasks = {task, segments_of(piece)};
+    for (std::uint32_t number = 0; number < message.tasks.size(); ++number) {
+      const std::uint32_t at = number * kSegmentBytes;
+      const std::uint32_t raw_bytes = std::min(kSegmentBytes, raw_bytes_of(piece) - at);
+      *task++ = {.form = record::raw_form(raw_bytes),
+                 .ticket = message.ticket,
+                 .record = start,
+                 .raw = piece.part.bytes.data() + at,
+                 .raw_bytes = raw_bytes,
+                 .number = number,
+                 .packed = piece.packed,
+                 .failed = false};
+    }
+    start += largest_record(piece);
+  }
+  arrange();
+}
+
+void Messages::arrange() {
+  std::vector<record::Form> forms;
+  for (const Message& message : messages_) {
+    forms.clear();
+    for (const SegmentTask& task : message.tasks) forms.push_back(task.form);
+    message.header().record_bytes = record::arrange(forms.data(), segments_of(message.piece));
+    for (SegmentTask& task : message.tasks) task.form = forms[task.number];
+  }
+}
+
+std::vector<std::vector<Header>> Messages::headers(int ranks) const {
+  std::vector<std::vector<Header>> all(ranks);
+  for (const Message& message : messages_) all[message.piece.part.rank].push_back(message.header());
+  return all;
+}
+
+std::optional<int> Messages::accept(const std::vector<std::vector<Header>>& headers) {
+  std::vector<std::size_t> taken(headers.size());
+  for (const Message& message : messages_) {
+    const Piece& piece = message.piece;
+    const Header& theirs = headers[piece.part.rank].at(taken[piece.part.rank]++);
+    Header expected = message.header();
+    expected.record_bytes = theirs.record_bytes;
+    const bool possible = theirs.record_bytes % record::kUnit == 0 &&
+                          theirs.record_bytes > record::entry_at(segments_of(piece)) &&
+                          theirs.record_bytes <= largest_record(piece);
+    if (!possible || !std::ranges::equal(std::as_bytes(std::span(&theirs, 1)),
+                                         std::as_bytes(std::span(&expected, 1)))) {
+      return piece.part.rank;
+    }
+    message.header() = expected;
+  }
+  return std::nullopt;
+}
+
+std::vector<Collective::Part> Messages::parts(std::size_t round) const {
+  std::vector<Collective::Part> parts;
+  if (round >= rounds()) return parts;
+  for (const Message& message : rounds_[round]) {
+    const std::span whole(message.tasks.front().record, message.header().record_bytes);
+    parts.push_back({message.piece.part.rank, whole.subspan(sizeof(Header))});
+  }
+  return parts;
+}
+
+std::span<SegmentTask> Messages::tasks(std::size_t round) const {
+  if (round >= rounds()) return {};
+  const auto last = rounds_[round].back().tasks;
+  return {rounds_[round].front().tasks.data(), last.data() + last.size()};
+}
+
+std::optional<int> Messages::failure() const {
+  for (const Message& message : messages_) {
+    if (std::ranges::any_of(message.tasks, &SegmentTask::failed)) return message.piece.part.rank;
+  }
+  return std::nullopt;
+}
+
+}  // namespace tokenferry::fabric

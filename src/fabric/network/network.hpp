@@ -1,0 +1,103 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "fabric/network/admission.hpp"
+#include "fabric/network/coder.hpp"
+
+namespace tokenferry::fabric {
+
+/// Device memory for another rank. `dtype` tells the codec what it holds.
+struct Outgoing {
+  int rank;
+  const std::byte* data;
+  std::int64_t bytes;
+  DType dtype;
+};
+
+/// Device memory for what another rank sends, with that piece's size and type.
+struct Incoming {
+  int rank;
+  std::byte* data;
+  std::int64_t bytes;
+  DType dtype;
+};
+
+struct NetworkOptions {
+  std::optional<Credentials> credentials;
+  /// Of a wait for the device. The collective has its own for other ranks.
+  Seconds timeout{1800};
+  /// The most raw bytes in a packed or sealed message, the same on all ranks. 0 suits the
+  /// collective.
+  std::uint32_t message_bytes = 0;
+};
+
+/// Of this rank, since the start. The wire's bytes are those that the collective was given.
+struct NetworkCounters {
+  std::int64_t plain_sent;
+  std::int64_t plain_received;
+  std::int64_t wire_sent;
+  std::int64_t wire_received;
+};
+
+/// Moves bytes between ranks through a collective: packed on request, and sealed if the ranks have
+/// credentials.
+///
+/// Calls block, one at a time, and ranks make them in the same order. Any failure but a refused
+/// argument ends the network: later calls throw the same, and other ranks get `PeerLost`.
+class Network {
+ public:
+  /// Collective. See `admit` for what it makes of the credentials.
+  Network(const char* operation, std::shared_ptr<Collective> collective,
+          std::shared_ptr<device::Backend> backend, std::unique_ptr<Coder> coder,
+          const NetworkOptions& options);
+
+  [[nodiscard]] bool sealed() const { return sealed_; }
+
+  /// Fills `all` with every rank's `mine`, in one round. Both are host memory.
+  void all_gather(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all);
+
+  /// Pieces between two ranks are matched in order, and empty ones are skipped. It starts behind
+  /// what is queued on `stream`, and all data is in place when it returns. A rank waits only for
+  /// those that it has pieces with, and they must agree on `pack`.
+  void trade(const char* operation, std::span<const Outgoing> outgoing,
+             std::span<const Incoming> incoming, bool pack, Stream stream);
+
+  /// Frees the connections and the buffers.
+  void close();
+
+  /// Any thread may ask, at any time.
+  [[nodiscard]] NetworkCounters counters() const;
+
+ private:
+  struct Post {
+    Messages out;
+    Messages in;
+  };
+
+  void run(const char* operation, const std::function<void()>& body);
+  void swap_notes(const char* operation, std::span<const Part> sends,
+                  std::span<const Part> receives, Content content);
+  void swap_headers(const char* operation);
+  void swap_rows(const char* operation, bool pack, Stream stream);
+
+  std::shared_ptr<device::Backend> backend_;
+  std::shared_ptr<device::Backend> host_ = device::open_cpu();
+  std::unique_ptr<Coder> coder_;
+  std::unique_ptr<Coder> host_coder_ = cpu_coder(1);
+  std::unique_ptr<Post> notes_;
+  std::unique_ptr<Post> rows_;
+  Wire wire_;  // After the messages, so that it lets go of them before they are freed.
+  Channels channels_;
+  bool sealed_;
+  std::exception_ptr end_;
+  std::atomic<std::int64_t> plain_sent_ = 0;
+  std::atomic<std::int64_t> plain_received_ = 0;
+};
+
+}  // namespace tokenferry::fabric

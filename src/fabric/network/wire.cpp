@@ -1,0 +1,135 @@
+#include "fabric/network/wire.hpp"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+namespace tokenferry::fabric {
+namespace {
+
+/// Parts of the same ranks and sizes, side by side from `start`.
+std::vector<Part> laid_out(std::span<const Part> parts, std::byte* start) {
+  std::vector<Part> staged;
+  staged.reserve(parts.size());
+  for (const auto& [rank, bytes] : parts) {
+    staged.push_back({rank, {start, bytes.size()}});
+    start += bytes.size();
+  }
+  return staged;
+}
+
+void copy(device::Backend& backend, std::span<std::byte> to, std::span<const std::byte> from,
+          Stream stream) {
+  if (!to.empty()) backend.copy_one({to.data(), from.data(), std::ssize(to)}, stream);
+}
+
+}  // namespace
+
+std::size_t bytes_in(std::span<const Part> parts) {
+  std::size_t bytes = 0;
+  for (const Part& part : parts) bytes += part.bytes.size();
+  return bytes;
+}
+
+Wire::Wire(const char* operation, std::shared_ptr<Collective> collective, device::Backend& backend,
+           Seconds timeout)
+    : collective_(std::move(collective)),
+      backend_(backend),
+      timeout_(timeout),
+      rank_(collective_->rank()),
+      size_(collective_->size()),
+      stream_(backend.make_stream()),
+      event_(backend.make_event()),
+      pinned_(backend, Place::host),
+      on_device_(backend, Place::device) {
+  if (size_ == 1 || collective_->connect() == DeviceKind::cpu) return;
+  place_ = Place::device;
+  if (backend.peer_memory() == nullptr) {
+    close();
+    refuse(operation, "a collective that carries only GPU memory needs a GPU, got ",
+           to_string(backend.device()));
+  }
+}
+
+/// The parts may lie in memory that the exception is about to free.
+void Wire::or_close(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+void Wire::post(std::span<const Part> sends, std::span<const Part> receives, Stream stream) {
+  or_close([&] { collective_->start_all_to_all(sends, receives, stream); });
+  sent_ += static_cast<std::int64_t>(bytes_in(sends));
+  received_ += static_cast<std::int64_t>(bytes_in(receives));
+}
+
+void Wire::finish() {
+  or_close([&] { collective_->finish_all_to_all(); });
+}
+
+void Wire::start(std::span<const Part> sends, std::span<const Part> receives, Stream stream) {
+  if (place_ == Place::host) drain(stream);
+  post(sends, receives, stream);
+}
+
+void Wire::move_rows(std::span<const Part> sends, std::span<const Part> receives, Stream stream) {
+  if (sends.empty() && receives.empty()) return;
+  if (place_ == Place::device || backend_.peer_memory() == nullptr) {
+    start(sends, receives, stream);
+    finish();
+    return;
+  }
+  std::byte* staging = pinned_.reserve(bytes_in(sends) + bytes_in(receives)).data();
+  const auto out = laid_out(sends, staging);
+  const auto in = laid_out(receives, staging + bytes_in(sends));
+  for (std::size_t i = 0; i < out.size(); ++i) copy(backend_, out[i].bytes, sends[i].bytes, stream);
+  start(out, in, stream);
+  finish();
+  for (std::size_t i = 0; i < in.size(); ++i)
+    copy(backend_, receives[i].bytes, in[i].bytes, stream);
+  drain(stream);
+}
+
+void Wire::move_notes(std::span<const Part> sends, std::span<const Part> receives) {
+  if (sends.empty() && receives.empty()) return;
+  if (place_ == Place::host) {
+    post(sends, receives, {});
+    finish();
+    return;
+  }
+  const Stream stream{stream_.get()};
+  const std::size_t out_bytes = bytes_in(sends);
+  const auto pinned = pinned_.reserve(out_bytes + bytes_in(receives));
+  const auto carried = on_device_.reserve(pinned.size());
+  std::byte* next = pinned.data();
+  for (const Part& part : sends) next = std::ranges::copy(part.bytes, next).out;
+  copy(backend_, carried.first(out_bytes), pinned, stream);
+  post(laid_out(sends, carried.data()), laid_out(receives, carried.data() + out_bytes), stream);
+  finish();
+  copy(backend_, pinned.subspan(out_bytes), carried.subspan(out_bytes), stream);
+  drain(stream);
+  for (const Part& part : receives) {
+    std::copy_n(next, part.bytes.size(), part.bytes.data());
+    next += part.bytes.size();
+  }
+}
+
+void Wire::drain(Stream stream) {
+  backend_.record(event_, stream);
+  backend_.finish(event_, timeout_);
+}
+
+void Wire::free_staging() {
+  pinned_ = {backend_, Place::host};
+  on_device_ = {backend_, Place::device};
+}
+
+void Wire::close() {
+  if (const auto collective = std::exchange(collective_, nullptr)) collective->disconnect();
+}
+
+}  // namespace tokenferry::fabric

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "fabric/network/buffer.hpp"
+#include "tokenferry/collective.hpp"
+
+namespace tokenferry::fabric {
+
+using Part = Collective::Part;
+
+/// A connected collective, and the copies that bring bytes to the memory that it carries.
+class Wire {
+ public:
+  Wire(const char* operation, std::shared_ptr<Collective> collective, device::Backend& backend,
+       Seconds timeout);
+  Wire(const Wire&) = delete;
+  Wire& operator=(const Wire&) = delete;
+  ~Wire() { close(); }
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  /// Where the collective wants its parts.
+  [[nodiscard]] Place place() const { return place_; }
+
+  /// Starts an all-to-all of parts in `place()`, behind what is queued on `stream`.
+  void start(std::span<const Part> sends, std::span<const Part> receives, Stream stream);
+  /// Waits for the oldest one.
+  void finish();
+
+  /// A whole all-to-all of the device's memory, behind what is queued on `stream`.
+  void move_rows(std::span<const Part> sends, std::span<const Part> receives, Stream stream);
+  /// A whole all-to-all of host memory, which waits for no stream of the caller's.
+  void move_notes(std::span<const Part> sends, std::span<const Part> receives);
+
+  /// Blocks until the device has done what is queued on `stream`.
+  void drain(Stream stream);
+
+  /// Afterwards the collective touches no part.
+  void close();
+  void free_staging();
+
+  [[nodiscard]] std::int64_t bytes_sent() const { return sent_; }
+  [[nodiscard]] std::int64_t bytes_received() const { return received_; }
+
+ private:
+  void or_close(const std::function<void()>& call);
+  void post(std::span<const Part> sends, std::span<const Part> receives, Stream stream);
+
+  std::shared_ptr<Collective> collective_;
+  device::Backend& backend_;
+  Seconds timeout_;
+  int rank_;
+  int size_;
+  Place place_ = Place::host;
+  device::OwnedStream stream_;
+  device::Event event_;
+  Buffer pinned_;
+  Buffer on_device_;
+  std::atomic<std::int64_t> sent_ = 0;
+  std::atomic<std::int64_t> received_ = 0;
+};
+
+/// The size of all of them.
+std::size_t bytes_in(std::span<const Part> parts);
+
+}  // namespace tokenferry::fabric
