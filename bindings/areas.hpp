@@ -2,9 +2,14 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string>
+
 // Every call that can block, or takes a lock that a blocked call holds, releases the GIL.
 namespace tokenferry::python {
 
+inline std::string text_of(const nanobind::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+void bind_credentials(nanobind::module_& module);
 void bind_experts(nanobind::module_& module);
 void bind_kv(nanobind::module_& module);
 void bind_system(nanobind::module_& module);

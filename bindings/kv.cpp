@@ -31,8 +31,6 @@ Pages views_of(const char* operation, const PageObjects& layers) {
   return pages;
 }
 
-std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 KeyScope scope_of(const nb::bytes& tenant, const Extra& extra) {
   KeyScope scope{text_of(tenant)};
   for (const auto& [position, bytes] : extra) scope.extra[position] = text_of(bytes);

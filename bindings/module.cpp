@@ -40,6 +40,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   // Objects that a program still holds at exit are no fault of its own.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(python::translate);
+  python::bind_credentials(module);
   python::bind_experts(module);
   python::bind_kv(module);
   python::bind_system(module);

@@ -39,7 +39,7 @@ const Torch& torch() {
   return found;
 }
 
-/// Hands host memory to PyTorch, which releases it with the tensor.
+/// Hands memory to PyTorch, which releases it with the tensor.
 nb::object adopt(Tensor tensor) {
   struct Loan {
     Tensor tensor;
@@ -52,7 +52,8 @@ nb::object adopt(Tensor tensor) {
       .context = loan,
       .release = [](dlpack::ManagedTensor* self) { delete static_cast<Loan*>(self->context); },
       .flags = 0,
-      .tensor = {held.data, dlpack::kCpu, 0, held.dims, held.dtype.code, held.dtype.bits, 1,
+      .tensor = {held.data, held.device.kind == DeviceKind::cpu ? dlpack::kCpu : dlpack::kCuda,
+                 held.device.index, held.dims, held.dtype.code, held.dtype.bits, 1,
                  held.shape.data(), held.strides.data(), 0}};
   void* object = nullptr;
   if (torch().api->adopt(&loan->managed, &object) != 0) throw nb::python_error();
@@ -139,6 +140,8 @@ Allocator torch_allocator(nb::handle like) { return TorchAllocator(like); }
 nb::object object_of(const Tensor& tensor) {
   return nb::borrow(static_cast<PyObject*>(tensor.owner.get()));
 }
+
+nb::object tensor_over(const TensorView& view) { return adopt({view, nullptr}); }
 
 std::shared_ptr<PyObject> share(nb::handle object) {
   return {object.inc_ref().ptr(), [](PyObject* held) {

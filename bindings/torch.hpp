@@ -22,6 +22,9 @@ Allocator torch_allocator(nb::handle like);
 /// The PyTorch tensor that `torch_allocator` made.
 nb::object object_of(const Tensor& tensor);
 
+/// A PyTorch tensor over memory that must outlive its use.
+nb::object tensor_over(const TensorView& view);
+
 /// A reference to `object` that any thread may drop, with or without the GIL.
 std::shared_ptr<PyObject> share(nb::handle object);
 

@@ -1,6 +1,7 @@
 """Fast, exact expert AllToAll and KV cache restore for PyTorch."""
 
 from tokenferry import _native
+from tokenferry.credentials import Credentials
 from tokenferry.errors import AccessDenied, Error, IntegrityError, InvalidArgument, PeerLost
 from tokenferry.experts import Batch, ExpertGroup
 from tokenferry.kv import Hit, KVStore, Transfer
@@ -10,6 +11,7 @@ __version__: str = _native.version()
 __all__ = [
     "AccessDenied",
     "Batch",
+    "Credentials",
     "Error",
     "ExpertGroup",
     "Hit",

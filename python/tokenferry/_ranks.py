@@ -1,16 +1,18 @@
 """The little that the engine needs of torch.distributed."""
 
+import secrets
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from tokenferry._arguments import typed
+from tokenferry._links import GlooLink, NcclLink
 from tokenferry.errors import InvalidArgument, PeerLost
 
 
 class Ranks:
-    """A process group, or one rank where there is none."""
+    """A process group, or one rank where there is none. bindings/collective.cpp calls it."""
 
     def __init__(
         self, group: dist.ProcessGroup | None, device: torch.device, timeout: object
@@ -18,6 +20,8 @@ class Ranks:
         self.rank, self.size = position(group)
         self._group = dist.group.WORLD if group is None and self.size > 1 else group
         self._device = torch.device("cpu")
+        self._rows_device = device
+        self.link: GlooLink | NcclLink | None = None
         own_timeout = timedelta(minutes=30)
         if isinstance(self._group, dist.ProcessGroup):
             # An NCCL group carries only GPU tensors. PyTorch has no public getter for these two.
@@ -38,11 +42,40 @@ class Ranks:
             work = dist.all_gather(parts, sent, group=self._group, async_op=True)
             work.wait(timedelta(seconds=self.timeout))
         except RuntimeError as error:
-            raise PeerLost(
-                f"ExpertGroup: not every rank joined within {self.timeout:g} s: {error}",
-                [1 - self.rank] if self.size == 2 else [],
-            ) from error
+            raise self._not_joined(error) from error
         return torch.cat(parts).cpu().numpy().tobytes()
+
+    def connect(self) -> int | None:
+        """Makes `link`, with all ranks. Returns the index of the GPU whose memory it carries, or
+        None for host memory. It is NCCL where the group has that for all ranks' rows, else Gloo."""
+        group = typed("ExpertGroup", "group", self._group, dist.ProcessGroup)
+        device = self._rows_device
+        has_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group)
+        offer = bytes([has_nccl]) + secrets.token_bytes(16)
+        offers = self.gather(offer)
+        name = offers[1 : len(offer)].hex()  # Rank 0's, so that no other link has these keys.
+        store = dist.PrefixStore(f"tokenferry/{name}/", group.get_group_store())
+        try:
+            if all(offers[:: len(offer)]):
+                index = torch.cuda.current_device() if device.index is None else device.index
+                gpu = torch.device("cuda", index)
+                self.link = NcclLink(store, self.rank, self.size, self.timeout, gpu)
+                return index
+            self.link = GlooLink(store, self.rank, self.size, self.timeout)
+        except RuntimeError as error:
+            raise self._not_joined(error) from error
+        return None
+
+    def disconnect(self) -> None:
+        link, self.link = self.link, None
+        if link is not None:
+            link.close()
+
+    def _not_joined(self, error: RuntimeError) -> PeerLost:
+        return PeerLost(
+            f"ExpertGroup: not every rank joined within {self.timeout:g} s: {error}",
+            [1 - self.rank] if self.size == 2 else [],
+        )
 
 
 def position(group: object) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import sys
 import torch
 import typer
 
-from tokenferry.cli import bench, doctor, keygen, launch, run
+from tokenferry.cli import bench, certs, doctor, keygen, launch, run
 from tokenferry.errors import Error
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(doctor.doctor)
 app.command()(keygen.keygen)
+app.command()(certs.certs)
 app.add_typer(bench.app, name="bench")
 
 

@@ -1,0 +1,147 @@
+"""All-to-alls of bytes on a back end of torch.distributed that nothing else uses.
+
+The back ends are made directly. `new_group` needs a call from ranks outside a subgroup, or else
+names the group by a count that differs between ranks.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from tokenferry.errors import PeerLost
+
+Parts = list[tuple[int, torch.Tensor]]
+"""A peer's rank, and bytes for or from it."""
+
+
+class GlooLink:
+    """Host memory. Each part is a send or a receive of its own, so a failure names its rank."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        self._backend: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._timeout = timeout
+        self._started: deque[list[tuple[int, dist.Work]]] = deque()
+
+    def start(self, sends: Parts, receives: Parts, stream: int) -> None:
+        self._started.append(works := [])
+        # Receives go first, because Gloo sends nothing until it hears of them.
+        for post, parts in ((self._backend.recv, receives), (self._backend.send, sends)):
+            for peer, tensor in parts:
+                try:
+                    works.append((peer, post([tensor], peer, 0)))
+                except RuntimeError:
+                    self._report_closed(peer)
+
+    def finish(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        silent = set()
+        for peer, work in self._started[0]:
+            try:  # Gloo rounds down to milliseconds, and takes 0 for the group's timeout.
+                work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002))
+            except RuntimeError:
+                if time.monotonic() < deadline:
+                    self._report_closed(peer)
+                silent.add(peer)  # From now on, what is not complete fails at once.
+        if silent:
+            raise _lost(silent, f"did not answer within {self._timeout:g} s")
+        self._started.popleft()
+
+    def close(self) -> None:
+        """The sockets close with the last reference to the back end and its work."""
+        for works in self._started:
+            works.clear()
+        self._backend = None
+
+    def _report_closed(self, first: int) -> NoReturn:
+        closed = {first}
+        for peer in self._peers:
+            try:  # On a tag that nobody receives. It fails at once if the connection is closed.
+                self._backend.send([torch.zeros(1)], peer, 1)
+            except RuntimeError:
+                closed.add(peer)
+        raise _lost(closed, "exited or left the group")
+
+
+class NcclLink:
+    """Device memory. The parts of an all-to-all are one group of sends and receives."""
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: float, device: torch.device
+    ) -> None:
+        options = dist.ProcessGroupNCCL.Options()
+        options.is_high_priority_stream = True
+        options._timeout = timedelta(seconds=timeout)
+        # By default PyTorch's watchdog ends the process when NCCL fails. A back end reads this
+        # variable as it is made.
+        name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+        before = os.environ.get(name)
+        os.environ[name] = "0"
+        try:
+            self._backend: Any = dist.ProcessGroupNCCL(store, rank, size, options)
+        finally:
+            if before is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = before
+        self._backend.eager_connect_single_device(device)
+        self._device = device
+        self._timeout = timeout
+        self._started: deque[tuple[set[int], dist.Work]] = deque()
+        self._failed = False
+
+    def start(self, sends: Parts, receives: Parts, stream: int) -> None:
+        peers = {peer for peer, _ in sends + receives}
+        queue = (
+            torch.cuda.get_stream_from_external(stream, self._device)
+            if stream
+            else torch.cuda.default_stream(self._device)
+        )
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(queue):
+                self._backend._start_coalescing()
+                for post, parts in ((self._backend.recv, receives), (self._backend.send, sends)):
+                    for peer, tensor in parts:
+                        post([tensor], peer, 0)
+                self._started.append((peers, self._backend._end_coalescing()))
+        except RuntimeError as error:
+            self._report(peers, f"could not be reached: {error}")
+
+    def finish(self) -> None:
+        peers, work = self._started.popleft()
+        start = time.monotonic()
+        try:
+            # `wait` alone does not block the host, and with a timeout it sleeps for milliseconds.
+            while not work.is_completed():
+                waited = time.monotonic() - start
+                if waited > self._timeout:
+                    self._report(peers, f"did not answer within {self._timeout:g} s")
+                time.sleep(0 if waited < 0.005 else 50e-6)
+            work.wait(timedelta(seconds=self._timeout))  # Raises what NCCL has found.
+        except RuntimeError as error:
+            self._report(peers, f"could not be reached: {error}")
+
+    def close(self) -> None:
+        # An orderly end delivers what is still on its way, but would wait for a lost rank.
+        if self._failed or self._started:
+            self._backend.abort()
+        else:
+            self._backend.shutdown()
+
+    def _report(self, peers: set[int], what: str) -> NoReturn:
+        """NCCL does not say which rank failed."""
+        self._failed = True
+        raise _lost(peers if len(peers) == 1 else (), what)
+
+
+def _lost(ranks: Iterable[int], what: str) -> PeerLost:
+    listed = sorted(ranks)
+    names = ", ".join(map(str, listed))
+    who = "a rank" if not listed else f"rank {names}" if len(listed) == 1 else f"ranks {names}"
+    return PeerLost(f"{who} {what}", listed)
