@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the compiler and headers that the build and the tests need, if any is missing.
+# Installs the compiler, headers and programs that the build and the tests need, if any is missing.
 # Usage: system-packages.sh PYTHON
 set -euo pipefail
 python=$1
@@ -10,6 +10,7 @@ missing=()
 command -v "${CXX:-g++}" >/dev/null || missing+=(g++)
 has_header openssl/evp.h || missing+=(libssl-dev)
 has_header gtest/gtest.h || missing+=(libgtest-dev)
+command -v ip >/dev/null || missing+=(iproute2)
 "$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
 [ -e "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ] ||
   missing+=(python3-dev)

@@ -5,12 +5,14 @@ import os
 import tempfile
 import time
 import traceback
+from contextlib import ExitStack
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from hosts import INTERFACE, Hosts
 
 # A fork server imports PyTorch once, and has started neither threads nor CUDA.
 os.environ["PYTHONPATH"] = os.pathsep.join(  # It does not take over sys.path.
@@ -20,11 +22,27 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "tokenferry", "pytest", "tiny_models"])
 
 
-def run_ranks(count, function, *arguments, lost=(), variables=None, group_timeout=120):
+_hosts = None
+
+
+def own_hosts():
+    """In a rank that `run_ranks` put on a test host, the `Hosts`."""
+    return _hosts
+
+
+def run_ranks(
+    count, function, *arguments, lost=(), variables=None, group_timeout=120, hosts=None, rate=None
+):
     """Returns what `function(rank, *arguments)` does on each rank, or None for the `lost` ranks,
-    which are expected to die or hang."""
-    with tempfile.TemporaryDirectory() as folder:
-        setting = (count, folder, variables or {}, group_timeout)
+    which are expected to die or hang.
+
+    `hosts=[2, 1]` puts ranks 0 and 1 on one test host and rank 2 on another; each sends at `rate`.
+    """
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        rig = hosts and stack.enter_context(Hosts(len(hosts), rate))
+        homes = [host for host, ranks in enumerate(hosts or [count]) for _ in range(ranks)]
+        assert len(homes) == count, f"hosts={hosts} must add up to {count} ranks"
+        setting = (count, folder, variables or {}, group_timeout, rig, homes)
         processes, pending = [], {}
         for rank in range(count):
             reader, writer = CONTEXT.Pipe(duplex=False)
@@ -53,9 +71,12 @@ def run_ranks(count, function, *arguments, lost=(), variables=None, group_timeou
 
 
 def _main(rank, setting, writer, function, arguments):
-    count, folder, variables, group_timeout = setting
+    global _hosts
+    count, folder, variables, group_timeout, _hosts, homes = setting
     try:
-        os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
+        if _hosts:
+            _hosts.enter(homes[rank])
+        os.environ.update(variables, GLOO_SOCKET_IFNAME=INTERFACE if _hosts else "lo")
         torch.set_num_threads(1)
         if torch.cuda.is_available():
             torch.cuda.set_device(rank % torch.cuda.device_count())
