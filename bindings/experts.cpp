@@ -1,17 +1,17 @@
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <map>
 #include <utility>
 
 #include "areas.hpp"
+#include "collective.hpp"
 #include "core/check.hpp"
-#include "plan/placement.hpp"
-#include "tokenferry/expert_group.hpp"
+#include "ep/engine.hpp"
 #include "torch.hpp"
 
 namespace tokenferry::python {
@@ -19,97 +19,107 @@ namespace {
 
 using namespace nb::literals;
 
-using Gather = std::function<nb::bytes(nb::bytes)>;
-
-class PythonCollective final : public Collective {
- public:
-  PythonCollective(int rank, int size, const Gather& gather)
-      : rank_(rank), size_(size), gather_(gather) {}
-
-  [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] int size() const override { return size_; }
-
-  void all_gather(std::span<const std::byte> mine, std::span<std::byte> all) override {
-    const nb::gil_scoped_acquire gil;
-    const nb::bytes joined = gather_(nb::bytes(mine.data(), mine.size()));
-    if (joined.size() != all.size()) {
-      throw Error(
-          concat("ExpertGroup: the ranks sent ", joined.size(), " bytes, not ", all.size()));
-    }
-    std::copy_n(static_cast<const std::byte*>(joined.data()), all.size(), all.begin());
-  }
-
- private:
-  int rank_;
-  int size_;
-  const Gather& gather_;
-};
-
 /// Lets Ctrl-C end a wait for other ranks.
 void check_signals() {
   const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-/// A batch without its tensors, so that a caller can free those before it combines.
+std::optional<TensorView> view_if_any(const char* operation, const char* name, nb::handle tensor) {
+  return tensor.is_none() ? std::nullopt : std::optional(view_of(operation, name, tensor));
+}
+
+// What Python holds for the engine, and cannot look into.
 struct Route {
   std::shared_ptr<const ep::Routing> routing;
+};
+struct Seating {
+  std::shared_ptr<const ep::Seating> seating;
+};
+struct Call {
+  ep::Engine::Handle handle;
+};
+
+struct DispatchFlags {
+  bool fp8;
+  bool power_of_two;
+  bool with_slots;
+  int parts;
 };
 
 class Group {
  public:
   /// `like` is a tensor of the rows' type, on the group's device.
-  Group(ExpertGroupOptions options, nb::handle like, int rank, int size, const Gather& gather)
-      : device_(view_of("ExpertGroup", "like", like).device),
-        group_(make(std::move(options), like, PythonCollective(rank, size, gather))) {}
-
-  auto dispatch(nb::handle x, nb::handle ids, nb::handle weights) {
-    const auto x_view = view_of("dispatch", "x", x);
-    const auto ids_view = view_of("dispatch", "topk_ids", ids);
-    const auto weights_view = view_of("dispatch", "topk_weights", weights);
-    const Stream stream = current_stream(device_);
-    const Batch batch =
-        without_gil([&] { return group_.dispatch(x_view, ids_view, weights_view, stream); });
-    return nb::make_tuple(object_of(batch.x), object_of(batch.offsets), object_of(batch.counts),
-                          object_of(batch.weights), batch.group_tokens, Route{batch.routing});
-  }
-
-  nb::object combine(nb::handle expert_out, const Route& route, bool weighted) {
-    const auto view = view_of("combine", "expert_out", expert_out);
-    const CombineOptions options{weighted, current_stream(device_)};
-    Batch batch;
-    batch.routing = route.routing;
-    return object_of(without_gil([&] { return group_.combine(view, batch, options); }));
-  }
-
-  ExpertGroup& operator*() { return group_; }
-
- private:
-  static ExpertGroup make(ExpertGroupOptions options, nb::handle like,
-                          PythonCollective&& collective) {
+  Group(ExpertGroupOptions options, const ep::Tuning& tuning, nb::handle like, nb::handle ranks) {
     const auto view = view_of("ExpertGroup", "like", like);
     options.dtype = view.dtype;
-    options.device = view.device;
+    options.device = device_ = view.device;
     options.allocator = torch_allocator(like);
     options.interrupt = check_signals;
-    return without_gil([&] { return ExpertGroup(std::move(options), collective); });
+    const auto collective = collective_of(ranks);
+    engine_ = without_gil([&] { return std::make_unique<ep::Engine>(options, collective, tuning); });
+  }
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  // The engine's worker may need the GIL to finish.
+  ~Group() {
+    without_gil([&] { engine_.reset(); });
   }
 
+  /// `inputs` is (x, scales or None, ids, weights).
+  Call dispatch(const nb::tuple& inputs, DispatchFlags flags, const Seating* seating, bool deferred) {
+    const ep::DispatchRequest request{view_of("dispatch", "x", inputs[0]),
+                                      view_of("dispatch", "topk_ids", inputs[2]),
+                                      view_of("dispatch", "topk_weights", inputs[3]),
+                                      view_if_any("dispatch", "x's scales", inputs[1]),
+                                      flags.fp8,
+                                      flags.power_of_two,
+                                      flags.with_slots,
+                                      flags.parts,
+                                      seating != nullptr ? seating->seating : nullptr};
+    const ep::Start start{current_stream(device_), deferred, share(inputs)};
+    return {without_gil([&] { return engine_->dispatch(request, start); })};
+  }
+
+  template <bool kSums>
+  Call follow(const Route& route, const nb::tuple& planes, bool weighted, nb::handle extra,
+              bool any_rows, bool deferred) {
+    const char* operation = kSums ? "combine" : "dispatch";
+    ep::Followup request{route.routing, {}, weighted, view_if_any(operation, "out", extra), any_rows};
+    for (const nb::handle plane : planes) {
+      request.planes.push_back(view_of(operation, kSums ? "expert_out" : "x", plane));
+    }
+    const ep::Start start{current_stream(device_), deferred, share(nb::make_tuple(planes, extra))};
+    return {without_gil(
+        [&] { return kSums ? engine_->combine(request, start) : engine_->scatter(request, start); })};
+  }
+
+  ep::Outcome finish(const Call& call) {
+    const Stream stream = current_stream(device_);
+    return without_gil([&] { return engine_->finish(call.handle, stream); });
+  }
+
+  Route restore(nb::handle exports, nb::handle lists) {
+    const Tensor first{view_of("combine", "batch", exports), share(exports)};
+    const Tensor second{view_of("combine", "batch", lists), share(lists)};
+    return {without_gil([&] { return engine_->restore(first.shape[0], first, second); })};
+  }
+
+  ep::Engine* operator->() { return engine_.get(); }
+
+ private:
   Device device_;
-  ExpertGroup group_;
+  std::unique_ptr<ep::Engine> engine_;
 };
 
 std::map<std::string, std::int64_t> stats_of(Group& group) {
-  const auto stats = (*group).stats();
-  return {{"buffer_bytes", stats.buffer_bytes},
-          {"replies_sent", stats.replies_sent},
-          {"replies_received", stats.replies_received},
-          {"through_host", stats.through_host}};
+  const auto stats = group->stats();
+  return {{"buffer_bytes", stats.buffer_bytes},   {"replies_sent", stats.replies_sent},
+          {"replies_received", stats.replies_received}, {"copied_calls", stats.copied_calls},
+          {"network_bytes", stats.network_bytes}, {"through_host", stats.through_host}};
 }
 
-}  // namespace
-
-void bind_experts(nb::module_& module) {
+void bind_options(nb::module_& module) {
   using Options = ExpertGroupOptions;
   nb::class_<Options>(module, "ExpertGroupOptions")
       .def(nb::init<>())
@@ -123,8 +133,55 @@ void bind_experts(nb::module_& module) {
             self.timeout = std::chrono::duration<double>(seconds);
           })
       .def_rw("invariant", &Options::invariant)
-      .def_rw("expert_alignment", &Options::expert_alignment);
+      .def_rw("expert_alignment", &Options::expert_alignment)
+      .def_rw("static_shapes", &Options::static_shapes)
+      .def_rw("max_rows", &Options::max_rows)
+      .def_rw("credentials", &Options::credentials);
+  nb::class_<ep::Tuning>(module, "Tuning")
+      .def(nb::init<>())
+      .def_rw("expert_rows", &ep::Tuning::expert_rows)
+      .def_rw("host_name", &ep::Tuning::host_name);
+}
 
+void bind_results(nb::module_& module) {
+  using ep::Outcome;
+  const nb::class_<Call> call(module, "Call");
+  const nb::class_<Seating> seating(module, "Seating");
+  nb::class_<Route>(module, "Route")
+      .def_prop_ro("tokens", [](const Route& self) { return self.routing->tokens; })
+      .def_prop_ro("group_tokens", [](const Route& self) { return self.routing->census.group_tokens; })
+      .def_prop_ro("parts", [](const Route& self) { return self.routing->census.parts; })
+      .def(
+          "tensors",
+          [](const Route& self) {
+            return std::pair(object_of(self.routing->exports), object_of(self.routing->lists));
+          },
+          nb::sig("def tensors(self) -> tuple[torch.Tensor, torch.Tensor]"));
+  nb::class_<Outcome> outcome(module, "Outcome");
+  for (const auto& [name, field] :
+       {std::pair("weights", &Outcome::weights), std::pair("offsets", &Outcome::offsets),
+        std::pair("counts", &Outcome::counts), std::pair("slots", &Outcome::slots)}) {
+    outcome.def_prop_ro(
+        name, [member = field](const Outcome& self) { return object_of(self.*member); },
+        nb::sig(concat("def ", name, "(self) -> torch.Tensor").c_str()));
+  }
+  outcome.def_prop_ro("route", [](const Outcome& self) { return Route{self.routing}; })
+      .def_prop_ro(
+          "planes",
+          [](const Outcome& self) {
+            nb::list planes;
+            for (const Tensor& plane : self.planes) planes.append(object_of(plane));
+            return planes;
+          },
+          nb::sig("def planes(self) -> list[torch.Tensor]"));
+}
+
+}  // namespace
+
+void bind_experts(nb::module_& module) {
+  bind_options(module);
+  bind_results(module);
+  module.attr("MOST_PARTS") = ep::kMostParts;
   module.def(
       "expert_run",
       [](int experts, int ranks, int rank) {
@@ -134,23 +191,43 @@ void bind_experts(nb::module_& module) {
       },
       "experts"_a, "ranks"_a, "rank"_a, "A rank's first expert, and how many it has.");
 
-  const nb::class_<Route> route(module, "Route");
-
+  using Lists = std::vector<std::vector<std::int64_t>>;
+  using Choices = std::vector<std::tuple<std::int64_t, bool, bool>>;
   const nb::call_guard<nb::gil_scoped_release> no_gil;
-  nb::class_<Group>(module, "ExpertGroup")
-      .def(nb::init<Options, nb::handle, int, int, const Gather&>(), "options"_a, "like"_a,
-           "rank"_a, "size"_a, "gather"_a)
-      .def("local_experts", [](Group& self) { return (*self).local_experts(); })
-      .def("dispatch", &Group::dispatch, "x"_a.none(), "topk_ids"_a.none(), "topk_weights"_a.none(),
-           nb::sig("def dispatch(self, x: object, topk_ids: object, topk_weights: object) -> "
-                   "tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, int, Route]"))
-      .def("combine", &Group::combine, "expert_out"_a.none(), "route"_a, "weighted"_a,
-           nb::sig("def combine(self, expert_out: object, route: Route, weighted: bool) -> "
-                   "torch.Tensor"))
+  nb::class_<Group> group(module, "ExpertGroup", nb::is_weak_referenceable());
+  for (const auto& [name, follow] :
+       {std::pair("scatter", &Group::follow<false>), std::pair("combine", &Group::follow<true>)}) {
+    group.def(name, follow, "route"_a, "planes"_a, "weighted"_a = false, "extra"_a = nb::none(),
+              "any_rows"_a = false, "deferred"_a = false);
+  }
+  group.def(nb::init<ExpertGroupOptions, const ep::Tuning&, nb::handle, nb::handle>())
       .def(
-          "check", [](Group& self) { (*self).check(); }, no_gil)
+          "dispatch",
+          [](Group& self, const nb::tuple& inputs, bool fp8, bool power_of_two, bool with_slots,
+             int parts, const Seating* seating, bool deferred) {
+            return self.dispatch(inputs, {fp8, power_of_two, with_slots, parts}, seating, deferred);
+          },
+          "inputs"_a, "fp8"_a = false, "power_of_two"_a = false, "with_slots"_a = false,
+          "parts"_a = 1, "seating"_a = nb::none(), "deferred"_a = false)
+      .def("finish", &Group::finish)
+      .def("restore", &Group::restore)
+      .def("seat", [](Group& self, const Lists& lists) { return Seating{self->seat(lists)}; }, no_gil)
+      .def("fixed_sizes", [](Group& self) { return self->fixed_sizes(); }, no_gil)
+      .def("parts", [](Group& self, std::int64_t tokens) { return self->parts(tokens); }, no_gil)
+      .def(
+          "choose",
+          [](Group& self, const Choices& rows) {
+            std::vector<ep::Choice> choices;
+            for (const auto& [tokens, relay, pack] : rows) choices.push_back({tokens, relay, pack});
+            self->choose(std::move(choices));
+          },
+          no_gil)
+      .def("hosts", [](Group& self) { return self->hosts(); }, no_gil)
+      .def("expert_counts", [](Group& self, bool reset) { return self->expert_counts(reset); }, no_gil)
+      .def("abandon", [](Group& self, const std::string& why) { self->abandon(why); }, no_gil)
+      .def("check", [](Group& self) { self->check(); }, no_gil)
       .def("stats", stats_of, no_gil)
-      .def("close", [](Group& self) { (*self).close(); }, no_gil);
+      .def("close", [](Group& self) { self->close(); }, no_gil);
 }
 
 }  // namespace tokenferry::python

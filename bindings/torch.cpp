@@ -1,6 +1,7 @@
 #include "torch.hpp"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "core/check.hpp"
@@ -15,9 +16,7 @@ struct Torch {
   const dlpack::ExchangeApi* api;
   nb::handle tensor_type;
   nb::handle empty;
-  nb::handle int32;
-  nb::handle uint8;
-  nb::handle float32;
+  nb::handle module;
 };
 
 const Torch& torch() {
@@ -35,7 +34,7 @@ const Torch& torch() {
     throw Error(
         concat("this PyTorch speaks DLPack ", api->version.major, ", and tokenferry DLPack 1"));
   }
-  found = {api, keep("Tensor"), keep("empty"), keep("int32"), keep("uint8"), keep("float32")};
+  found = {api, keep("Tensor"), keep("empty"), module.inc_ref()};
   return found;
 }
 
@@ -64,8 +63,7 @@ class TorchAllocator {
  public:
   explicit TorchAllocator(nb::handle like)
       : on_cpu_(view_of("ExpertGroup", "a tensor", like).device.kind == DeviceKind::cpu),
-        device_(share(nb::object(like.attr("device")))),
-        row_type_(share(nb::object(like.attr("dtype")))) {}
+        device_(share(nb::object(like.attr("device")))) {}
 
   Tensor operator()(const std::vector<std::int64_t>& shape, DType dtype) {
     Tensor tensor{TensorView::contiguous(nullptr, dtype, shape), nullptr};
@@ -81,20 +79,18 @@ class TorchAllocator {
   }
 
  private:
-  [[nodiscard]] nb::object empty(const std::vector<std::int64_t>& shape, DType dtype) const {
+  [[nodiscard]] nb::object empty(const std::vector<std::int64_t>& shape, DType dtype) {
     nb::list sizes;
     for (const auto size : shape) sizes.append(size);
-    nb::handle type = row_type_.get();
-    if (dtype == kInt32) type = torch().int32;
-    if (dtype == kUInt8) type = torch().uint8;
-    if (dtype == kFloat32) type = torch().float32;
+    auto& type = types_[{dtype.code, dtype.bits}];
+    if (!type) type = nb::object(torch().module.attr(to_string(dtype).c_str())).release();
     return torch().empty(sizes, nb::arg("dtype") = type,
                          nb::arg("device") = nb::handle(device_.get()));
   }
 
   bool on_cpu_;
   std::shared_ptr<PyObject> device_;
-  std::shared_ptr<PyObject> row_type_;
+  std::map<std::pair<int, int>, nb::handle> types_;  // Guarded by the GIL. PyTorch's never die.
   device::BlockCache cache_;
 };
 
@@ -138,6 +134,7 @@ Stream current_stream(Device device) {
 Allocator torch_allocator(nb::handle like) { return TorchAllocator(like); }
 
 nb::object object_of(const Tensor& tensor) {
+  if (!tensor.owner) return nb::none();
   return nb::borrow(static_cast<PyObject*>(tensor.owner.get()));
 }
 

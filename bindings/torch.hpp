@@ -16,10 +16,10 @@ TensorView view_of(const char* operation, const char* name, nb::handle tensor);
 
 Stream current_stream(Device device);
 
-/// Makes PyTorch tensors of the type and device of `like`. It may be called without the GIL.
+/// Makes PyTorch tensors on the device of `like`. It may be called without the GIL.
 Allocator torch_allocator(nb::handle like);
 
-/// The PyTorch tensor that `torch_allocator` made.
+/// The PyTorch tensor that `torch_allocator` made, or None for a tensor without an owner.
 nb::object object_of(const Tensor& tensor);
 
 /// A PyTorch tensor over memory that must outlive its use.

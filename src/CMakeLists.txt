@@ -11,9 +11,11 @@ add_library(tokenferry STATIC
   ep/arguments.cpp
   ep/census.cpp
   ep/cpu/kernels.cpp
+  ep/crossing.cpp
   ep/engine.cpp
   ep/expert_group.cpp
   ep/fixed_carrier.cpp
+  ep/inspection.cpp
   ep/note.cpp
   ep/seating.cpp
   ep/steps.cpp

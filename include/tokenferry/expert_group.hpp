@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tokenferry/collective.hpp"
+#include "tokenferry/credentials.hpp"
 #include "tokenferry/errors.hpp"
 #include "tokenferry/tensor.hpp"
 
@@ -40,6 +41,11 @@ struct ExpertGroupOptions {
   /// calls. Buffers are then sized by `max_tokens`, and `check` reports bad ids and missing room.
   bool static_shapes = false;
   std::int64_t max_rows = 0;  ///< 0 is enough for any routing.
+  /// Between hosts, sends a token once to each host, and not once to each rank.
+  bool relay = false;
+  bool pack = false;  ///< Between hosts, packs 16-bit rows without loss.
+  /// Ranks prove who they are, and what leaves a host, or a GPU for host memory, is sealed.
+  std::optional<Credentials> credentials{};
 };
 
 /// The rows that one dispatch brought to this rank.
@@ -78,10 +84,11 @@ struct ExpertGroupStats {
   std::int64_t replies_sent = 0;      ///< Rows that combine has returned to other ranks so far.
   std::int64_t replies_received = 0;  ///< And those that it has taken from them.
   std::int64_t copied_calls = 0;      ///< Calls whose rows it left to copy engines.
+  std::int64_t network_bytes = 0;     ///< Sent to other hosts, as they went on the wire.
   bool through_host = false;          ///< Whether rows cross between ranks in host memory.
 };
 
-/// Takes tokens to their experts and back, between the ranks of one host.
+/// Takes tokens to their experts and back.
 ///
 /// The constructor, `dispatch` and `combine` are collective: all ranks call them in one order. On
 /// CUDA, inputs must stay alive until the stream has passed the call.
@@ -89,8 +96,11 @@ class ExpertGroup {
  public:
   /// A group of one rank.
   explicit ExpertGroup(ExpertGroupOptions options);
-  /// `collective` is used only until the constructor returns.
+  /// For ranks on one host. `collective` is used only until the constructor returns.
   ExpertGroup(ExpertGroupOptions options, Collective& collective);
+  /// For any ranks. Between hosts the group uses `collective` until it closes, also from a thread
+  /// of its own.
+  ExpertGroup(ExpertGroupOptions options, const std::shared_ptr<Collective>& collective);
   ExpertGroup(ExpertGroup&&) noexcept;
   ExpertGroup& operator=(ExpertGroup&&) noexcept;
   ~ExpertGroup();

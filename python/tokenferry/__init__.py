@@ -1,9 +1,10 @@
 """Fast, exact expert AllToAll and KV cache restore for PyTorch."""
 
 from tokenferry import _native
+from tokenferry.batch import Batch, Handle
 from tokenferry.credentials import Credentials
 from tokenferry.errors import AccessDenied, Error, IntegrityError, InvalidArgument, PeerLost
-from tokenferry.experts import Batch, ExpertGroup
+from tokenferry.experts import ExpertGroup
 from tokenferry.kv import Hit, KVStore, Transfer
 
 __version__: str = _native.version()
@@ -14,6 +15,7 @@ __all__ = [
     "Credentials",
     "Error",
     "ExpertGroup",
+    "Handle",
     "Hit",
     "IntegrityError",
     "InvalidArgument",

@@ -1,42 +1,47 @@
 """Takes tokens to their experts and back."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NoReturn, Self
+from itertools import count
+from typing import Any, Literal, Self, TypeVar, overload
 
 import torch
 import torch.distributed as dist
 
-from tokenferry import _native
+from tokenferry import _native, _operators
 from tokenferry._arguments import integer, typed
+from tokenferry._calls import Calls, Seats, Tokens
+from tokenferry._choices import check_algorithm, choose
+from tokenferry._pipeline import Pipeline, choose_parts
+from tokenferry._placements import Placements
 from tokenferry._ranks import Ranks
-from tokenferry.errors import Error, InvalidArgument
+from tokenferry.batch import Batch, Handle
+from tokenferry.credentials import Credentials
+from tokenferry.errors import InvalidArgument
+
+T = TypeVar("T")
+Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+Placement = Sequence[Sequence[int]] | None
+
+_numbers = count()
 
 
-@dataclass(eq=False, slots=True)
-class Batch:
-    """The rows that one dispatch brought to this rank."""
+@dataclass(frozen=True)
+class _Setup:
+    """Options that are not public. `src/ep/context.hpp` describes the first two."""
 
-    x: torch.Tensor
-    """[rows, hidden], grouped by local expert; within one, by (source rank, token, slot)."""
-    experts: list[int]
-    """The global ids of those experts, in that order."""
-    offsets: torch.Tensor
-    """int32 [len(experts) + 1]: expert i has rows offsets[i]:offsets[i + 1], with any padding."""
-    counts: torch.Tensor
-    """int32 [len(experts)]: each expert's rows without the padding."""
-    weights: torch.Tensor
-    """float32 [rows], for experts that apply the weight themselves."""
-    _group_tokens: int = field(repr=False)
-    _route: _native.Route = field(repr=False)
+    expert_rows: int = 0
+    host_name: str = ""
+    ranks: Any = None
+    """In place of a process group's `Ranks`."""
 
 
 class ExpertGroup:
-    """Dispatch and combine between the ranks of one host.
+    """Dispatch and combine between ranks, on one host or several.
 
-    Making a group, `dispatch`, `combine` and `apply` are collective: all ranks call them in the
-    same order.
+    Making a group, `dispatch`, `combine`, `apply` and their backward passes are collective: all
+    ranks make them in the same order.
 
     Args:
         group: A `torch.distributed` group. None is the default one, or one rank if there is none.
@@ -44,12 +49,18 @@ class ExpertGroup:
         num_experts: Of the whole layer.
         hidden: The length of a row.
         top_k: Slots of a token, up to 32.
-        max_tokens: The most that one rank passes to one call. No memory is sized by it.
+        max_tokens: The most that one rank passes to one call. Only `static` sizes memory by it.
         dtype: Of the rows: bfloat16, float16 or float32.
         device: "cpu" or a CUDA device.
         timeout: Seconds to wait for other ranks. None is the timeout of `group`.
         invariant: Rows return singly, so that combine gives the same bits for any number of ranks.
         expert_alignment: Pads each expert's rows with zeros to a multiple of this.
+        static: Every batch has `max_rows` rows and the host never waits, for CUDA graphs and
+            `torch.compile`. Bad ids and missing room are then reported by `check`.
+        max_rows: With `static`. None is enough for any routing.
+        algorithm: Between hosts, "direct" sends a token once to each rank that needs it, and
+            "relay" once to each host. "auto" chooses for each number of tokens.
+        credentials: Ranks prove who they are, and rows that leave a host are sealed.
     """
 
     def __init__(
@@ -65,6 +76,11 @@ class ExpertGroup:
         timeout: float | timedelta | None = None,
         invariant: bool = False,
         expert_alignment: int = 1,
+        static: bool = False,
+        max_rows: int | None = None,
+        algorithm: str = "auto",
+        credentials: Credentials | None = None,
+        _setup: _Setup = _Setup(),  # noqa: B008 (it is frozen)
     ) -> None:
         operation = "ExpertGroup"
         options = _native.ExpertGroupOptions()
@@ -74,82 +90,186 @@ class ExpertGroup:
         options.max_tokens = integer(operation, "max_tokens", max_tokens)
         options.expert_alignment = integer(operation, "expert_alignment", expert_alignment)
         options.invariant = typed(operation, "invariant", invariant, bool)
+        options.static_shapes = typed(operation, "static", static, bool)
+        if max_rows is not None:
+            options.max_rows = integer(operation, "max_rows", max_rows)
+            if options.max_rows < 1:
+                raise InvalidArgument(f"{operation}: max_rows must be at least 1, got {max_rows}")
+        if credentials is not None:
+            options.credentials = typed(operation, "credentials", credentials, Credentials)._to_native()
+        check_algorithm(algorithm)
         like = torch.empty(
             0, dtype=typed(operation, "dtype", dtype, torch.dtype), device=_usable(device)
         )
-        ranks = Ranks(group, like.device, timeout)
+        ranks = _setup.ranks or Ranks(group, like.device, timeout)
         options.timeout_seconds = ranks.timeout
-        self._native = _native.ExpertGroup(options, like, ranks.rank, ranks.size, ranks.gather)
-        self._local_experts = self._native.local_experts()
+        tuning = _native.Tuning()
+        tuning.expert_rows, tuning.host_name = _setup.expert_rows, _setup.host_name
+
+        self._native = _native.ExpertGroup(options, tuning, like, ranks)
+        self._calls = Calls(self._native, next(_numbers), static)
+        self._limits = (options.num_experts, options.max_tokens)
+        first, local = _native.expert_run(options.num_experts, ranks.size, ranks.rank)
+        self._seats = Seats(list(range(first, first + local)))
+        self._placements = Placements(self._native, ranks.rank, options.num_experts)
+        self._sizes: list[int] | None = None
+        if static:
+            export_width = min(ranks.size - 1, 1)
+            self._sizes = [self._calls.number, *self._native.fixed_sizes(), local, export_width]
+            _operators.groups[self._calls.number] = self._native
+        choose(self._native, ranks, options, like, algorithm)
 
     @property
     def local_experts(self) -> list[int]:
         """This rank's global expert ids. Ranks hold contiguous runs, the longer ones first."""
-        return self._local_experts.copy()
+        return self._seats.local.copy()
+
+    @overload
+    def dispatch(
+        self,
+        x: Rows,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        wire_dtype: torch.dtype | None = None,
+        placement: Placement = None,
+        wait: Literal[True] = True,
+    ) -> Batch: ...
+
+    @overload
+    def dispatch(
+        self,
+        x: Rows,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        wire_dtype: torch.dtype | None = None,
+        placement: Placement = None,
+        wait: Literal[False],
+    ) -> Handle[Batch]: ...
 
     def dispatch(
-        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
-    ) -> Batch:
+        self,
+        x: Rows,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        wire_dtype: torch.dtype | None = None,
+        placement: Placement = None,
+        wait: bool = True,
+    ) -> Batch | Handle[Batch]:
         """Sends each token to the ranks of its experts, once to each.
 
         Args:
-            x: [T, hidden]. T may differ between ranks, and may be 0.
+            x: [T, hidden]. T may differ between ranks, and may be 0. Rows that are FP8 already
+                come as `(values, scales)`.
             topk_ids: [T, top_k], int32 or int64. -1 means no expert; repeats are separate rows.
             topk_weights: [T, top_k], floating.
+            wire_dtype: `torch.float8_e4m3fn` sends and delivers FP8 rows, with `batch.scales`.
+            placement: The expert ids of each rank, the same on all. An expert that is on several
+                gets an even share of its tokens on each.
+            wait: False returns a handle at once, and the rows travel beside the caller's work.
         """
-        rows, offsets, counts, weights, group_tokens, route = self._native.dispatch(
-            _unit_stride(x), topk_ids, topk_weights
-        )
-        rows = _without_gradient(rows, x)
-        weights = _without_gradient(weights, topk_weights)
-        return Batch(rows, self.local_experts, offsets, counts, weights, group_tokens, route)
+        tokens, fp8 = _tokens("dispatch", x, topk_ids, topk_weights, wire_dtype)
+        typed("dispatch", "wait", wait, bool)
+        if self._sizes and placement is None and torch.compiler.is_compiling():
+            batch = _operators.dispatch(self._sizes, tokens, self.local_experts, fp8)
+            return batch if wait else Handle(lambda: batch)
+        return _eagerly(self._dispatch)(tokens, fp8, placement, wait)
+
+    @overload
+    def combine(
+        self,
+        expert_out: torch.Tensor,
+        batch: Batch,
+        *,
+        weighted: bool = True,
+        wait: Literal[True] = True,
+    ) -> torch.Tensor: ...
+
+    @overload
+    def combine(
+        self, expert_out: torch.Tensor, batch: Batch, *, weighted: bool = True, wait: Literal[False]
+    ) -> Handle[torch.Tensor]: ...
 
     def combine(
-        self, expert_out: torch.Tensor, batch: Batch, *, weighted: bool = True
-    ) -> torch.Tensor:
+        self, expert_out: torch.Tensor, batch: Batch, *, weighted: bool = True, wait: bool = True
+    ) -> torch.Tensor | Handle[torch.Tensor]:
         """Returns [T, hidden]: for each token, the sum over its slots of weight * that row.
 
         Args:
-            expert_out: One row for each of `batch.x`.
+            expert_out: One row for each of `batch.x`, in the group's `dtype`.
             batch: From this group's `dispatch`. Open batches may be combined in any order that all
                 ranks share.
             weighted: False adds the rows as they are.
+            wait: False returns a handle at once, and the rows travel beside the caller's work.
         """
-        route = typed("combine", "batch", batch, Batch)._route
-        weighted = typed("combine", "weighted", weighted, bool)
-        y = self._native.combine(_unit_stride(expert_out), route, weighted)
-        return _without_gradient(y, expert_out if expert_out.requires_grad else batch.weights)
+        origin = typed("combine", "batch", batch, Batch)._origin
+        typed("combine", "weighted", weighted, bool)
+        typed("combine", "wait", wait, bool)
+        if origin.group != self._calls.number:
+            raise InvalidArgument("combine: batch must come from this group's dispatch")
+        if self._sizes and torch.compiler.is_compiling():
+            y = _operators.combine(self._sizes, expert_out, origin, weighted)
+            return y if wait else Handle(lambda: y)
+        return _eagerly(self._combine)(expert_out, batch, weighted, wait)
 
     def apply(
         self,
-        x: torch.Tensor,
+        x: Rows,
         topk_ids: torch.Tensor,
         topk_weights: torch.Tensor,
         experts: Callable[[Batch], torch.Tensor],
         *,
         weighted: bool = True,
+        wire_dtype: torch.dtype | None = None,
+        placement: Placement = None,
+        parts: int | None = None,
+        _meanwhile: Callable[[], None] | None = None,
     ) -> torch.Tensor:
         """Dispatches, calls `experts(batch)` for the output rows, and combines.
 
-        `experts` must treat each row on its own: it may be called for several parts of the tokens.
+        Where rows can travel beside the experts' work, the tokens go in several parts, so `experts`
+        must treat each row on its own. `parts` overrules their number. If `experts` raises, a group
+        of several ranks ends, and the others get `PeerLost`.
         """
         if not callable(experts):
             raise InvalidArgument(f"apply: experts must be callable, got {type(experts).__name__}")
         typed("apply", "weighted", weighted, bool)
-        batch = self.dispatch(x, topk_ids, topk_weights)
-        return self.combine(experts(batch), batch, weighted=weighted)
+        most = 1 if self._sizes else _native.MOST_PARTS
+        if parts is not None and not 1 <= integer("apply", "parts", parts) <= most:
+            static = " in a static group" if self._sizes else ""
+            raise InvalidArgument(f"apply: parts must be from 1 to {most}{static}, got {parts}")
+        tokens, fp8 = _tokens("apply", x, topk_ids, topk_weights, wire_dtype)
+        if self._sizes and placement is None and torch.compiler.is_compiling():
+            batch = _operators.dispatch(self._sizes, tokens, self.local_experts, fp8)
+            return _operators.combine(self._sizes, experts(batch), batch._origin, weighted)
+
+        def run() -> torch.Tensor:
+            seats = self._seats_of(placement)
+            pipeline = Pipeline(self._calls, seats, fp8, weighted, experts, _meanwhile)
+            return pipeline.run(tokens, choose_parts(self._native, tokens, parts, self._limits))
+
+        return _eagerly(run)()
 
     def check(self) -> None:
-        """Waits for the device, and raises if it failed or the group has ended."""
+        """Waits for the device, and raises if it failed, the group has ended, or a static call has
+        met a bad id or more than `max_rows` rows."""
         self._native.check()
 
+    def expert_counts(self, *, reset: bool = False) -> list[int]:
+        """The slots that all ranks together have sent to each expert, for `tokenferry.balance`."""
+        return self._native.expert_counts(typed("expert_counts", "reset", reset, bool))
+
     def stats(self) -> dict[str, int]:
-        """This rank's `buffer_bytes`, its `replies_sent` and `replies_received` (rows that combine
-        has moved between ranks), and `through_host` (1 if rows cross in host memory)."""
+        """This rank's `buffer_bytes`; its `replies_sent` and `replies_received` (rows that combine
+        has moved between ranks); `copied_calls` (those whose rows it left to copy engines);
+        `network_bytes` (sent to other hosts); and `through_host` (1 if rows cross in host memory).
+        """
         return self._native.stats()
 
     def close(self) -> None:
-        """Leaves the group and frees its buffers. Results stay valid."""
+        """Leaves the group and frees its buffers. Results stay valid, but no graph may replay."""
         self._native.close()
 
     def __enter__(self) -> Self:
@@ -157,6 +277,43 @@ class ExpertGroup:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _seats_of(self, placement: Placement) -> Seats:
+        return self._seats if placement is None else self._placements.seats(placement)
+
+    def _dispatch(
+        self, tokens: Tokens, fp8: bool, placement: Placement, wait: bool
+    ) -> Batch | Handle[Batch]:
+        finish = self._calls.dispatch(tokens, self._seats_of(placement), fp8, not wait)
+        return finish() if wait else Handle(lambda: _eagerly(finish)())
+
+    def _combine(
+        self, rows: torch.Tensor, batch: Batch, weighted: bool, wait: bool
+    ) -> torch.Tensor | Handle[torch.Tensor]:
+        finish = self._calls.combine(rows, batch._origin, weighted, not wait)
+        return finish() if wait else Handle(lambda: _eagerly(finish)())
+
+
+def _eagerly(function: Callable[..., T]) -> Callable[..., T]:
+    """Keeps `torch.compile` out. As a decorator it would import the compiler into every program."""
+    if torch.compiler.is_compiling():
+        function = torch.compiler.disable(function)
+    return function
+
+
+def _tokens(
+    operation: str, x: Rows, ids: torch.Tensor, weights: torch.Tensor, wire_dtype: object
+) -> tuple[Tokens, bool]:
+    """Also returns whether the rows travel in FP8."""
+    if wire_dtype not in (None, torch.float8_e4m3fn):
+        raise InvalidArgument(
+            f"{operation}: wire_dtype must be None or torch.float8_e4m3fn, got {wire_dtype!r}"
+        )
+    if not isinstance(x, tuple):
+        return Tokens(x, None, ids, weights), wire_dtype is not None
+    if len(x) != 2 or x[1] is None:
+        raise InvalidArgument(f"{operation}: x must be a tensor or a pair (values, scales)")
+    return Tokens(x[0], x[1], ids, weights), True
 
 
 def _usable(device: torch.device | str | int) -> torch.device:
@@ -172,29 +329,3 @@ def _usable(device: torch.device | str | int) -> torch.device:
             " pass device='cpu' to run without one"
         )
     return parsed
-
-
-def _unit_stride(rows: torch.Tensor) -> torch.Tensor:
-    """The engine takes any stride between rows, but a row must be contiguous."""
-    if isinstance(rows, torch.Tensor) and rows.ndim == 2 and rows.layout == torch.strided:
-        return rows.resolve_neg() if rows.stride(1) == 1 else rows.contiguous()
-    return rows
-
-
-class _NoGradient(torch.autograd.Function):
-    """Fails a backward pass. A result cut off from its input would train wrongly in silence."""
-
-    @staticmethod
-    def forward(ctx: Any, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        ctx.mark_dirty(result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise Error("backward: dispatch and combine are not differentiable")
-
-
-def _without_gradient(result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    if source.requires_grad and torch.is_grad_enabled():
-        result = _NoGradient.apply(result, source)
-    return result

@@ -173,7 +173,8 @@ Census take_census(const Shape& shape, const plan::Hosts& hosts, std::int64_t al
   Census census;
   for (const Note* note : notes) {
     census.group_tokens += note->counts()[shape.tokens_bin()];
-    census.parts = std::max(census.parts, note->parts);
+    census.parts = std::max<int>(census.parts, note->parts);
+    census.packs = census.packs || note->packs != 0;
   }
   block.assign(Tables::bytes(shape, 0), {});
   const Tables tables(shape, block.data());

@@ -44,6 +44,7 @@ struct Census {
   std::int64_t group_tokens = 0;
   std::int64_t most_tokens = 0;  ///< From any one rank.
   int parts = 1;
+  bool packs = false;
   std::int64_t replies_out = 0;
   std::int64_t replies_in = 0;
   std::int64_t relays = 0;  ///< Sums for other hosts.

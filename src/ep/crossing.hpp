@@ -2,6 +2,7 @@
 
 #include "ep/steps.hpp"
 #include "fabric/harbour.hpp"
+#include "fabric/network/network.hpp"
 
 namespace tokenferry::ep {
 
@@ -20,17 +21,37 @@ inline std::int64_t slots_bytes(const Operation& operation) {
   return operation.making ? operation.routing->shape.top_k * std::int64_t{sizeof(Slot)} : 0;
 }
 
+/// The part of an operation that goes between hosts. It runs in the harbour's middle stage.
 class Crossing {
  public:
-  virtual ~Crossing() = default;
-  [[nodiscard]] virtual bool relays(std::int64_t tokens) const = 0;
-  [[nodiscard]] virtual bool pays_to_hide(std::int64_t bytes) const = 0;
-  virtual void gather(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all) = 0;
-  virtual void check_counts(const Shape& shape, Notes notes) const = 0;
-  virtual void go_out(const Operation& operation, Passage& passage, fabric::Harbour& harbour, Notes notes) = 0;
-  virtual const std::byte* come_back(const Operation& operation, Passage& passage, fabric::Harbour& harbour) = 0;
-  virtual void add_stats(ExpertGroupStats& stats) = 0;
-  virtual void close() = 0;
+  Crossing(const Context& context, const Steps& steps, std::unique_ptr<fabric::Network> network);
+
+  void gather(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all);
+  /// Throws IntegrityError for counts that no rank could have.
+  void inspect(const Shape& shape, Notes notes) const;
+
+  /// Sends this rank's tokens, and lands others' where the ranks of this host can read them.
+  void go_out(const Operation& operation, Passage& passage, fabric::Harbour& harbour, Notes notes);
+  /// Trades letters with the neighbours, and makes sure that they got the same `notes`.
+  void meet(const char* operation, Passage& passage, fabric::Harbour& harbour,
+            std::span<const std::byte> notes);
+  /// Sends replies, and this host's sums, for which the passage has the neighbours' rows. Returns
+  /// where the replies to this rank have landed.
+  const std::byte* come_back(const Operation& operation, Passage& passage,
+                             fabric::Harbour& harbour);
+
+  void add_stats(ExpertGroupStats& stats) const;
+  void close() { network_->close(); }
+
+ private:
+  void inspect_landed(const Routing& routing, Notes notes, const std::byte* header, Stream stream);
+
+  const Context& context_;
+  const Steps& steps_;
+  std::unique_ptr<fabric::Network> network_;
+  device::Memory peers_;
+  device::Memory slots_;  // Pinned.
+  std::int64_t slots_room_ = 0;
 };
 
 }  // namespace tokenferry::ep

@@ -65,19 +65,39 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
   const fabric::Meeting meeting = fabric::handshake(
       *collective, *parts.backend,
       {"ExpertGroup", shared_settings(options_, tuning_.expert_rows),
-       fabric::Mailboxes::box_bytes(mail_bytes), options_.timeout, false, tuning_.host_name});
-  if (meeting.hosts.count() > 1) refuse("ExpertGroup", "ranks must share one host");
-  if (!parts.kernels) {
-    const int ranks_on_host = meeting.hosts.neighbours(shape_.rank) + 1;
-    parts.kernels = parts.backend->queues() ? cuda_kernels(options_.device.index)
-                                            : cpu_kernels(environment::threads(ranks_on_host));
+       fabric::Mailboxes::box_bytes(mail_bytes), options_.timeout, options_.credentials.has_value(), tuning_.host_name});
+  const bool spans = meeting.hosts.count() > 1;
+  if (options_.static_shapes && (spans || meeting.sealed)) {
+    refuse("ExpertGroup", "static=True needs ranks on one host, and without credentials, got ",
+           meeting.hosts.count(), meeting.sealed ? " with them" : " hosts");
+  }
+  if (spans && tuning_.borrowed) {
+    refuse("ExpertGroup", "ranks on ", meeting.hosts.count(), " hosts need a collective that lasts;",
+           " pass it as a shared_ptr");
+  }
+  if (tuning_.choices.empty()) tuning_.choices = {{0, options_.relay, options_.pack}};
+  const bool gpu = parts.backend->queues();
+  const int threads = environment::threads(meeting.hosts.neighbours(shape_.rank) + 1);
+  if (!parts.kernels) parts.kernels = gpu ? cuda_kernels(options_.device.index) : cpu_kernels(threads);
+
+  std::unique_ptr<fabric::Network> network;
+  if (spans || (meeting.sealed && shape_.ranks() > 1)) {
+    if (!parts.coder) {
+      parts.coder = gpu ? fabric::cuda_coder(options_.device.index) : fabric::cpu_coder(threads);
+    }
+    // On one host it only admits the ranks.
+    network = std::make_unique<fabric::Network>(
+        "ExpertGroup", collective, parts.backend, std::move(parts.coder),
+        fabric::NetworkOptions{options_.credentials, options_.timeout});
   }
   held_ = std::make_unique<Resources>(*this, meeting, mail_bytes, std::move(parts));
   if (options_.static_shapes) {
     held_->carrier = std::make_unique<FixedCarrier>(held_->context);
-  } else {
-    held_->carrier = std::make_unique<TradedCarrier>(held_->context, nullptr);
+    return;
   }
+  held_->carrier = std::make_unique<TradedCarrier>(
+      held_->context,
+      spans ? std::make_unique<Crossing>(held_->context, held_->steps, std::move(network)) : nullptr);
 }
 
 Engine::~Engine() {
@@ -225,9 +245,9 @@ std::shared_ptr<const Seating> Engine::seat(
 std::shared_ptr<const Routing> Engine::restore(std::int64_t tokens, Tensor exports, Tensor lists) {
   const std::scoped_lock lock(mutex_);
   const auto routing = make_routing(tokens);
-  routing->census = FixedCarrier::census(usable("combine").context, tokens);
-  if (!options_.static_shapes || lists.elements() != routing->parts().bytes ||
-      exports.elements() != routing->export_rows()) {
+  routing->census = FixedCarrier::census(usable("combine").context);
+  if (!options_.static_shapes || tokens > options_.max_tokens || lists.elements() != routing->parts().bytes ||
+      exports.elements() != tokens * routing->export_width()) {
     refuse("combine", "batch must come from this group's dispatch");
   }
   routing->exports = std::move(exports);
@@ -235,9 +255,21 @@ std::shared_ptr<const Routing> Engine::restore(std::int64_t tokens, Tensor expor
   return routing;
 }
 
+std::pair<std::int64_t, std::int64_t> Engine::fixed_sizes() {
+  const std::scoped_lock lock(mutex_);
+  const auto routing = make_routing(0);
+  routing->census = FixedCarrier::census(held("ExpertGroup").context);
+  return {routing->census.rows, routing->parts().bytes};
+}
+
 int Engine::parts(std::int64_t tokens) {
   const std::scoped_lock lock(mutex_);
   return usable("apply").carrier->parts(tokens);
+}
+
+void Engine::choose(std::vector<Choice> choices) {
+  const std::scoped_lock lock(mutex_);
+  tuning_.choices = std::move(choices);
 }
 
 void Engine::abandon(const std::string& why) {

@@ -9,6 +9,7 @@
 
 #include "ep/context.hpp"
 #include "ep/operation.hpp"
+#include "fabric/network/coder.hpp"
 
 namespace tokenferry::ep {
 
@@ -49,9 +50,9 @@ class Engine {
   struct Parts {
     std::shared_ptr<device::Backend> backend;
     std::unique_ptr<Kernels> kernels;
+    std::unique_ptr<fabric::Coder> coder;
   };
 
-  /// A `collective` without an owner is used only until this returns, and must span one host.
   /// By default the parts are those of `options.device`.
   Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& collective,
          Tuning tuning = {}, Parts parts = {});
@@ -71,7 +72,10 @@ class Engine {
   std::shared_ptr<const Seating> seat(const std::vector<std::vector<std::int64_t>>& placement);
   /// A static group's routing, from the tensors of one.
   std::shared_ptr<const Routing> restore(std::int64_t tokens, Tensor exports, Tensor lists);
+  /// A static group's rows of a batch, and bytes of `Routing::lists`.
+  std::pair<std::int64_t, std::int64_t> fixed_sizes();
   int parts(std::int64_t tokens);
+  void choose(std::vector<Choice> choices);
 
   /// Ends a group of several ranks, so that none waits for calls that this one will not make.
   void abandon(const std::string& why);

@@ -40,7 +40,11 @@ ExpertGroup::ExpertGroup(ExpertGroupOptions options)
 
 ExpertGroup::ExpertGroup(ExpertGroupOptions options, Collective& collective)
     : engine_(std::make_unique<ep::Engine>(
-          std::move(options), std::shared_ptr<Collective>(std::shared_ptr<void>(), &collective))) {}
+          std::move(options), std::shared_ptr<Collective>(std::shared_ptr<void>(), &collective),
+          ep::Tuning{.borrowed = true})) {}
+
+ExpertGroup::ExpertGroup(ExpertGroupOptions options, const std::shared_ptr<Collective>& collective)
+    : engine_(std::make_unique<ep::Engine>(std::move(options), collective)) {}
 
 ExpertGroup::ExpertGroup(ExpertGroup&&) noexcept = default;
 ExpertGroup& ExpertGroup::operator=(ExpertGroup&&) noexcept = default;

@@ -29,7 +29,7 @@ std::int64_t widest_row(const ExpertGroupOptions& options) {
 
 }  // namespace
 
-Census FixedCarrier::census(const Context& context, std::int64_t tokens) {
+Census FixedCarrier::census(const Context& context) {
   const ExpertGroupOptions& options = context.options;
   const Shape& shape = context.shape;
   const std::int64_t expert_rows = context.tuning.expert_rows;
@@ -37,7 +37,7 @@ Census FixedCarrier::census(const Context& context, std::int64_t tokens) {
   census.rows = expert_rows > 0 ? expert_rows * shape.local() : fixed_rows(options, shape.ranks());
   census.padded = expert_rows == 0 && options.expert_alignment > 1;
   census.group_tokens = -1;
-  census.most_tokens = shape.ranks() == 1 ? tokens : options.max_tokens;
+  census.most_tokens = options.max_tokens;
   census.replies_out = (shape.ranks() - 1) * leg_replies(context);
   return census;
 }
@@ -56,7 +56,7 @@ FixedCarrier::FixedCarrier(const Context& context)
   if (shape.ranks() > 1) {
     fabric.light_beacons("ExpertGroup");
     windows_[0] = fabric.share("ExpertGroup", fabric.kind(), rows_at_ + (tokens * stride_));
-    windows_[1] = fabric.share("ExpertGroup", fabric.kind(), census(context, 0).replies_out * stride_);
+    windows_[1] = fabric.share("ExpertGroup", fabric.kind(), census(context).replies_out * stride_);
     bytes_ = windows_[0][shape.rank]->bytes() + windows_[1][shape.rank]->bytes();
   }
   const Work::Sizes sizes{shape.bins(), tokens * shape.top_k,
@@ -135,7 +135,7 @@ Outbox FixedCarrier::open(Operation& operation, Stream stream) {
            operation.cargo.stride);
   }
   if (!operation.outward()) operation.cargo.stride = stride_;
-  if (operation.making) operation.making->census = census(context_, operation.routing->tokens);
+  if (operation.making) operation.making->census = census(context_);
   operation.work = work_;
   Outbox outbox{.first_bad = &faults().bad};
   if (context_.shape.ranks() == 1) return outbox;
@@ -168,7 +168,7 @@ const Peer* FixedCarrier::steer(Operation& operation, Stream stream) {
     context_.kernels.run(Tally{context_.shape, static_cast<int>(context_.options.expert_alignment),
                                static_cast<int>(routing.census.rows),
                                static_cast<int>(context_.tuning.expert_rows), state_.peers[0],
-                               slots_at_, state_.present, state_.totals, routing.tables(), &faults()},
+                               slots_at_, state_.present, state_.totals, routing.tables(), routing.parts().replies, &faults()},
                          stream);
   }
   return state_.peers[way(operation)];
@@ -190,7 +190,7 @@ void FixedCarrier::check() {
   if (seen.crowded < 0) return;
   const std::int64_t expert_rows = context_.tuning.expert_rows;
   refuse("dispatch", expert_rows > 0 ? "an expert can take " : "a rank can take max_rows = ",
-         expert_rows > 0 ? expert_rows : census(context_, 0).rows, " rows, but rank ", seen.crowded,
+         expert_rows > 0 ? expert_rows : census(context_).rows, " rows, but rank ", seen.crowded,
          " would have got ", seen.rows);
 }
 

@@ -16,8 +16,8 @@ class FixedCarrier final : public Carrier {
  public:
   explicit FixedCarrier(const Context& context);
 
-  /// The sizes of every dispatch of so many tokens.
-  static Census census(const Context& context, std::int64_t tokens);
+  /// The sizes of every dispatch.
+  static Census census(const Context& context);
 
   [[nodiscard]] bool displaces(const Operation& operation, const Operation& open) const override {
     return operation.outward() == open.outward();

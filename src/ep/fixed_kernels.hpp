@@ -61,6 +61,7 @@ struct Await {
       bool here = came(other);
       while (!here && !ended()) here = came(other);
       if (present == nullptr) continue;
+      here = here && !ended();
       const bool same = here && pages[other]->flags[flag].signature == signature;
       if (here && !same) faults->differing = other;
       present[other] = same ? 1 : 0;
@@ -85,6 +86,7 @@ struct Tally {
   const std::int32_t* present;
   std::int32_t* totals;  ///< Scratch, [experts].
   Tables tables;
+  Term* replies;
   Faults* faults;
 
   [[nodiscard]] TF_HOST_DEVICE int count(int source, int bin) const {
@@ -108,6 +110,7 @@ struct Tally {
       int rows = 0;
       for (int expert = begin; expert < end; ++expert) rows += room(shape.first() + expert);
       shared.run_rows[at.thread] = rows;
+      clear_replies(at.thread);
     } else {
       int offset = 0;
       for (int before = 0; before < at.thread; ++before) offset += shared.run_rows[before];
@@ -142,9 +145,25 @@ struct Tally {
     for (int source = thread; source < shape.ranks(); source += kThreads) {
       tables.peers[source] = windows[source];
       tables.peers[source].tokens = count(source, shape.tokens_bin());
-      const int leg = ((source - shape.rank + shape.ranks()) % shape.ranks()) - 1;
-      if (leg >= 0) tables.replies[leg] = count(source, shape.reply_bin(shape.rank));
+      if (source != shape.rank) tables.replies[leg_to(source)] = count(source, shape.reply_bin(shape.rank));
     }
+  }
+
+  /// A rank whose group has ended waits for nobody, and may overwrite slots that are being read.
+  /// Lists that resolve then skips must still be valid.
+  TF_HOST_DEVICE void clear_replies(int thread) const {
+    for (int source = 0; source < shape.ranks(); ++source) {
+      if (source == shape.rank) continue;
+      const int count = tables.replies[leg_to(source)];
+      Term* lists = replies + (std::int64_t{windows[source].first_reply} * shape.reply_width());
+      for (int reply = thread; reply < count; reply += kThreads) {
+        lists[std::int64_t{reply} * shape.reply_width()] = {0, -1, 0.0F};
+      }
+    }
+  }
+
+  [[nodiscard]] TF_HOST_DEVICE int leg_to(int rank) const {
+    return ((rank - shape.rank + shape.ranks()) % shape.ranks()) - 1;
   }
 
   /// Returns the next expert's offset.

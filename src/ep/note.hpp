@@ -20,7 +20,8 @@ struct Note {
   std::uint8_t weighted;
   std::uint8_t by_legs;  ///< Whether the outbox holds each leg's rows apart.
   std::uint8_t relayed;  ///< Whether a leg to another host serves all of it.
-  std::int32_t parts;    ///< Into how many the sender would split its `apply`.
+  std::uint16_t packs;   ///< Whether the sender finds that packing pays between hosts.
+  std::int16_t parts;    ///< Into how many the sender would split its `apply`.
 
   static std::int64_t bytes(int bins) {
     return round_up(std::int64_t{sizeof(Note)} + (std::int64_t{bins} * 4), 8);

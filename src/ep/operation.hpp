@@ -100,6 +100,7 @@ struct Operation {
   std::shared_ptr<Routing> making;  ///< `routing`, to be filled in.
   bool quantises = false;
   bool with_slots = false;
+  bool packs = false;  ///< As in `Note`.
   int parts = 1;
   Work work{};
 

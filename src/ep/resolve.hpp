@@ -81,7 +81,7 @@ TF_HOST_DEVICE void list_replies(const ResolveArgs& args, Arrival arrival) {
   for (int k = 0; k < shape.top_k; ++k) {
     const Slot slot = peer.slots[(arrival.token * shape.top_k) + k];
     const int row = row_of(args.tables, first, local, arrival.source, slot);
-    if (row == kElsewhere) continue;
+    if (row == kElsewhere || (reply == nullptr && slot.reply < 0)) continue;
     if (shape.invariant) {
       args.replies[peer.first_reply + slot.reply] = {shape.rank, row, 1.0F};
       continue;

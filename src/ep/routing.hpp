@@ -47,7 +47,7 @@ struct Routing {
   bool by_legs = false;  ///< As in `Note`.
   bool relayed = false;
   Census census;
-  Tensor exports;  ///< As in `RouteArgs`; none in a group of one.
+  Tensor exports;  ///< As in `RouteArgs`.
   Tensor lists;
 
   [[nodiscard]] Shape device_shape() const {
@@ -61,13 +61,15 @@ struct Routing {
   }
   /// The most rows that the outbox may need on the way out.
   [[nodiscard]] std::int64_t export_rows() const { return tokens * export_width(); }
-  [[nodiscard]] std::int64_t arrivals() const { return shape.ranks() * census.most_tokens; }
+  [[nodiscard]] std::int64_t arrivals() const {
+    return shape.ranks() == 1 ? tokens : shape.ranks() * census.most_tokens;
+  }
 
   [[nodiscard]] Lists parts() const {
     Carver carver(static_cast<std::byte*>(lists.data));
     return {carver.take<std::byte>(Tables::bytes(shape, census.relay_bases)),
-            carver.take<std::int32_t>(arrivals() * shape.top_k),
-            carver.take<Term>(tokens * shape.top_k),
+            carver.take<std::int32_t>(shape.ranks() * census.most_tokens * shape.top_k),
+            carver.take<Term>(census.most_tokens * shape.top_k),
             carver.take<Term>(census.replies_out * shape.reply_width()),
             carver.take<Term>(census.relays * shape.top_k),
             carver.take<float>(census.rows),

@@ -65,7 +65,8 @@ void Steps::send_tokens(Operation& operation, const Selection& selection, const 
   Routing& routing = *operation.making;
   Kernels& kernels = context_.kernels;
   const Work& work = operation.work;
-  if (routing.shape.ranks() > 1) {
+  const bool alone = routing.shape.ranks() == 1;
+  if (!alone || context_.options.static_shapes) {
     routing.exports = context_.options.allocator({routing.tokens, routing.export_width()}, kInt32);
   }
   RouteArgs route{};
@@ -86,7 +87,7 @@ void Steps::send_tokens(Operation& operation, const Selection& selection, const 
   }
   route.legs = routing.by_legs ? legs(routing) : nullptr;
   route.leg_rows = work.leg_rows;
-  route.exports = as<std::int32_t>(routing.exports);
+  route.exports = alone ? nullptr : as<std::int32_t>(routing.exports);
   route.posted_slots = routing.by_legs ? nullptr : outbox.slots;
   route.posted_counts = outbox.counts;
   kernels.route(route, stream);

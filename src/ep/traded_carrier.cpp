@@ -15,6 +15,8 @@ using fabric::Region;
 
 // With fewer rows for each expert, reading the experts' weights once more costs more than it hides.
 constexpr std::int64_t kRowsAnExpertAndPart = 128;
+// A smaller part would spend much of its time on the network's latency.
+constexpr std::int64_t kNetworkPartBytes = std::int64_t{512} << 10;
 
 }  // namespace
 
@@ -38,7 +40,7 @@ int TradedCarrier::parts(std::int64_t tokens) const {
   const std::int64_t expert_rows = tokens * shape.top_k * shape.ranks() / shape.placement.experts;
   // The smallest of four parts is a sixth of the tokens.
   for (const auto [parts, share] : {std::pair(4, 6), std::pair(2, 2)}) {
-    if (crossing_ ? crossing_->pays_to_hide(bytes / share)
+    if (crossing_ ? bytes / share >= kNetworkPartBytes
                   : harbour_.prefers_copies(bytes / share, true) &&
                         expert_rows / share >= kRowsAnExpertAndPart) {
       return parts;
@@ -57,7 +59,9 @@ Outbox TradedCarrier::open(Operation& operation, Stream stream) {
   bool by_copies = harbour_.prefers_copies(rows * stride, operation.deferred);
   if (operation.making) {
     operation.making->by_legs = by_copies || crossing_;
-    operation.making->relayed = crossing_ && crossing_->relays(routing.tokens);
+    const Choice choice = crossing_ ? context_.tuning.choice_for(routing.tokens) : Choice{};
+    operation.making->relayed = choice.relay;
+    operation.packs = choice.pack;
   }
   by_copies = by_copies && (routing.by_legs || !operation.outward());
 
@@ -116,7 +120,6 @@ void TradedCarrier::run(Operation& operation, Place& place) {
 }
 
 void TradedCarrier::trade(Operation& operation, Place& place) {
-  fabric::Berth& berth = *place.berth;
   post(operation, place);
   try {
     read_notes(operation, place);
@@ -125,12 +128,12 @@ void TradedCarrier::trade(Operation& operation, Place& place) {
   }
   if (crossing_) {
     if (!operation.failure && operation.outward()) crossing_->go_out(operation, place, harbour_, notes_);
-    harbour_.trade(operation.name, berth, {}, {});
+    crossing_->meet(operation.name, place, harbour_, mail_);
   }
   if (!operation.failure) {
     operation.outward() ? find_sources(operation, place) : find_replies(operation, place);
   }
-  harbour_.moor(berth);
+  harbour_.moor(*place.berth);
 }
 
 /// Starts the outbox on its way, and trades notes with all ranks.
@@ -146,7 +149,8 @@ void TradedCarrier::post(const Operation& operation, Place& place) {
           .weighted = operation.weighted,
           .by_legs = routing.by_legs,
           .relayed = routing.relayed,
-          .parts = operation.parts};
+          .packs = operation.packs,
+          .parts = static_cast<std::int16_t>(operation.parts)};
   const Census& census = routing.census;
   std::int64_t rows = operation.outward() ? census.outward.local_rows : census.homeward.local_rows;
   if (operation.making) {
@@ -177,7 +181,7 @@ void TradedCarrier::read_notes(Operation& operation, Place& place) {
   }
   Routing& routing = *operation.making;
   const Shape& shape = routing.shape;
-  if (crossing_) crossing_->check_counts(shape, notes_);
+  if (crossing_) crossing_->inspect(shape, notes_);
   check_ids(operation, place);
   const std::int64_t alignment = context_.options.expert_alignment;
   check_dispatch_notes(shape, alignment, notes_);

@@ -1,0 +1,137 @@
+"""A static group's calls as PyTorch operators, which `torch.compile` keeps in its graph.
+
+`sizes` is the group's number, then what fixes the results' shapes: a compiled graph may be cached
+and used again for a group with the same number.
+"""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from tokenferry import _native
+from tokenferry._calls import Gradients, Tokens, by_slot, unit_stride
+from tokenferry.batch import Batch, Origin
+from tokenferry.errors import Error
+
+groups: WeakValueDictionary[int, _native.ExpertGroup] = WeakValueDictionary()
+
+
+def dispatch(sizes: list[int], tokens: Tokens, experts: list[int], fp8: bool) -> Batch:
+    x, weights, scales, offsets, counts, _, exports, lists = _dispatch(
+        sizes, tokens.x, tokens.scales, tokens.ids, tokens.weights, fp8
+    )
+    origin = Origin(sizes[0], (exports, lists), weights)
+    return Batch(x, experts, offsets, counts, weights, scales if fp8 else None, origin)
+
+
+def combine(sizes: list[int], rows: Tensor, origin: Origin, weighted: bool) -> Tensor:
+    assert isinstance(origin.route, tuple)
+    weights = origin.weights if weighted else None
+    y: Tensor = _combine(sizes, [rows], weights, *origin.route, weighted)[0]
+    return y
+
+
+@torch.library.custom_op("tokenferry::dispatch", mutates_args=())
+def _dispatch(
+    sizes: list[int], x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor, fp8: bool
+) -> list[Tensor]:
+    group = groups[sizes[0]]
+    inputs = (unit_stride(x), unit_stride(scales), ids, weights)
+    out = group.finish(group.dispatch(inputs, fp8, with_slots=True))
+    scales = out.planes[1] if fp8 else out.weights.new_empty(len(out.weights), 0)
+    return [out.planes[0], out.weights, scales, out.offsets, out.counts, out.slots, *out.route.tensors()]
+
+
+@_dispatch.register_fake
+def _(
+    sizes: list[int], x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor, fp8: bool
+) -> list[Tensor]:
+    _, rows, list_bytes, experts, export_width = sizes
+    results = [
+        ((rows, x.shape[1]), torch.float8_e4m3fn if fp8 else x.dtype),
+        ((rows,), torch.float32),
+        ((rows, (x.shape[1] + 127) // 128 if fp8 else 0), torch.float32),
+        ((experts + 1,), torch.int32),
+        ((experts,), torch.int32),
+        ((rows,), torch.int32),
+        ((x.shape[0], export_width), torch.int32),
+        ((list_bytes,), torch.uint8),
+    ]
+    return [x.new_empty(shape, dtype=dtype) for shape, dtype in results]
+
+
+@torch.library.custom_op("tokenferry::combine", mutates_args=())
+def _combine(
+    sizes: list[int],
+    planes: list[Tensor],
+    weights: Tensor | None,
+    exports: Tensor,
+    lists: Tensor,
+    weighted: bool,
+) -> list[Tensor]:
+    """`weights` is here for its gradient alone: `lists` holds the values."""
+    group = groups[sizes[0]]
+    route = group.restore(exports, lists)
+    return group.finish(group.combine(route, tuple(map(unit_stride, planes)), weighted)).planes
+
+
+@_combine.register_fake
+def _(
+    sizes: list[int],
+    planes: list[Tensor],
+    weights: Tensor | None,
+    exports: Tensor,
+    lists: Tensor,
+    weighted: bool,
+) -> list[Tensor]:
+    return [plane.new_empty(exports.shape[0], plane.shape[1]) for plane in planes]
+
+
+@torch.library.custom_op("tokenferry::scatter", mutates_args=())
+def _scatter(
+    sizes: list[int], x: Tensor, others: Tensor | None, exports: Tensor, lists: Tensor, weighted: bool
+) -> list[Tensor]:
+    group = groups[sizes[0]]
+    route = group.restore(exports, lists)
+    out = group.finish(group.scatter(route, (unit_stride(x),), weighted, unit_stride(others)))
+    return out.planes if others is None else [*out.planes, out.weights]
+
+
+@_scatter.register_fake
+def _(
+    sizes: list[int], x: Tensor, others: Tensor | None, exports: Tensor, lists: Tensor, weighted: bool
+) -> list[Tensor]:
+    rows = x.new_empty(sizes[1], x.shape[1])
+    return [rows] if others is None else [rows, x.new_empty(sizes[1], dtype=torch.float32)]
+
+
+def _keep_of_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.sizes, _, _, ids, _, ctx.fp8 = inputs
+    ctx.top_k = ids.shape[1]
+    ctx.save_for_backward(*output[-3:])
+
+
+def _dispatch_backward(ctx: Any, gradients: list[Tensor]) -> Gradients:
+    if ctx.fp8:
+        raise Error("backward: rows sent in FP8 have no gradient; train without wire_dtype")
+    slots, *route = ctx.saved_tensors
+    planes = [gradients[0], by_slot(gradients[1], slots, ctx.top_k)]
+    x, weights = _combine(ctx.sizes, planes, None, *route, False)
+    return None, x, None, None, weights, None
+
+
+def _keep_of_combine(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.sizes, planes, weights, exports, lists, ctx.weighted = inputs
+    trained = weights is not None and weights.requires_grad
+    ctx.save_for_backward(planes[0] if trained else None, exports, lists)
+
+
+def _combine_backward(ctx: Any, gradients: list[Tensor]) -> tuple[object, ...]:
+    rows, *dots = _scatter(ctx.sizes, gradients[0], *ctx.saved_tensors, ctx.weighted)
+    return None, [rows], dots[0] if dots else None, None, None, None
+
+
+_dispatch.register_autograd(_dispatch_backward, setup_context=_keep_of_dispatch)
+_combine.register_autograd(_combine_backward, setup_context=_keep_of_combine)
