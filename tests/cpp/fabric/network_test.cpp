@@ -160,9 +160,12 @@ TEST(Network, ShowsNoPlainBytesAndRepeatsNoCiphertext) {
     end.swap(1 - self.rank(), out, in, false);
     end.network->all_gather("dispatch", out, all);
   });
-  std::set<Bytes> ends{{out.end() - 16, out.end()}};
+  const auto end_of = [](const Bytes& bytes) {
+    return std::string_view(reinterpret_cast<const char*>(&bytes.back()) - 15, 16);
+  };
+  std::set ends{end_of(out)};
   for (const auto& parts : seen) {
-    for (const Bytes& part : parts) ends.emplace(part.end() - 16, part.end());
+    for (const Bytes& part : parts) ends.insert(end_of(part));
   }
   EXPECT_EQ(ends.size(), 7);
 }
