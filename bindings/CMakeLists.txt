@@ -4,7 +4,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  experts.cpp integers.cpp kv.cpp module.cpp system.cpp torch.cpp)
+  experts.cpp integers.cpp kv.cpp module.cpp plan.cpp system.cpp torch.cpp)
 target_link_libraries(_native PRIVATE tokenferry tokenferry_internal OpenSSL::Crypto)
 # Hides the static CUDA runtime from PyTorch's own.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

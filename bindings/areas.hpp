@@ -7,6 +7,7 @@ namespace tokenferry::python {
 
 void bind_experts(nanobind::module_& module);
 void bind_kv(nanobind::module_& module);
+void bind_plan(nanobind::module_& module);
 void bind_system(nanobind::module_& module);
 
 }  // namespace tokenferry::python

@@ -29,6 +29,12 @@ add_library(tokenferry STATIC
   kv/shipment.cpp
   kv/space.cpp
   kv/store.cpp
+  plan/balance.cpp
+  plan/cost.cpp
+  plan/routing.cpp
+  plan/spread.cpp
+  plan/topology.cpp
+  plan/traffic.cpp
   record/cpu/aead.cpp
   record/cpu/packing.cpp
   record/cpu/segments.cpp

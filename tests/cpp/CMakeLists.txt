@@ -12,6 +12,8 @@ add_executable(tokenferry_tests
   kv/index_test.cpp
   kv/records_test.cpp
   kv/store_test.cpp
+  plan/balance_test.cpp
+  plan/cost_test.cpp
   record/aead_test.cpp
   record/formats_test.cpp
   support/model_gpu.cpp)

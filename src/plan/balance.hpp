@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "plan/spread.hpp"
+
+namespace tokenferry::plan {
+
+inline constexpr int kMaxBalancedExperts = 16384;
+inline constexpr int kMaxBalancedRanks = 4096;
+inline constexpr int kMaxSpareSlots = 16384;
+
+struct BalanceOptions {
+  std::vector<int> hosts;  ///< The ranks of each host.
+  int spare_slots = 0;     ///< Extra copies, over all ranks.
+  /// The model's routing, as in `Routing`. It matters only with several groups and several hosts.
+  int top_k = 1;
+  int groups = 1;
+  int top_groups = 1;
+};
+
+struct Balanced {
+  Assignment placement;
+  bool groups_kept = false;  ///< Each routing group is on one host, or on hosts of its own.
+};
+
+/// Places experts by `counts`, the tokens that each got. The same input gives the same placement.
+///
+/// Groups are kept together where that lowers the hottest rank's load times the hosts that a token
+/// visits, and the slots allow it.
+Balanced balance(std::span<const double> counts, const BalanceOptions& options);
+
+}  // namespace tokenferry::plan
