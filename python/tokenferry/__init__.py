@@ -1,9 +1,28 @@
 """Fast, exact expert AllToAll and KV cache restore for PyTorch."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from tokenferry import _native
 from tokenferry.errors import AccessDenied, Error, IntegrityError, InvalidArgument, PeerLost
-from tokenferry.experts import Batch, ExpertGroup
-from tokenferry.kv import Hit, KVStore, Transfer
+from tokenferry.planning.placement import balance
+
+if TYPE_CHECKING:
+    from tokenferry.experts import Batch, ExpertGroup
+    from tokenferry.kv import Hit, KVStore, Transfer
+else:
+    # These import PyTorch, which takes seconds, and the planner does without it.
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            for module in ("experts", "kv"):
+                if found := getattr(import_module(f"tokenferry.{module}"), name, None):
+                    globals()[name] = found
+                    return found
+        raise AttributeError(f"module 'tokenferry' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__: str = _native.version()
 
@@ -18,4 +37,5 @@ __all__ = [
     "KVStore",
     "PeerLost",
     "Transfer",
+    "balance",
 ]

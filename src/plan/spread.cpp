@@ -38,13 +38,12 @@ class Packing {
     std::vector<int> waiting;
     for (const int expert : order_by(weights_.size(), [&](int i) { return -weights_[i]; })) {
       for (int copy = 0; copy < copies[expert]; ++copy) {
-        if (waiting.empty()) waiting = order_by(ranks, [&](int rank) { return -loads_[rank]; });
-        const auto coolest = std::find_if(waiting.rbegin(), waiting.rend(), [&](int rank) {
-          return held_[rank].empty() || held_[rank].back() != expert;
-        });
+        if (waiting.empty()) waiting = order_by(ranks, [&](int rank) { return loads_[rank]; });
+        const auto coolest = std::ranges::find_if(
+            waiting, [&](int rank) { return held_[rank].empty() || held_[rank].back() != expert; });
         held_[*coolest].push_back(expert);
         loads_[*coolest] += weights_[expert];
-        waiting.erase(std::next(coolest).base());
+        waiting.erase(coolest);
       }
     }
   }
@@ -91,7 +90,8 @@ class Packing {
           pair = {&given, &taken};
         }
       }
-      if ((steps -= std::ssize(held_[cool])) <= 0) break;
+      steps -= std::ssize(held_[cool]);
+      if (steps <= 0) break;
     }
     if (pair.first == nullptr) return false;
     const double moved = weights_[*pair.first] - weights_[*pair.second];

@@ -44,6 +44,12 @@ std::vector<int> relayed_sources(std::span<const int> hosts, int size) {
   return sources;
 }
 
+/// `sources` never rises, so the most is among the first two.
+int most_of_others(std::span<const int> sources, int rank) {
+  if (rank > 0) return sources[0];
+  return sources.size() > 1 ? sources[1] : 0;
+}
+
 double sum(std::span<const double> values) {
   return std::accumulate(values.begin(), values.end(), 0.0);
 }
@@ -71,7 +77,7 @@ std::vector<Flow> traffic(Algorithm algorithm, std::span<const int> hosts, const
       Flow& flow = flows.emplace_back();
       flow.local.out = sources[i] * (to_here - needs[i]);
       flow.local.in = ((relay ? ranks : size) - sources[i]) * needs[i];
-      if (size > 1) flow.pair = sources[i == 0 ? 1 : 0] * needs[i];  // `sources` never rises.
+      flow.pair = most_of_others(sources, i) * needs[i];
       if (relay) {
         flow.network = {to_hosts - demand.hosts[host], (sources[i] - 1) * demand.hosts[host]};
         if (size > 1) flow.forwarded = flow.network.in;

@@ -2,33 +2,45 @@
 
 import sys
 
-import torch
 import typer
 
-from tokenferry.cli import bench, doctor, keygen, launch, run
+from tokenferry.cli import balance, plan
+from tokenferry.cli.failure import report_failure
 from tokenferry.errors import Error
 
-app = typer.Typer(
-    help="Fast, exact expert AllToAll and KV cache restore for PyTorch.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command()(run.run)
-app.command()(doctor.doctor)
-app.command()(keygen.keygen)
-app.add_typer(bench.app, name="bench")
+
+def _app(command: str) -> typer.Typer:
+    app = typer.Typer(
+        help="Fast, exact expert AllToAll and KV cache restore for PyTorch.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    # The planner's commands answer in less time than PyTorch takes to import.
+    if command not in ("plan", "balance"):
+        from tokenferry.cli import bench, doctor, keygen, run
+
+        app.command()(run.run)
+        app.command()(doctor.doctor)
+        app.command()(keygen.keygen)
+        app.add_typer(bench.app, name="bench")
+    app.command()(plan.plan)
+    app.command()(balance.balance)
+    return app
 
 
 def main() -> None:
+    arguments = sys.argv[1:] or ["--help"]
+    app = _app(arguments[0])
+    out_of_memory = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     try:
-        status = app(sys.argv[1:] or ["--help"], prog_name="tokenferry", standalone_mode=False)
-    except (Error, OSError, MemoryError, torch.OutOfMemoryError) as error:
-        launch.report_failure(str(error) or "out of memory")
+        status = app(arguments, prog_name="tokenferry", standalone_mode=False)
+    except (Error, OSError, MemoryError, out_of_memory) as error:
+        report_failure(str(error) or "out of memory")
         status = 1
     except Exception as error:
         # A usage error. Typer does not export its base class.
         if not hasattr(error, "format_message"):
             raise
-        launch.report_failure(error.format_message())
+        report_failure(error.format_message())
         status = 2
     sys.exit(status)

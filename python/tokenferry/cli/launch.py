@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -18,11 +18,9 @@ import torch.distributed as dist
 import typer
 
 from tokenferry import _native
-from tokenferry.cli.output import printable
+from tokenferry.cli.failure import LAUNCH_FOLDER, report_failure
 from tokenferry.errors import Error, InvalidArgument
 
-# Set for the ranks that this module starts: a private folder for the rendezvous and the failure.
-_FOLDER = "_TOKENFERRY_LAUNCH_FOLDER"
 
 
 class DeviceChoice(StrEnum):
@@ -62,7 +60,7 @@ def ranks(
     """Yields this process's rank. A process that has to start the ranks exits when they have."""
     with ExitStack() as stack:
         world = _mpi_world() if mpi else None
-        folder = os.environ.get(_FOLDER)
+        folder = os.environ.get(LAUNCH_FOLDER)
         if world is not None:
             index, count = world.rank, world.size
             own = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenferry-"))
@@ -96,16 +94,6 @@ def ranks(
             world.Barrier()  # Rank 0's folder goes next.
 
 
-def report_failure(message: str) -> None:
-    """Prints one line. Of ranks started here, the first to fail leaves it for their parent."""
-    line = "tokenferry: " + printable(" ".join(message.split()))
-    if _FOLDER not in os.environ:
-        print(line, file=sys.stderr)
-        return
-    with suppress(FileExistsError), (Path(os.environ[_FOLDER]) / "failure").open("x") as file:
-        file.write(line)
-
-
 def _mpi_world() -> Any:
     try:
         from mpi4py import MPI
@@ -120,7 +108,7 @@ def _start(count: int) -> int:
     with tempfile.TemporaryDirectory(prefix="tokenferry-") as folder, ExitStack() as stack:
         processes = []
         for index in range(count):
-            variables = {_FOLDER: folder, "RANK": str(index), "WORLD_SIZE": str(count)}
+            variables = {LAUNCH_FOLDER: folder, "RANK": str(index), "WORLD_SIZE": str(count)}
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tokenferry", *sys.argv[1:]],
                 env=os.environ | variables,

@@ -132,9 +132,8 @@ TEST(Cost, RelayWinsOnlyWhereItSavesMoreThanASecondHop) {
   EXPECT_DOUBLE_EQ(singly.dispatch.network_bytes, 100 * (1000 + (8 * 8)));
   workload.tokens = 1;
   EXPECT_EQ(choose(topology, Hosts{4, 4}, workload), Algorithm::direct);
-  testing::expect_error<InvalidArgument>("plan: the ranks of a host must be from 1", [&] {
-    choose(topology, Hosts{4, 0}, workload);
-  });
+  testing::expect_error<InvalidArgument>("plan: the ranks of a host must be from 1",
+                                         [&] { choose(topology, Hosts{4, 0}, workload); });
 }
 
 TEST(Cost, PackingPaysWhereTheCodecIsSevenTimesARanksShareOfTheLink) {

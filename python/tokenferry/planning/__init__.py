@@ -1,0 +1,1 @@
+"""Reads what the planner works on: topologies and counts. Nothing here imports PyTorch."""
