@@ -12,6 +12,7 @@ inline std::string text_of(const nanobind::bytes& bytes) { return {bytes.c_str()
 void bind_credentials(nanobind::module_& module);
 void bind_experts(nanobind::module_& module);
 void bind_kv(nanobind::module_& module);
+void bind_plan(nanobind::module_& module);
 void bind_system(nanobind::module_& module);
 
 }  // namespace tokenferry::python

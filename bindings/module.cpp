@@ -43,5 +43,6 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   python::bind_credentials(module);
   python::bind_experts(module);
   python::bind_kv(module);
+  python::bind_plan(module);
   python::bind_system(module);
 }
