@@ -57,7 +57,8 @@ class Group {
     options.allocator = torch_allocator(like);
     options.interrupt = check_signals;
     const auto collective = collective_of(ranks);
-    engine_ = without_gil([&] { return std::make_unique<ep::Engine>(options, collective, tuning); });
+    engine_ =
+        without_gil([&] { return std::make_unique<ep::Engine>(options, collective, tuning); });
   }
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
@@ -67,7 +68,8 @@ class Group {
   }
 
   /// `inputs` is (x, scales or None, ids, weights).
-  Call dispatch(const nb::tuple& inputs, DispatchFlags flags, const Seating* seating, bool deferred) {
+  Call dispatch(const nb::tuple& inputs, DispatchFlags flags, const Seating* seating,
+                bool deferred) {
     const ep::DispatchRequest request{view_of("dispatch", "x", inputs[0]),
                                       view_of("dispatch", "topk_ids", inputs[2]),
                                       view_of("dispatch", "topk_weights", inputs[3]),
@@ -85,13 +87,15 @@ class Group {
   Call follow(const Route& route, const nb::tuple& planes, bool weighted, nb::handle extra,
               bool any_rows, bool deferred) {
     const char* operation = kSums ? "combine" : "dispatch";
-    ep::Followup request{route.routing, {}, weighted, view_if_any(operation, "out", extra), any_rows};
+    ep::Followup request{
+        route.routing, {}, weighted, view_if_any(operation, "out", extra), any_rows};
     for (const nb::handle plane : planes) {
       request.planes.push_back(view_of(operation, kSums ? "expert_out" : "x", plane));
     }
     const ep::Start start{current_stream(device_), deferred, share(nb::make_tuple(planes, extra))};
-    return {without_gil(
-        [&] { return kSums ? engine_->combine(request, start) : engine_->scatter(request, start); })};
+    return {without_gil([&] {
+      return kSums ? engine_->combine(request, start) : engine_->scatter(request, start);
+    })};
   }
 
   ep::Outcome finish(const Call& call) {
@@ -114,9 +118,9 @@ class Group {
 
 std::map<std::string, std::int64_t> stats_of(Group& group) {
   const auto stats = group->stats();
-  return {{"buffer_bytes", stats.buffer_bytes},   {"replies_sent", stats.replies_sent},
+  return {{"buffer_bytes", stats.buffer_bytes},         {"replies_sent", stats.replies_sent},
           {"replies_received", stats.replies_received}, {"copied_calls", stats.copied_calls},
-          {"network_bytes", stats.network_bytes}, {"through_host", stats.through_host}};
+          {"network_bytes", stats.network_bytes},       {"through_host", stats.through_host}};
 }
 
 void bind_options(nb::module_& module) {
@@ -149,7 +153,8 @@ void bind_results(nb::module_& module) {
   const nb::class_<Seating> seating(module, "Seating");
   nb::class_<Route>(module, "Route")
       .def_prop_ro("tokens", [](const Route& self) { return self.routing->tokens; })
-      .def_prop_ro("group_tokens", [](const Route& self) { return self.routing->census.group_tokens; })
+      .def_prop_ro("group_tokens",
+                   [](const Route& self) { return self.routing->census.group_tokens; })
       .def_prop_ro("parts", [](const Route& self) { return self.routing->census.parts; })
       .def(
           "tensors",
@@ -211,9 +216,13 @@ void bind_experts(nb::module_& module) {
           "parts"_a = 1, "seating"_a = nb::none(), "deferred"_a = false)
       .def("finish", &Group::finish)
       .def("restore", &Group::restore)
-      .def("seat", [](Group& self, const Lists& lists) { return Seating{self->seat(lists)}; }, no_gil)
-      .def("fixed_sizes", [](Group& self) { return self->fixed_sizes(); }, no_gil)
-      .def("parts", [](Group& self, std::int64_t tokens) { return self->parts(tokens); }, no_gil)
+      .def(
+          "seat", [](Group& self, const Lists& lists) { return Seating{self->seat(lists)}; },
+          no_gil)
+      .def(
+          "fixed_sizes", [](Group& self) { return self->fixed_sizes(); }, no_gil)
+      .def(
+          "parts", [](Group& self, std::int64_t tokens) { return self->parts(tokens); }, no_gil)
       .def(
           "choose",
           [](Group& self, const Choices& rows) {
@@ -222,10 +231,15 @@ void bind_experts(nb::module_& module) {
             self->choose(std::move(choices));
           },
           no_gil)
-      .def("hosts", [](Group& self) { return self->hosts(); }, no_gil)
-      .def("expert_counts", [](Group& self, bool reset) { return self->expert_counts(reset); }, no_gil)
-      .def("abandon", [](Group& self, const std::string& why) { self->abandon(why); }, no_gil)
-      .def("check", [](Group& self) { self->check(); }, no_gil)
+      .def(
+          "hosts", [](Group& self) { return self->hosts(); }, no_gil)
+      .def(
+          "expert_counts", [](Group& self, bool reset) { return self->expert_counts(reset); },
+          no_gil)
+      .def(
+          "abandon", [](Group& self, const std::string& why) { self->abandon(why); }, no_gil)
+      .def(
+          "check", [](Group& self) { self->check(); }, no_gil)
       .def("stats", stats_of, no_gil)
       .def("close", [](Group& self) { self->close(); }, no_gil);
 }

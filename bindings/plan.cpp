@@ -87,6 +87,9 @@ void bind_cost(nb::module_& module) {
   module.def("choose", [](const Topology& topology, const Hosts& hosts, const Workload& workload) {
     return choose(topology, hosts, workload);
   });
+  module.def("packing_pays", [](const Topology& topology, const Hosts& hosts, double codec_gb_s) {
+    return packing_pays(topology, hosts, codec_gb_s);
+  });
 }
 
 void bind_balance(nb::module_& module) {

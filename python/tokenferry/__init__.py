@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tokenferry import _native
-from tokenferry.credentials import Credentials
 from tokenferry.errors import AccessDenied, Error, IntegrityError, InvalidArgument, PeerLost
 from tokenferry.planning.placement import balance
 
 if TYPE_CHECKING:
     from tokenferry.batch import Batch, Handle
+    from tokenferry.credentials import Credentials
     from tokenferry.experts import ExpertGroup
     from tokenferry.kv import Hit, KVStore, Transfer
 else:

@@ -195,7 +195,11 @@ class _DispatchLink(_Link):
 
     def gradients(self, out: _native.Outcome) -> Gradients:
         planes = out.planes
-        return planes[0] if self.trains_x else None, planes[-1] if self.trains_weights else None, None
+        return (
+            planes[0] if self.trains_x else None,
+            planes[-1] if self.trains_weights else None,
+            None,
+        )
 
 
 class _CombineLink(_Link):

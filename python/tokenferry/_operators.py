@@ -41,7 +41,15 @@ def _dispatch(
     inputs = (unit_stride(x), unit_stride(scales), ids, weights)
     out = group.finish(group.dispatch(inputs, fp8, with_slots=True))
     scales = out.planes[1] if fp8 else out.weights.new_empty(len(out.weights), 0)
-    return [out.planes[0], out.weights, scales, out.offsets, out.counts, out.slots, *out.route.tensors()]
+    return [
+        out.planes[0],
+        out.weights,
+        scales,
+        out.offsets,
+        out.counts,
+        out.slots,
+        *out.route.tensors(),
+    ]
 
 
 @_dispatch.register_fake
@@ -91,7 +99,12 @@ def _(
 
 @torch.library.custom_op("tokenferry::scatter", mutates_args=())
 def _scatter(
-    sizes: list[int], x: Tensor, others: Tensor | None, exports: Tensor, lists: Tensor, weighted: bool
+    sizes: list[int],
+    x: Tensor,
+    others: Tensor | None,
+    exports: Tensor,
+    lists: Tensor,
+    weighted: bool,
 ) -> list[Tensor]:
     group = groups[sizes[0]]
     route = group.restore(exports, lists)
@@ -101,7 +114,12 @@ def _scatter(
 
 @_scatter.register_fake
 def _(
-    sizes: list[int], x: Tensor, others: Tensor | None, exports: Tensor, lists: Tensor, weighted: bool
+    sizes: list[int],
+    x: Tensor,
+    others: Tensor | None,
+    exports: Tensor,
+    lists: Tensor,
+    weighted: bool,
 ) -> list[Tensor]:
     rows = x.new_empty(sizes[1], x.shape[1])
     return [rows] if others is None else [rows, x.new_empty(sizes[1], dtype=torch.float32)]

@@ -96,7 +96,9 @@ class ExpertGroup:
             if options.max_rows < 1:
                 raise InvalidArgument(f"{operation}: max_rows must be at least 1, got {max_rows}")
         if credentials is not None:
-            options.credentials = typed(operation, "credentials", credentials, Credentials)._to_native()
+            options.credentials = typed(
+                operation, "credentials", credentials, Credentials
+            )._to_native()
         check_algorithm(algorithm)
         like = torch.empty(
             0, dtype=typed(operation, "dtype", dtype, torch.dtype), device=_usable(device)

@@ -50,7 +50,8 @@ struct Argument {
 
 std::int64_t most_rows(const ExpertGroupOptions& options, int ranks) {
   const std::int64_t slots = ranks * options.max_tokens * options.top_k;
-  const std::int64_t padding = divide_up(options.num_experts, ranks) * (options.expert_alignment - 1);
+  const std::int64_t padding =
+      divide_up(options.num_experts, ranks) * (options.expert_alignment - 1);
   return round_up(slots + padding, options.expert_alignment);
 }
 
@@ -63,7 +64,8 @@ void check_fixed_shapes(const ExpertGroupOptions& options, std::int64_t expert_r
   // Half, since a row that finds no room is numbered before it is left out.
   require_range(operation, "with static=True, ranks * max_tokens * top_k and the padding",
                 most_rows(options, ranks), 1, kMostRows / 2);
-  if (options.max_rows != 0) require_range(operation, "max_rows", options.max_rows, 1, kMostRows / 2);
+  if (options.max_rows != 0)
+    require_range(operation, "max_rows", options.max_rows, 1, kMostRows / 2);
   require_range(operation, "the rows of all local experts",
                 expert_rows * divide_up(options.num_experts, ranks), 0, kMostRows / 2);
 }
@@ -74,7 +76,8 @@ std::int64_t fixed_rows(const ExpertGroupOptions& options, int ranks) {
   return options.max_rows != 0 ? options.max_rows : most_rows(options, ranks);
 }
 
-void check_options(const ExpertGroupOptions& options, std::int64_t expert_rows, const Collective& collective) {
+void check_options(const ExpertGroupOptions& options, std::int64_t expert_rows,
+                   const Collective& collective) {
   const char* operation = "ExpertGroup";
   require_range(operation, "num_experts", options.num_experts, 1, 1 << 20);
   require_range(operation, "hidden", options.hidden, 1, 1 << 28);

@@ -20,8 +20,8 @@ struct Choice {
 struct Tuning {
   /// With fixed shapes: if not 0, each expert has so many rows of a batch, used or not.
   std::int64_t expert_rows = 0;
-  std::string host_name{};  ///< As in `fabric::Terms`.
-  bool borrowed = false;    ///< Whether the collective lasts only while the group is made.
+  std::string host_name{};        ///< As in `fabric::Terms`.
+  bool borrowed = false;          ///< Whether the collective lasts only while the group is made.
   std::vector<Choice> choices{};  ///< By rising `tokens`. Ranks may differ in them.
 
   [[nodiscard]] Choice choice_for(std::int64_t tokens) const {

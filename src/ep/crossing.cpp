@@ -13,7 +13,8 @@ template <class Piece>
 void add(std::vector<Piece>& pieces, const std::vector<Run>& runs, std::byte* rows,
          std::int64_t bytes, DType dtype) {
   for (const Run& run : runs) {
-    if (bytes > 0) pieces.push_back({run.rank, rows + (run.first * bytes), run.rows * bytes, dtype});
+    if (bytes > 0)
+      pieces.push_back({run.rank, rows + (run.first * bytes), run.rows * bytes, dtype});
   }
 }
 
@@ -113,7 +114,8 @@ const std::byte* Crossing::come_back(const Operation& operation, Passage& passag
   std::byte* sums = landing + (home.landed_rows * stride);
   if (census.relays > 0) {
     harbour.await_neighbours(*passage.berth, stream);
-    context_.kernels.upload({peers_.get(), passage.tables.data(), std::ssize(passage.tables)}, stream);
+    context_.kernels.upload({peers_.get(), passage.tables.data(), std::ssize(passage.tables)},
+                            stream);
     steps_.add_relays(operation, reinterpret_cast<const Peer*>(peers_.get()), sums, stream);
     // Had the watchdog released that wait, another host would take rubbish for sums.
     context_.backend().finish(stream, context_.fabric.device_timeout());

@@ -62,23 +62,25 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
   if (!parts.backend) parts.backend = device::open_backend(options_.device);
   if (!options_.allocator) options_.allocator = default_allocator(parts.backend);
   const std::int64_t mail_bytes = fabric::Harbour::mail_bytes(TradedCarrier::note_bytes(shape_));
-  const fabric::Meeting meeting = fabric::handshake(
-      *collective, *parts.backend,
-      {"ExpertGroup", shared_settings(options_, tuning_.expert_rows),
-       fabric::Mailboxes::box_bytes(mail_bytes), options_.timeout, options_.credentials.has_value(), tuning_.host_name});
+  const fabric::Meeting meeting =
+      fabric::handshake(*collective, *parts.backend,
+                        {"ExpertGroup", shared_settings(options_, tuning_.expert_rows),
+                         fabric::Mailboxes::box_bytes(mail_bytes), options_.timeout,
+                         options_.credentials.has_value(), tuning_.host_name});
   const bool spans = meeting.hosts.count() > 1;
   if (options_.static_shapes && (spans || meeting.sealed)) {
     refuse("ExpertGroup", "static=True needs ranks on one host, and without credentials, got ",
            meeting.hosts.count(), meeting.sealed ? " with them" : " hosts");
   }
   if (spans && tuning_.borrowed) {
-    refuse("ExpertGroup", "ranks on ", meeting.hosts.count(), " hosts need a collective that lasts;",
-           " pass it as a shared_ptr");
+    refuse("ExpertGroup", "ranks on ", meeting.hosts.count(),
+           " hosts need a collective that lasts;", " pass it as a shared_ptr");
   }
   if (tuning_.choices.empty()) tuning_.choices = {{0, options_.relay, options_.pack}};
   const bool gpu = parts.backend->queues();
   const int threads = environment::threads(meeting.hosts.neighbours(shape_.rank) + 1);
-  if (!parts.kernels) parts.kernels = gpu ? cuda_kernels(options_.device.index) : cpu_kernels(threads);
+  if (!parts.kernels)
+    parts.kernels = gpu ? cuda_kernels(options_.device.index) : cpu_kernels(threads);
 
   std::unique_ptr<fabric::Network> network;
   if (spans || (meeting.sealed && shape_.ranks() > 1)) {
@@ -97,7 +99,8 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
   }
   held_->carrier = std::make_unique<TradedCarrier>(
       held_->context,
-      spans ? std::make_unique<Crossing>(held_->context, held_->steps, std::move(network)) : nullptr);
+      spans ? std::make_unique<Crossing>(held_->context, held_->steps, std::move(network))
+            : nullptr);
 }
 
 Engine::~Engine() {
@@ -137,8 +140,8 @@ Engine::Handle Engine::dispatch(const DispatchRequest& request, Start start) {
     if (request.scales) operation.cargo.add(*request.scales);
   }
   begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
-    held.steps.send_tokens(operation, {request.x, request.ids, request.weights, request.power_of_two},
-                           outbox, stream);
+    held.steps.send_tokens(
+        operation, {request.x, request.ids, request.weights, request.power_of_two}, outbox, stream);
   });
   return handle;
 }
@@ -246,7 +249,8 @@ std::shared_ptr<const Routing> Engine::restore(std::int64_t tokens, Tensor expor
   const std::scoped_lock lock(mutex_);
   const auto routing = make_routing(tokens);
   routing->census = FixedCarrier::census(usable("combine").context);
-  if (!options_.static_shapes || tokens > options_.max_tokens || lists.elements() != routing->parts().bytes ||
+  if (!options_.static_shapes || tokens > options_.max_tokens ||
+      lists.elements() != routing->parts().bytes ||
       exports.elements() != tokens * routing->export_width()) {
     refuse("combine", "batch must come from this group's dispatch");
   }

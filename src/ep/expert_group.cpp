@@ -18,8 +18,8 @@ class Alone final : public Collective {
   }
 };
 
-ep::DispatchRequest request_of(const TensorView& x, const TensorView& ids, const TensorView& weights,
-                               const DispatchOptions& options) {
+ep::DispatchRequest request_of(const TensorView& x, const TensorView& ids,
+                               const TensorView& weights, const DispatchOptions& options) {
   return {.x = x, .ids = ids, .weights = weights, .scales = options.scales, .fp8 = options.fp8};
 }
 
@@ -72,12 +72,14 @@ Tensor ExpertGroup::combine(const TensorView& expert_out, const Batch& batch,
 PendingBatch ExpertGroup::begin_dispatch(const TensorView& x, const TensorView& topk_ids,
                                          const TensorView& topk_weights,
                                          const DispatchOptions& options) {
-  return {engine_->dispatch(request_of(x, topk_ids, topk_weights, options), {options.stream, true})};
+  return {
+      engine_->dispatch(request_of(x, topk_ids, topk_weights, options), {options.stream, true})};
 }
 
 PendingTensor ExpertGroup::begin_combine(const TensorView& expert_out, const Batch& batch,
                                          CombineOptions options) {
-  return {engine_->combine({batch.routing, {expert_out}, options.weighted}, {options.stream, true})};
+  return {
+      engine_->combine({batch.routing, {expert_out}, options.weighted}, {options.stream, true})};
 }
 
 Batch ExpertGroup::wait(const PendingBatch& pending, Stream stream) {

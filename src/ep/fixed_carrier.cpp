@@ -47,7 +47,8 @@ FixedCarrier::FixedCarrier(const Context& context)
       stride_(widest_row(context.options)),
       slots_at_(round_up(std::int64_t{context.shape.bins()} * 4, 256)),
       rows_at_(slots_at_ + round_up(context.options.max_tokens * context.shape.top_k *
-                                        std::int64_t{sizeof(Slot)}, 256)),
+                                        std::int64_t{sizeof(Slot)},
+                                    256)),
       faults_(context.backend().allocate_pinned(sizeof(Faults))) {
   const Shape& shape = context.shape;
   const std::int64_t tokens = context.options.max_tokens;
@@ -92,8 +93,12 @@ void FixedCarrier::write_state() {
     if (rank == self) continue;
     const std::byte* window = windows_[0][rank]->data();
     const auto first_reply = static_cast<int>(hosts.turn(self, rank) * leg_replies(context_));
-    state.peers[0][rank] = {window + rows_at_, reinterpret_cast<const Slot*>(window + slots_at_),
-                            0, first_reply, -1, 0};
+    state.peers[0][rank] = {window + rows_at_,
+                            reinterpret_cast<const Slot*>(window + slots_at_),
+                            0,
+                            first_reply,
+                            -1,
+                            0};
     state.peers[1][rank].rows =
         windows_[1][rank]->data() + (hosts.turn(rank, self) * leg_replies(context_) * stride_);
   }
@@ -116,9 +121,10 @@ void FixedCarrier::await(const Operation& operation, int flags, Stream stream) {
     }
     context_.fabric.check(operation.name);
   }
-  context_.kernels.run(Await{state_.pages, shape.ranks(), shape.rank, flag, epoch, signature(operation),
-                             flags == fabric::kReady ? state_.present : nullptr, &faults()},
-                       stream);
+  context_.kernels.run(
+      Await{state_.pages, shape.ranks(), shape.rank, flag, epoch, signature(operation),
+            flags == fabric::kReady ? state_.present : nullptr, &faults()},
+      stream);
 }
 
 void FixedCarrier::raise(const Operation& operation, int flags, Stream stream) {
@@ -165,11 +171,12 @@ void FixedCarrier::arrive(Operation& operation, Stream stream) {
 const Peer* FixedCarrier::steer(Operation& operation, Stream stream) {
   if (operation.making) {
     const Routing& routing = *operation.routing;
-    context_.kernels.run(Tally{context_.shape, static_cast<int>(context_.options.expert_alignment),
-                               static_cast<int>(routing.census.rows),
-                               static_cast<int>(context_.tuning.expert_rows), state_.peers[0],
-                               slots_at_, state_.present, state_.totals, routing.tables(), routing.parts().replies, &faults()},
-                         stream);
+    context_.kernels.run(
+        Tally{context_.shape, static_cast<int>(context_.options.expert_alignment),
+              static_cast<int>(routing.census.rows), static_cast<int>(context_.tuning.expert_rows),
+              state_.peers[0], slots_at_, state_.present, state_.totals, routing.tables(),
+              routing.parts().replies, &faults()},
+        stream);
   }
   return state_.peers[way(operation)];
 }

@@ -53,8 +53,8 @@ class FixedCarrier final : public Carrier {
   [[nodiscard]] Faults& faults() const { return *reinterpret_cast<Faults*>(faults_.get()); }
 
   const Context& context_;
-  std::int64_t stride_;     // The widest row that can be sent.
-  std::int64_t slots_at_;   // In the outward window, after the counts.
+  std::int64_t stride_;    // The widest row that can be sent.
+  std::int64_t slots_at_;  // In the outward window, after the counts.
   std::int64_t rows_at_;
   std::array<fabric::Windows, 2> windows_;
   device::Memory work_memory_;

@@ -49,8 +49,12 @@ struct Await {
   std::int32_t* present;  ///< [ranks]: whether it came, with the same call. May be null.
   Faults* faults;
 
-  TF_HOST_DEVICE void announce() const { fabric::publish(pages[rank]->flags[flag].awaited, *epoch); }
-  [[nodiscard]] TF_HOST_DEVICE bool ended() const { return fabric::observe(pages[rank]->ended) != 0; }
+  TF_HOST_DEVICE void announce() const {
+    fabric::publish(pages[rank]->flags[flag].awaited, *epoch);
+  }
+  [[nodiscard]] TF_HOST_DEVICE bool ended() const {
+    return fabric::observe(pages[rank]->ended) != 0;
+  }
   [[nodiscard]] TF_HOST_DEVICE bool came(int other) const {
     return fabric::reached(fabric::observe(pages[other]->flags[flag].count), *epoch);
   }
@@ -80,8 +84,8 @@ struct Tally {
   Shape shape;
   std::int32_t alignment;
   std::int32_t max_rows;
-  std::int32_t expert_rows;  ///< If not 0, each expert has this many, used or not.
-  const Peer* windows;       ///< [ranks], without `tokens`.
+  std::int32_t expert_rows;    ///< If not 0, each expert has this many, used or not.
+  const Peer* windows;         ///< [ranks], without `tokens`.
   std::int64_t counts_before;  ///< A rank's counts lie so many bytes before its slots.
   const std::int32_t* present;
   std::int32_t* totals;  ///< Scratch, [experts].
@@ -145,7 +149,8 @@ struct Tally {
     for (int source = thread; source < shape.ranks(); source += kThreads) {
       tables.peers[source] = windows[source];
       tables.peers[source].tokens = count(source, shape.tokens_bin());
-      if (source != shape.rank) tables.replies[leg_to(source)] = count(source, shape.reply_bin(shape.rank));
+      if (source != shape.rank)
+        tables.replies[leg_to(source)] = count(source, shape.reply_bin(shape.rank));
     }
   }
 

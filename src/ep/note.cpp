@@ -20,7 +20,8 @@ void check_same_call(const char* operation, Notes notes) {
   const Note& first = *notes[0];
   for (std::size_t rank = 1; rank < notes.size(); ++rank) {
     const Note& other = *notes[rank];
-    if (other.call != first.call || other.batch != first.batch || other.weighted != first.weighted) {
+    if (other.call != first.call || other.batch != first.batch ||
+        other.weighted != first.weighted) {
       refuse(operation, "ranks must make the same calls in the same order, but rank 0 called ",
              describe(first), " and rank ", rank, " called ", describe(other));
     }
@@ -29,7 +30,8 @@ void check_same_call(const char* operation, Notes notes) {
              " same inputs requiring gradients, but rank ", rank, " differs from rank 0");
     }
     if (other.seating != first.seating) {
-      refuse(operation, "ranks must pass the same placement, but rank ", rank, " differs from rank 0");
+      refuse(operation, "ranks must pass the same placement, but rank ", rank,
+             " differs from rank 0");
     }
   }
 }
@@ -38,7 +40,8 @@ void check_dispatch_notes(const Shape& shape, std::int64_t alignment, Notes note
   std::int64_t tokens = 0;
   for (int rank = 0; rank < shape.ranks(); ++rank) {
     if (notes[rank]->counts()[shape.bad_bin()] > 0) {
-      refuse("dispatch", "topk_ids must name experts, but rank ", rank, " passed an id that does not");
+      refuse("dispatch", "topk_ids must name experts, but rank ", rank,
+             " passed an id that does not");
     }
     tokens += notes[rank]->counts()[shape.tokens_bin()];
   }

@@ -34,8 +34,10 @@ struct Cargo {
   std::uint64_t format = 0;  ///< A fingerprint of the types and widths.
 
   void add(DType dtype, std::int64_t columns, const void* data = nullptr, std::int64_t step = 0) {
-    const std::int64_t at = planes.empty() ? 0 : round_up(planes.back().at + planes.back().bytes(), 16);
-    planes.push_back({dtype, columns, static_cast<const std::byte*>(data), step * dtype.bytes(), at});
+    const std::int64_t at =
+        planes.empty() ? 0 : round_up(planes.back().at + planes.back().bytes(), 16);
+    planes.push_back(
+        {dtype, columns, static_cast<const std::byte*>(data), step * dtype.bytes(), at});
     stride = round_up(at + planes.back().bytes(), 64);
     format = mix(mix(mix(format, dtype.code), dtype.bits), columns);
   }
@@ -67,12 +69,9 @@ struct Work {
 
   static Work in(std::byte* block, const Sizes& sizes) {
     Carver carver(block);
-    return {carver.take<std::int32_t>(sizes.bins),
-            carver.take<Slot>(sizes.slots),
-            carver.take<std::int32_t>(sizes.slots),
-            carver.take<std::int32_t>(sizes.scratch),
-            carver.take<std::byte>(sizes.quantised_bytes),
-            carver.bytes()};
+    return {carver.take<std::int32_t>(sizes.bins),         carver.take<Slot>(sizes.slots),
+            carver.take<std::int32_t>(sizes.slots),        carver.take<std::int32_t>(sizes.scratch),
+            carver.take<std::byte>(sizes.quantised_bytes), carver.bytes()};
   }
 };
 

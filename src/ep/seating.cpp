@@ -14,7 +14,8 @@ Seating::Seating(const std::vector<std::vector<std::int64_t>>& lists, const Shap
     : experts_(plain.placement.experts), ranks_(plain.ranks()), table_{0} {
   const char* operation = "dispatch";
   if (std::cmp_not_equal(lists.size(), ranks_)) {
-    refuse(operation, "placement must have a list for each of ", ranks_, " ranks, got ", lists.size());
+    refuse(operation, "placement must have a list for each of ", ranks_, " ranks, got ",
+           lists.size());
   }
   std::vector<std::vector<std::int32_t>> copies(experts_);
   for (const auto& list : lists) {

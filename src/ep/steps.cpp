@@ -17,11 +17,13 @@ Item* as(const TensorView& tensor) {
 }
 
 Sources sources(const Operation& operation, const Plane& plane, const Peer* peers) {
-  return {operation.routing->shape.rank, plane.data, plane.stride, peers, operation.cargo.stride,
-          plane.at};
+  return {operation.routing->shape.rank, plane.data, plane.stride, peers,
+          operation.cargo.stride,        plane.at};
 }
 
-std::byte* offset(std::byte* rows, std::int64_t at) { return rows != nullptr ? rows + at : nullptr; }
+std::byte* offset(std::byte* rows, std::int64_t at) {
+  return rows != nullptr ? rows + at : nullptr;
+}
 
 }  // namespace
 

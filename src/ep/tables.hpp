@@ -9,8 +9,8 @@
 // The tables that steer an exchange.
 //
 // A *slot* is one of a token's top-k choices. A *reply* is a row that combine brings back from a
-// rank: one for each (token, rank), or one for each slot under `invariant`. A *leg* is what one rank
-// sends to one other; legs are numbered in the sender's order (`plan::Hosts::turn`). Under a
+// rank: one for each (token, rank), or one for each slot under `invariant`. A *leg* is what one
+// rank sends to one other; legs are numbered in the sender's order (`plan::Hosts::turn`). Under a
 // placement, an expert here is one copy of one of the caller's.
 namespace tokenferry::ep {
 

@@ -39,7 +39,7 @@ int TradedCarrier::parts(std::int64_t tokens) const {
   const std::int64_t bytes = tokens * context_.options.hidden * context_.options.dtype.bytes();
   const std::int64_t expert_rows = tokens * shape.top_k * shape.ranks() / shape.placement.experts;
   // The smallest of four parts is a sixth of the tokens.
-  for (const auto [parts, share] : {std::pair(4, 6), std::pair(2, 2)}) {
+  for (const auto& [parts, share] : {std::pair(4, 6), std::pair(2, 2)}) {
     if (crossing_ ? bytes / share >= kNetworkPartBytes
                   : harbour_.prefers_copies(bytes / share, true) &&
                         expert_rows / share >= kRowsAnExpertAndPart) {
@@ -55,7 +55,8 @@ Outbox TradedCarrier::open(Operation& operation, Stream stream) {
   }
   const Routing& routing = *operation.routing;
   const std::int64_t stride = operation.cargo.stride;
-  const std::int64_t rows = operation.outward() ? routing.tokens : routing.census.homeward.local_rows;
+  const std::int64_t rows =
+      operation.outward() ? routing.tokens : routing.census.homeward.local_rows;
   bool by_copies = harbour_.prefers_copies(rows * stride, operation.deferred);
   if (operation.making) {
     operation.making->by_legs = by_copies || crossing_;
@@ -72,9 +73,11 @@ Outbox TradedCarrier::open(Operation& operation, Stream stream) {
   if (!place.report) {
     place.report = context_.backend().allocate_pinned(std::int64_t{sizeof(BadId)} +
                                                       note_bytes(context_.shape));
-    std::fill_n(reinterpret_cast<std::byte*>(place.note()), note_bytes(context_.shape), std::byte{});
+    std::fill_n(reinterpret_cast<std::byte*>(place.note()), note_bytes(context_.shape),
+                std::byte{});
   }
-  const std::int64_t room = operation.outward() ? routing.export_rows() : routing.census.replies_out;
+  const std::int64_t room =
+      operation.outward() ? routing.export_rows() : routing.census.replies_out;
   place.outbox = harbour_.load(berth, room * slots_bytes(operation), room * stride, stream);
   if (operation.making) {
     const Work::Sizes sizes{routing.shape.bins(), routing.tokens * routing.shape.top_k,
@@ -127,7 +130,8 @@ void TradedCarrier::trade(Operation& operation, Place& place) {
     operation.failure = std::current_exception();  // On all ranks alike, so the group goes on.
   }
   if (crossing_) {
-    if (!operation.failure && operation.outward()) crossing_->go_out(operation, place, harbour_, notes_);
+    if (!operation.failure && operation.outward())
+      crossing_->go_out(operation, place, harbour_, notes_);
     crossing_->meet(operation.name, place, harbour_, mail_);
   }
   if (!operation.failure) {
@@ -204,8 +208,8 @@ void TradedCarrier::find_sources(const Operation& operation, Place& place) {
   for (int step = 1; step < ranks; ++step) {
     const Run& run = operation.routing->census.outward.sources[origin(step)];
     const Hold hold = run.rank == origin(step) ? Hold::own : Hold::relayed;
-    for (const auto [region, bytes] : {std::pair(Region::header, slots_bytes(operation)),
-                                       std::pair(Region::rows, operation.cargo.stride)}) {
+    for (const auto& [region, bytes] : {std::pair(Region::header, slots_bytes(operation)),
+                                        std::pair(Region::rows, operation.cargo.stride)}) {
       ranges.push_back({run.rank, hold, region, run.first * bytes, run.rows * bytes});
     }
   }

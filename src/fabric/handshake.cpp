@@ -155,7 +155,8 @@ Meeting handshake(Collective& collective, device::Backend& backend, const Terms&
   std::vector<std::shared_ptr<Window>> boxes(hellos.size());
   Verdict verdict;
   try {
-    for (const int rank : machines.around(self)) boxes[rank] = Window::open(backend, hellos[rank].box);
+    for (const int rank : machines.around(self))
+      boxes[rank] = Window::open(backend, hellos[rank].box);
     if (probe) {
       Probe reader(backend, terms.timeout);
       verdict.read_probes = std::ranges::all_of(

@@ -78,7 +78,8 @@ Space Harbour::grow(Berth& berth, Hold hold, std::int64_t header_bytes, std::int
   auto& window = berth.windows[which];
   if (!window || window->bytes() < rows_at + row_bytes) {
     const std::int64_t before = window ? window->bytes() : 0;
-    window = Window::create(backend_, fabric_.kind(), device::with_headroom(rows_at + row_bytes + 1));
+    window =
+        Window::create(backend_, fabric_.kind(), device::with_headroom(rows_at + row_bytes + 1));
     bytes_ += window->bytes() - before;
   }
   berth.letter.windows[which] = window->handle();
@@ -135,13 +136,13 @@ void Harbour::trade(const char* operation, Berth& berth, std::span<const std::by
   mail_.resize(size * (hosts.ranks() + 1));
   const auto mine = std::span(mail_).last(size);
   std::memcpy(mine.data(), &berth.letter, sizeof(Letter));
-  std::ranges::copy(note, mine.begin() + sizeof(Letter));
+  std::memcpy(mine.data() + sizeof(Letter), note.data(), note.size());
   fabric_.gather(operation, mine, mail_);
   berth.letters.resize(hosts.ranks());
   for (const int rank : hosts.around(fabric_.rank())) {
     const auto mail = std::span(mail_).subspan(rank * size, size);
     std::memcpy(&berth.letters[rank], mail.data(), sizeof(Letter));
-    std::ranges::copy(mail.last(note.size()), notes.subspan(rank * note.size()).begin());
+    std::memcpy(&notes[rank * note.size()], mail.data() + sizeof(Letter), note.size());
   }
   map_new_windows(operation, berth);
 }

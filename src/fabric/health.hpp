@@ -24,7 +24,8 @@ class Health {
     if (!ended_) return;
     const std::scoped_lock lock(mutex_);
     if (why_) {
-      throw PeerLost(concat(operation, ": the group has ended (", why_->what(), ")"), why_->ranks());
+      throw PeerLost(concat(operation, ": the group has ended (", why_->what(), ")"),
+                     why_->ranks());
     }
   }
 

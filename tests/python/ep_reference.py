@@ -82,7 +82,7 @@ def check_batch(batch, everyone, experts, alignment=1):
     assert torch.equal(batch.weights.cpu(), torch.cat(row_weights))
 
 
-def check_sum(y, own, *, exact, weighted=True):
+def check_sum(y, own, *, exact, weighted=True, links=1):
     """`exact` is for one rank or `invariant`. Otherwise the manual's error bound must hold."""
     total = torch.zeros(own.x.shape)
     precise, magnitude = total.double(), total.double()
@@ -99,13 +99,13 @@ def check_sum(y, own, *, exact, weighted=True):
         assert torch.equal(y.cpu(), total.to(y.dtype))
     else:
         top_k, limits = own.ids.shape[1], torch.finfo(y.dtype)
-        bound = (limits.eps + (top_k + 1) * 2**-24) * magnitude + (
+        bound = ((links + 1) * limits.eps / 2 + (top_k + 1) * 2**-24) * magnitude + (
             top_k + 1
         ) * limits.tiny * limits.eps
         assert ((y.cpu().double() - precise).abs() <= bound).all()
 
 
-def check_round_trips(rank, ranks, device, options, token_counts, seed=0):
+def check_round_trips(rank, ranks, device, options, token_counts, seed=0, links=1):
     """Opens a batch for each list in `token_counts`, then combines them in a shuffled order."""
     experts = torch.arange(options["num_experts"]).tensor_split(ranks)[rank].tolist()
     exact = ranks == 1 or options.get("invariant", False)
@@ -127,4 +127,4 @@ def check_round_trips(rank, ranks, device, options, token_counts, seed=0):
         group.check()
     for y, (batch, everyone, weighted) in zip(results, opened, strict=True):
         check_batch(batch, everyone, experts, options.get("expert_alignment", 1))
-        check_sum(y, everyone[rank], exact=exact, weighted=weighted)
+        check_sum(y, everyone[rank], exact=exact, weighted=weighted, links=links)

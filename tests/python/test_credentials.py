@@ -8,11 +8,11 @@ from contextlib import suppress
 import pytest
 
 from tokenferry import Credentials, Error, InvalidArgument
-from tokenferry.cli import app
+from tokenferry.cli import certs as command
 
 
-def certs(*arguments):
-    app(["certs", *map(str, arguments)], standalone_mode=False)
+def certs(folder, *names):
+    command.certs(folder, list(names))
 
 
 def test_certs_pass_a_strict_check_and_keys_are_private(tmp_path):

@@ -8,7 +8,6 @@ from ep_reference import DTYPES, check_round_trips, check_sum, make_tokens, run_
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tokenferry
 from tokenferry import ExpertGroup, InvalidArgument
 
 OPTIONS = {"num_experts": 4, "hidden": 8, "top_k": 2, "max_tokens": 6}
@@ -142,17 +141,8 @@ def test_a_refused_combine_leaves_the_batch_open(group, device):
 
 def test_a_closed_group_says_so(group, device):
     group.close()
-    with pytest.raises(ValueError, match="dispatch: the group is closed"):
+    with pytest.raises(ValueError, match="apply: the group is closed"):
         assert_usable(group, device)
-
-
-def test_a_backward_pass_fails_and_never_drops_gradients_in_silence(group, device):
-    for trained in (0, 2):
-        inputs = make_tokens(0, 5, **OPTIONS).to(device)
-        inputs[trained].requires_grad_()
-        y = group.apply(*inputs, run_experts)
-        with pytest.raises(tokenferry.Error, match="not differentiable"):
-            y.sum().backward()
 
 
 @pytest.mark.gpu

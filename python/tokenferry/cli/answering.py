@@ -84,14 +84,14 @@ def answer(job: Job, rank: Rank, step: Callable[[str], None]) -> Answer | None:
     layers = Experts.find(model)
     if not layers and rank.count > 1:
         raise InvalidArgument(f"{job.model} has no experts to spread, so it needs --ranks 1")
-    exchange = _Stopwatch(rank.device)
+    steps, work = _Stopwatch(rank.device), _Stopwatch(rank.device)
     spread = spread_experts(model) if layers else None
     model.to(rank.device)
     if spread is not None:
         result.experts, result.local_experts = layers[0].count, len(layers[0].weight)
-        spread._around_exchange = exchange.running
+        spread._around_step, spread._around_work = steps.running, work.running
     if asker is not None:
-        asker.ask(model, exchange, result, step)
+        asker.ask(model, steps, work, result, step)
     if spread is not None:
         spread.serve()
         spread.close()
@@ -114,15 +114,20 @@ class _Asker:
 
     @torch.inference_mode()
     def ask(
-        self, model: Any, exchange: _Stopwatch, result: Answer, step: Callable[[str], None]
+        self,
+        model: Any,
+        steps: _Stopwatch,
+        work: _Stopwatch,
+        result: Answer,
+        step: Callable[[str], None],
     ) -> None:
         # A first, short pass joins the ranks and loads the kernels, and shows the KV's size.
         probe = StoredCache(model, max_tokens=len(self.tokens[:_CHUNK_TOKENS]))
         _next_token(model, probe, self.tokens[:_CHUNK_TOKENS])
         token_bytes = sum(b[:, :, 0].nbytes for layer in probe._layers for b in layer.buffers)
-        exchange.seconds = 0.0
+        steps.seconds = work.seconds = 0.0
 
-        cold, restored, rest = (_Stopwatch(exchange.device) for _ in range(3))
+        cold, restored, rest = (_Stopwatch(steps.device) for _ in range(3))
         with StoredCache(
             model,
             max_tokens=len(self.tokens) + self.max_new_tokens,
@@ -155,7 +160,8 @@ class _Asker:
         result.restored_bytes = result.restored_tokens * token_bytes
         result.cold_seconds, result.restored_seconds = cold.seconds, restored.seconds
         result.same_first_token = cold_token == new[0]
-        result.exchange_share = exchange.seconds / (cold.seconds + restored.seconds + rest.seconds)
+        exchange = steps.seconds - work.seconds
+        result.exchange_share = exchange / (cold.seconds + restored.seconds + rest.seconds)
 
 
 def _next_token(model: Any, cache: StoredCache, tokens: list[int]) -> int:

@@ -22,7 +22,6 @@ from tokenferry.cli.failure import LAUNCH_FOLDER, report_failure
 from tokenferry.errors import Error, InvalidArgument
 
 
-
 class DeviceChoice(StrEnum):
     AUTO = "auto"
     CPU = "cpu"

@@ -291,8 +291,8 @@ float scale_lines(RowScale row) {
     std::byte padded[2][kLine] = {};
     std::memcpy(padded[0], row.from + at, row.bytes - at);
     if (row.other != nullptr) std::memcpy(padded[1], row.other + at, row.bytes - at);
-    scale_line<Format, Stores::cached>({padded[0], row.weight, padded[0], kLine, padded[1], nullptr},
-                                       0, dots);
+    scale_line<Format, Stores::cached>(
+        {padded[0], row.weight, padded[0], kLine, padded[1], nullptr}, 0, dots);
     std::memcpy(row.to + at, padded[0], row.bytes - at);
   }
   float dot = 0;

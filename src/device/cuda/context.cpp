@@ -38,7 +38,8 @@ const Driver& driver() {
 }
 
 void check_driver(CUresult status, const char* call) {
-  if (status != CUDA_SUCCESS) throw Error(concat(call, ": driver error ", static_cast<int>(status)));
+  if (status != CUDA_SUCCESS)
+    throw Error(concat(call, ": driver error ", static_cast<int>(status)));
 }
 
 }  // namespace

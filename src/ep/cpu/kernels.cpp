@@ -114,17 +114,17 @@ class CpuKernels final : public Kernels {
       list_exports(args, token);
     }
     args.counts[args.shape.tokens_bin()] = static_cast<std::int32_t>(args.tokens);
-    if (args.posted_counts != nullptr) std::copy_n(args.counts, args.shape.bins(), args.posted_counts);
+    if (args.posted_counts != nullptr)
+      std::copy_n(args.counts, args.shape.bins(), args.posted_counts);
     if (args.posted_slots != nullptr) {
       std::copy_n(args.slots, args.tokens * args.shape.top_k, args.posted_slots);
     }
   }
 
   void resolve(const ResolveArgs& args, std::int64_t items, Stream /*stream*/) override {
-    threads_.for_ranges(items, 64 * std::int64_t{args.shape.top_k},
-                        [&](auto begin, auto end) {
-                          for (auto item = begin; item < end; ++item) resolve_item(args, item);
-                        });
+    threads_.for_ranges(items, 64 * std::int64_t{args.shape.top_k}, [&](auto begin, auto end) {
+      for (auto item = begin; item < end; ++item) resolve_item(args, item);
+    });
   }
 
   void pad(const PadArgs& args, Stream /*stream*/) override {

@@ -23,7 +23,8 @@ class GridKernels final : public Kernels {
   void upload(const device::Copy& words, Stream stream) override {
     for (std::int64_t at = 0; at < words.bytes; at += sizeof Upload::words) {
       const auto bytes = std::min<std::int64_t>(words.bytes - at, sizeof Upload::words);
-      Upload kernel{static_cast<std::uint32_t*>(words.to) + (at / 4), static_cast<int>(bytes / 4), {}};
+      Upload kernel{
+          static_cast<std::uint32_t*>(words.to) + (at / 4), static_cast<int>(bytes / 4), {}};
       std::memcpy(kernel.words, static_cast<const std::byte*>(words.from) + at, bytes);
       launcher_.launch(kernel, 1, stream);
     }
@@ -58,23 +59,28 @@ class GridKernels final : public Kernels {
   void weigh(const WeighArgs& args, Stream stream) override {
     const std::int64_t bits = low_bits(args.rows) | address(args.others) | args.other_stride;
     with_pack(args.dtype, bits, [&]<class Element, int kCount>(device::Pack<Element, kCount> unit) {
-      launcher_.launch(Weigh<Element, kCount>{args, static_cast<int>(args.rows.row_bytes / sizeof unit)},
-                       args.rows.arrivals, stream);
+      launcher_.launch(
+          Weigh<Element, kCount>{args, static_cast<int>(args.rows.row_bytes / sizeof unit)},
+          args.rows.arrivals, stream);
     });
   }
 
   void quantise(const QuantiseArgs& args, Stream stream) override {
-    with_pack(args.dtype, low_bits(args.rows), [&]<class Element, int kCount>(device::Pack<Element, kCount>) {
-      const Quantise<Element, kCount> kernel{args, static_cast<int>(args.rows.row_bytes / sizeof(Element))};
-      launcher_.launch(kernel, args.rows.arrivals * kernel.blocks_a_row(), stream);
-    });
+    with_pack(args.dtype, low_bits(args.rows),
+              [&]<class Element, int kCount>(device::Pack<Element, kCount>) {
+                const Quantise<Element, kCount> kernel{
+                    args, static_cast<int>(args.rows.row_bytes / sizeof(Element))};
+                launcher_.launch(kernel, args.rows.arrivals * kernel.blocks_a_row(), stream);
+              });
   }
 
   void sum(const SumArgs& args, Stream stream) override {
-    with_pack(args.dtype, low_bits(args), [&]<class Element, int kCount>(device::Pack<Element, kCount> unit) {
-      const Segments segments{static_cast<int>(args.row_bytes / sizeof unit)};
-      launcher_.launch(Sum<Element, kCount>{args, segments}, args.out_rows * segments.count(), stream);
-    });
+    with_pack(args.dtype, low_bits(args),
+              [&]<class Element, int kCount>(device::Pack<Element, kCount> unit) {
+                const Segments segments{static_cast<int>(args.row_bytes / sizeof unit)};
+                launcher_.launch(Sum<Element, kCount>{args, segments},
+                                 args.out_rows * segments.count(), stream);
+              });
   }
 
   void run(const Raise& block, Stream stream) override { launcher_.launch(block, 1, stream); }
@@ -88,10 +94,12 @@ class GridKernels final : public Kernels {
     loader.template load<Upload, NumberInTiles, AddUpTiles, WriteSlots, ListExports, Resolve, Raise,
                          Await, Tally>();
     for (const int bits : {0, 2, 1}) {
-      with_unit(nullptr, bits, [&]<class Unit>(Unit) { loader.template load<Spread<Unit>, Pad<Unit>>(); });
+      with_unit(nullptr, bits,
+                [&]<class Unit>(Unit) { loader.template load<Spread<Unit>, Pad<Unit>>(); });
       for (const DType dtype : {kBFloat16, kFloat16, kFloat32}) {
         with_pack(dtype, bits, [&]<class Element, int kCount>(device::Pack<Element, kCount>) {
-          loader.template load<Sum<Element, kCount>, Weigh<Element, kCount>, Quantise<Element, kCount>>();
+          loader.template load<Sum<Element, kCount>, Weigh<Element, kCount>,
+                               Quantise<Element, kCount>>();
         });
       }
     }
@@ -100,7 +108,9 @@ class GridKernels final : public Kernels {
  private:
   static constexpr std::int64_t kWide = sizeof(device::Wide);
 
-  static std::int64_t address(const void* pointer) { return reinterpret_cast<std::intptr_t>(pointer); }
+  static std::int64_t address(const void* pointer) {
+    return reinterpret_cast<std::intptr_t>(pointer);
+  }
 
   /// Has a bit set wherever an address or size does. What ranks send is always aligned; the
   /// caller's tensors may not be.

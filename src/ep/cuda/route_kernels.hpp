@@ -166,7 +166,8 @@ struct WriteSlots {
     const int k = at.thread % shape.top_k;
     const std::int64_t position = (token * shape.top_k) + k;
     const std::int32_t* starts = args.scratch + tiling.starts_at() + (at.block * tiling.bins);
-    const std::int32_t* numbers = args.scratch + tiling.numbers_at() + (Tiling::kNumbers * position);
+    const std::int32_t* numbers =
+        args.scratch + tiling.numbers_at() + (Tiling::kNumbers * position);
     const std::int64_t id = args.ids.id(token, k);
     const int bin = bin_of(args, position, id);
     Slot slot{-1, -1, -1, 0.0F};

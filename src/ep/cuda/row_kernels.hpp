@@ -170,11 +170,13 @@ struct Weigh {
       shared.targets.fetch(args.rows, at.block, at.thread);
       for (int j = 0; j < args.rows.width; ++j) shared.dots[j][at.thread] = 0.0F;
     } else if (phase == 1) {
-      for (int first = at.thread; targets.has(args.rows, 0) && first < units; first += kSegmentUnits) {
+      for (int first = at.thread; targets.has(args.rows, 0) && first < units;
+           first += kSegmentUnits) {
         Unit values[kInFlight];
         load_units(values, targets.source, first, units);
         for (int j = 0; targets.has(args.rows, j); ++j) {
-          shared.dots[j][at.thread] += write(values, first, targets.rows[j], targets.to(args.rows, j));
+          shared.dots[j][at.thread] +=
+              write(values, first, targets.rows[j], targets.to(args.rows, j));
         }
       }
     } else if (args.others != nullptr) {  // A thread adds up each target's dot product.
@@ -234,13 +236,15 @@ struct Quantise {
 
   TF_HOST_DEVICE void operator()(int phase, Position at, Shared& shared) const {
     const int token = static_cast<int>(at.block) / blocks_a_row();
-    const int first = (((static_cast<int>(at.block) % blocks_a_row()) * kThreads) + at.thread) * kValues;
+    const int first =
+        (((static_cast<int>(at.block) % blocks_a_row()) * kThreads) + at.thread) * kValues;
     // Both phases read the values; the second finds them in the cache.
     const auto* row = reinterpret_cast<const Unit*>(args.rows.source(token));
     float values[kValues];
     TF_UNROLL
     for (int i = 0; i < kValues; i += kCount) {
-      const Unit unit = first + i < columns ? device::load_whole(row + ((first + i) / kCount)) : Unit{};
+      const Unit unit =
+          first + i < columns ? device::load_whole(row + ((first + i) / kCount)) : Unit{};
       TF_UNROLL
       for (int e = 0; e < kCount; ++e) values[i + e] = widen(unit.items[e]);
     }
@@ -248,7 +252,8 @@ struct Quantise {
     if (phase == 0) {
       shared.targets.fetch(args.rows, token, at.thread);
       TF_UNROLL
-      for (const float value : values) largest = magnitude(value) > largest ? magnitude(value) : largest;
+      for (const float value : values)
+        largest = magnitude(value) > largest ? magnitude(value) : largest;
       shared.largest[at.thread] = largest;
       return;
     }
@@ -261,7 +266,8 @@ struct Quantise {
     for (int i = 0; i < kValues; ++i) codes.items[i] = narrow_to_fp8(values[i] / scale);
     const auto write = [&](std::byte* to) {
       device::store_whole(reinterpret_cast<decltype(codes)*>(to + first), codes);
-      if (first % kScaledRun == 0) reinterpret_cast<float*>(to + args.scales_at)[first / kScaledRun] = scale;
+      if (first % kScaledRun == 0)
+        reinterpret_cast<float*>(to + args.scales_at)[first / kScaledRun] = scale;
     };
     write(args.own + (token * args.rows.out_stride));
     for (int j = 0; shared.targets.has(args.rows, j); ++j) write(shared.targets.to(args.rows, j));

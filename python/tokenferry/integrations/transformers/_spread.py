@@ -12,9 +12,12 @@ from torch import nn
 from tokenferry import _native
 from tokenferry._arguments import typed
 from tokenferry._ranks import position
+from tokenferry.batch import Batch
+from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import ExpertGroup
 from tokenferry.integrations.transformers._experts import Experts
+from tokenferry.integrations.transformers._shared import SharedExpert
 
 # What configurations call the number of experts that a token chooses.
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
@@ -26,8 +29,10 @@ def spread_experts(
     *,
     timeout: float | None = None,
     invariant: bool = False,
+    algorithm: str = "auto",
+    credentials: Credentials | None = None,
 ) -> "SpreadExperts":
-    """Leaves each rank only its own experts of a loaded MoE model, for inference.
+    """Leaves each rank only its own experts of a loaded MoE model.
 
     Every rank calls this on the same model. The model may be moved or cast afterwards, until its
     first forward pass: one that is too large for a GPU is loaded on the CPU, spread, then moved.
@@ -54,11 +59,14 @@ def spread_experts(
         max_tokens=(2**31 - 1) // top_k,
         timeout=timeout,
         invariant=invariant,
+        algorithm=algorithm,
+        credentials=credentials,
     )
     spread = SpreadExperts(layers, top_k, make_group)
     for index, layer in enumerate(layers):
         layer.keep(*_native.expert_run(layer.count, ranks, rank))
-        layer.module.forward = partial(spread._forward, index)
+        shared = SharedExpert.of(model, layer.module) if ranks > 1 else None
+        layer.module.forward = partial(spread._forward, index, shared)
         layer.module._tokenferry_spread = True
     return spread
 
@@ -75,7 +83,9 @@ class SpreadExperts:
         self._groups: dict[tuple[int, int, torch.dtype, torch.device], ExpertGroup] = {}
         self._closed = False
         self._next = 0  # The layer that the ranks run next.
-        self._around_exchange: Callable[[], AbstractContextManager[object]] = nullcontext
+        # For stopwatches. The exchange is what a step takes beyond the work in it.
+        self._around_step: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._around_work: Callable[[], AbstractContextManager[object]] = nullcontext
 
     @torch.no_grad()
     def serve(self) -> None:
@@ -101,6 +111,7 @@ class SpreadExperts:
     def _forward(
         self,
         index: int,
+        shared: SharedExpert | None,
         hidden_states: torch.Tensor,
         top_k_index: torch.Tensor,
         top_k_weights: torch.Tensor,
@@ -112,23 +123,40 @@ class SpreadExperts:
         while self._next != index:
             self._step(*self._no_choices(tokens=1))
         x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(self._layers[index].weight.dtype)
-        y = self._step(x, top_k_index.reshape(len(x), -1), top_k_weights.reshape(len(x), -1))
+        ids, weights = top_k_index.reshape(len(x), -1), top_k_weights.reshape(len(x), -1)
+        y = self._step(x, ids, weights, shared)
         assert y is not None
         return y.to(hidden_states.dtype).view(hidden_states.shape)
 
     def _step(
-        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        shared: SharedExpert | None = None,
     ) -> torch.Tensor | None:
         """Runs the next layer with all ranks, or returns None if no rank has a token."""
         layer = self._layers[self._next]
         group = self._group_for(layer)
-        with self._around_exchange():
-            batch = group.dispatch(x, ids, weights)
-        if batch._group_tokens == 0:
+        group_tokens = 0
+
+        def experts(batch: Batch) -> torch.Tensor:
+            nonlocal group_tokens
+            route = batch._origin.route
+            assert isinstance(route, _native.Route)
+            group_tokens += route.group_tokens
+            with self._around_work():
+                return layer(batch)
+
+        def meanwhile() -> None:
+            assert shared is not None
+            with self._around_work():
+                shared.run_early()
+
+        with self._around_step():
+            y = group.apply(x, ids, weights, experts, _meanwhile=meanwhile if shared else None)
+        if group_tokens == 0:
             return None
-        rows = layer(batch)
-        with self._around_exchange():
-            y = group.combine(rows, batch)
         self._next = (self._next + 1) % len(self._layers)
         return y
 

@@ -1,0 +1,166 @@
+"""Ranks on several hosts."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from ep_reference import check_round_trips, check_sum, make_tokens, random_options, run_experts
+from ep_scenarios import OPTIONS, check_everything
+from ranks import own_hosts, run_ranks
+
+from tokenferry import AccessDenied, Credentials, ExpertGroup, InvalidArgument, PeerLost
+from tokenferry.cli.certs import certs
+from tokenferry.experts import _Setup
+
+ALGORITHMS = ("direct", "relay")
+
+
+@pytest.fixture(scope="module")
+def pki(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pki")
+    certs(folder / "ours", ["a", "b"])
+    certs(folder / "theirs", ["a"])
+    return folder
+
+
+def credentials(pki, name="ours/a"):
+    return Credentials(pki / f"{name}.pem", pki / f"{name}.key", pki / "ours/ca.pem", ["a"])
+
+
+def on_host(rank, homes):
+    """Needs no namespaces: ranks with different names reach each other only by the network."""
+    return {"_setup": _Setup(host_name=homes[rank])}
+
+
+def everything(rank, homes, device, pki):
+    # Each rank chooses how its own tokens travel, so the last round mixes the two.
+    for algorithm, sealed in (("direct", False), ("relay", True), (ALGORITHMS[rank % 2], False)):
+        more = {"algorithm": algorithm, "credentials": credentials(pki) if sealed else None}
+        check_everything(rank, len(homes), device, more | on_host(rank, homes))
+
+
+@pytest.mark.parametrize("homes", ["ab", "abaca"])
+def test_all_that_works_on_one_host(device, homes, pki):
+    run_ranks(len(homes), everything, homes, device, pki)
+
+
+def random_cases(rank, device):
+    for seed in range(4):
+        counts = [[(seed + call + 3 * r) % 7 * 5 for r in range(16)] for call in range(3)]
+        options = random_options(seed) | {"algorithm": ALGORITHMS[seed % 2]}
+        check_round_trips(rank, 16, device, options | {"num_experts": 61}, counts, seed, links=2)
+
+
+def test_sixteen_ranks_on_four_uneven_hosts():
+    run_ranks(16, random_cases, "cpu", hosts=[7, 1, 5, 3])
+
+
+def crossings(rank):
+    """Every token goes to all experts of the other host. Returns the rows that left each host."""
+    options = {"num_experts": 8, "hidden": 4096, "top_k": 4}
+    x = torch.randn(64, 4096).bfloat16()
+    ids = (torch.arange(4) + 4 * (rank < 2)).repeat(64, 1)
+    rows = []
+    for algorithm in ALGORITHMS:
+        with ExpertGroup(device="cpu", algorithm=algorithm, **options) as group:
+            group._native.choose([(0, algorithm == "relay", False)])  # Without packing.
+            dist.barrier()
+            before = own_hosts().sent_bytes()[rank // 2]
+            dist.barrier()
+            group.apply(x, ids, ids.float(), lambda batch: batch.x)
+            dist.barrier()
+            rows.append((own_hosts().sent_bytes()[rank // 2] - before) / x[0].nbytes)
+    return rows
+
+
+def test_a_token_crosses_once_for_each_rank_or_once_for_each_host():
+    for direct, relay in run_ranks(4, crossings, hosts=[2, 2]):
+        assert direct == pytest.approx(2 * 64 * 2 * 2, rel=0.05)
+        assert relay == pytest.approx(2 * 64 * 2, rel=0.05)
+
+
+def lose_a_host(rank, fault, timeout):
+    inputs = make_tokens(rank, 64, **OPTIONS).to("cpu")
+    group = ExpertGroup(device="cpu", timeout=timeout, **OPTIONS)
+    calls = []
+
+    def experts(batch):
+        calls.append(time.monotonic())
+        if len(calls) == 6 and rank >= 2 and fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if len(calls) == 6 and rank == 2:
+            own_hosts().cut(1)
+        return batch.x
+
+    def run():
+        while True:
+            group.apply(*inputs, experts, parts=4)
+
+    with pytest.raises(PeerLost) as lost:
+        run()
+    waited = time.monotonic() - calls[-1]
+    group.close()
+    return lost.value.ranks, waited
+
+
+def test_a_killed_host_is_named_without_waiting_for_the_timeout():
+    for ranks, waited in run_ranks(4, lose_a_host, "kill", 100, hosts=[2, 2], lost=[2, 3])[:2]:
+        assert ranks in ([2], [3], [2, 3])
+        assert waited < 50
+
+
+def test_a_cut_link_ends_the_group_at_the_timeout():
+    for _, waited in run_ranks(4, lose_a_host, "cut", 4, hosts=[2, 2]):
+        assert waited < 8
+
+
+def refusals(rank, pki):
+    options = OPTIONS | {"device": "cpu"} | on_host(rank, "aab")
+    for stranger, words in [
+        (credentials(pki, "theirs/a"), "certificate of rank 2"),
+        (credentials(pki, "ours/b"), "certificate of rank 2"),
+        (None, "rank 2"),
+    ]:
+        with pytest.raises(AccessDenied, match=words):
+            ExpertGroup(credentials=stranger if rank == 2 else credentials(pki), **options)
+    with pytest.raises(InvalidArgument, match="static=True needs ranks on one host"):
+        ExpertGroup(static=True, **options)
+    with pytest.raises(InvalidArgument, match="without credentials"):
+        ExpertGroup(static=True, credentials=credentials(pki), device="cpu", **OPTIONS)
+    with ExpertGroup(**options) as group:
+        tokens = make_tokens(rank, 9, **OPTIONS)
+        batch = group.dispatch(*tokens.to("cpu"))
+        with pytest.raises(InvalidArgument, match="same calls in the same order"):
+            group.combine(batch.x, batch) if rank else group.dispatch(*tokens.to("cpu"))
+        check_sum(group.combine(run_experts(batch), batch), tokens, exact=False, links=2)
+
+
+def test_refusals_reach_every_rank(pki):
+    run_ranks(3, refusals, pki)
+
+
+def overheard(rank, pki):
+    """Whether a capture of the link holds a piece of a row, and a weight."""
+    options = {"num_experts": 2, "hidden": 512, "top_k": 1, "dtype": torch.float32}
+    torch.manual_seed(0)
+    x, weights = torch.randn(20, 512), torch.randn(20, 1)
+    found = []
+    for proof in (None, credentials(pki)):
+        with ExpertGroup(device="cpu", credentials=proof, **options) as group:
+            group._native.choose([(0, False, False)])  # Packing alone would hide them too.
+            with own_hosts().capture(rank) as frames:
+                dist.barrier()
+                group.apply(x, torch.full((20, 1), 1 - rank), weights, lambda batch: batch.x)
+                dist.barrier()
+        assert len(frames) > 2 * x.nbytes
+        slots = [bytes([n, 0, 0, 0]) + w.numpy().tobytes() for n, w in enumerate(weights)]
+        pieces = [row[:4].numpy().tobytes() for row in x]
+        found.append([any(secret in frames for secret in kind) for kind in (pieces, slots)])
+    return found
+
+
+def test_a_capture_shows_no_plain_row_and_no_routing(pki):
+    assert run_ranks(2, overheard, pki, hosts=[1, 1]) == [[[True, True], [False, False]]] * 2

@@ -1,0 +1,162 @@
+"""Static groups, CUDA graphs and torch.compile."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from ep_reference import check_batch, check_sum, expert_function, make_tokens
+from ep_scenarios import OPTIONS, Layer, check_fp8, check_gradients, check_layer, uneven
+from ranks import run_ranks
+
+from tokenferry import ExpertGroup, InvalidArgument, PeerLost
+
+
+def fixed_experts(batch):
+    """`run_experts` without a wait for the device."""
+    rows = torch.arange(len(batch.x), dtype=torch.int32, device=batch.x.device)
+    local = torch.bucketize(rows, batch.offsets[1:], right=True)
+    return expert_function(batch.x, local + next(iter(batch.experts), 0))
+
+
+def round_trips(rank, ranks, device):
+    for more in ({}, {"invariant": True, "expert_alignment": 8}):
+        with ExpertGroup(device=device, static=True, **OPTIONS, **more) as group:
+            calls = [uneven(ranks, seed) for seed in range(4)]
+            batches = [group.dispatch(*call[rank].to(device)) for call in calls]
+            assert len({batch.x.shape for batch in batches}) == 1
+            for batch, call in zip(batches[::-1], calls[::-1], strict=True):
+                y = group.combine(fixed_experts(batch), batch)
+                check_sum(y, call[rank], exact=ranks == 1 or bool(more))
+                rows = batch.offsets[-1]
+                batch.x, batch.weights = batch.x[:rows], batch.weights[:rows]
+                check_batch(batch, call, group.local_experts, more.get("expert_alignment", 1))
+            group.check()
+    check_fp8(rank, ranks, device, {"static": True})
+    check_gradients(rank, ranks, device, {"static": True})
+
+
+def test_matches_the_reference(device):
+    round_trips(0, 1, device)
+    run_ranks(3, round_trips, 3, device)
+
+
+def faults_wait_for_check(rank, device):
+    tokens = make_tokens(rank, 4, **OPTIONS)
+    x, ids, weights = tokens.to(device)
+    with ExpertGroup(device=device, static=True, max_rows=31, **OPTIONS) as group:
+        group.apply(x, ids * 0, weights, fixed_experts)
+        with pytest.raises(InvalidArgument, match="max_rows = 31 rows, but rank 0 would .* 32"):
+            group.check()
+        group.apply(x, ids if rank == 0 else ids * 0 + 11, weights, fixed_experts)
+        if rank == 1:
+            with pytest.raises(InvalidArgument, match=r"got 11 at \[0, 0\]"):
+                group.check()
+        check_sum(group.apply(x, ids, weights, fixed_experts), tokens, exact=False)
+        group.check()
+
+
+def test_check_reports_missing_room_and_bad_ids(device):
+    run_ranks(2, faults_wait_for_check, device)
+
+
+def test_refuses_what_needs_the_host(device):
+    with pytest.raises(InvalidArgument, match="max_rows needs static=True"):
+        ExpertGroup(device=device, max_rows=8, **OPTIONS)
+    inputs = make_tokens(0, 4, **OPTIONS).to(device)
+    with ExpertGroup(device=device, static=True, **OPTIONS) as group:
+        with pytest.raises(InvalidArgument, match="takes no placement"):
+            group.dispatch(*inputs, placement=[range(11)])
+        with pytest.raises(InvalidArgument, match="from 1 to 1 in a static group"):
+            group.apply(*inputs, fixed_experts, parts=2)
+
+
+def compiled(rank, ranks, device, backend):
+    layer = Layer(device)
+    for static in (True, False):
+        with ExpertGroup(device=device, dtype=torch.float32, static=static, **OPTIONS) as group:
+
+            def applied(x, group=group):
+                return group.apply(x, *layer.route(x), layer.experts)
+
+            def in_steps(x, group=group):
+                batch = group.dispatch(x, *layer.route(x), wait=False).wait()
+                return group.combine(layer.experts(batch), batch, wait=False).wait()
+
+            for function in (applied, in_steps):
+                run = torch.compile(function, backend=backend, fullgraph=static)
+                check_layer(rank, ranks, device, layer, run, group.local_experts)
+            group.check()
+
+
+def test_compiles_into_one_graph_with_gradients(device):
+    run_ranks(2, compiled, 2, device, "aot_eager")
+
+
+@pytest.mark.slow
+def test_compiles_with_inductor(device):
+    run_ranks(3, compiled, 3, device, "inductor")
+
+
+def capture(group, tokens):
+    """Returns a function that runs the layer on new tokens of the same number."""
+    inputs = [t.to(kind) for t, kind in zip(tokens.to("cuda"), _KINDS, strict=True)]
+    group.apply(*inputs, fixed_experts)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = group.apply(*inputs, fixed_experts)
+
+    def replay(new):
+        for tensor, values in zip(inputs, new.to("cuda"), strict=True):
+            tensor.copy_(values)
+        graph.replay()
+        return y
+
+    return replay
+
+
+_KINDS = (torch.bfloat16, torch.int64, torch.float32)
+
+
+def replays(rank):
+    with ExpertGroup(static=True, invariant=True, **OPTIONS) as group:
+        replay = capture(group, make_tokens(0, 20 + rank, **OPTIONS))
+        for seed in range(20):
+            tokens = make_tokens(10 * seed + rank, 20 + rank, **OPTIONS)
+            check_sum(replay(tokens), tokens, exact=True)
+            check_sum(group.apply(*tokens.to("cuda"), fixed_experts), tokens, exact=True)
+        group.check()
+
+
+@pytest.mark.gpu
+def test_a_layer_replays_in_a_graph_with_new_routing():
+    replays(0)
+    run_ranks(2, replays)
+
+
+def lose_rank_one(rank, device, fatal, timeout):
+    tokens = make_tokens(rank, 20, **OPTIONS)
+    group = ExpertGroup(device=device, static=True, timeout=timeout, **OPTIONS)
+    replay = capture(group, tokens) if device == "cuda" else None
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), fatal)
+    start = time.monotonic()
+
+    def run():
+        replay(tokens) if replay else group.apply(*tokens.to(device), fixed_experts)
+        group.check()
+
+    with pytest.raises(PeerLost) as lost:
+        run()
+    group.close()
+    assert torch.ones(3, device=device).sum() == 3
+    return lost.value.ranks, time.monotonic() - start < 50
+
+
+@pytest.mark.parametrize(("fatal", "timeout"), [(signal.SIGKILL, 100), (signal.SIGSTOP, 3)])
+def test_a_lost_rank_releases_the_others(device, fatal, timeout):
+    results = run_ranks(3, lose_rank_one, device, fatal, timeout, lost=[1])
+    assert results == [([1], True), None, ([1], True)]
