@@ -1,0 +1,94 @@
+"""The expert groups behind a Buffer, made as needed, since only its calls tell the shapes."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tokenferry import _native
+from tokenferry._ranks import position
+from tokenferry.errors import InvalidArgument
+from tokenferry.experts import ExpertGroup, _Setup
+from tokenferry.integrations.deep_ep._streams import capturing
+
+# A limit only: no memory is sized by it.
+_MOST_TOKENS = 1 << 24
+MOST_LEGS = 32
+
+
+class Groups:
+    """Making one is collective, which works because all ranks make the same calls."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.rank, self.ranks = position(group)
+        self._group = group
+        self._made: dict[tuple[object, ...], ExpertGroup] = {}
+        self._closed = False
+        self.device = torch.device("cpu")
+        if torch.cuda.is_available():
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.hosts: list[list[int]] = self.for_counts("Buffer", self.device).hosts()
+
+    def for_counts(self, operation: str, device: torch.device) -> _native.ExpertGroup:
+        """Takes single words to ranks."""
+        return self._get(operation, device, torch.float32, 1, self.ranks, 1, _MOST_TOKENS)
+
+    def by_rank(
+        self, operation: str, device: torch.device, dtype: torch.dtype, hidden: int
+    ) -> _native.ExpertGroup:
+        """Each rank is one expert, so a token arrives once on a rank."""
+        legs = min(self.ranks, MOST_LEGS)
+        return self._get(operation, device, dtype, hidden, self.ranks, legs, _MOST_TOKENS)
+
+    def by_slot(
+        self, operation: str, x: torch.Tensor, num_experts: int, slots: int, room: int
+    ) -> _native.ExpertGroup:
+        """Each of up to `slots` rows goes to one expert. On one host an expert has `room` rows."""
+        fixed = room if len(self.hosts) == 1 else 0
+        return self._get(operation, x.device, x.dtype, x.shape[1], num_experts, 1, slots, fixed)
+
+    def check(self) -> None:
+        self.require_open("check")
+        for group in self._made.values():
+            group.check()
+
+    def close(self) -> None:
+        self._closed = True
+        while self._made:
+            self._made.popitem()[1].close()
+
+    def require_open(self, operation: str) -> None:
+        if self._closed:
+            raise InvalidArgument(f"{operation}: the buffer is destroyed")
+
+    def _get(
+        self,
+        operation: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        hidden: int,
+        num_experts: int,
+        top_k: int,
+        max_tokens: int,
+        expert_rows: int = 0,
+    ) -> _native.ExpertGroup:
+        self.require_open(operation)
+        options: dict[str, Any] = {
+            "device": device,
+            "dtype": dtype,
+            "hidden": hidden,
+            "num_experts": num_experts,
+            "top_k": top_k,
+            "max_tokens": max_tokens,
+            "static": expert_rows > 0,
+            "_setup": _Setup(expert_rows=expert_rows),
+        }
+        key = tuple(options.values())
+        if capturing(device) and not (expert_rows and key in self._made):
+            raise InvalidArgument(
+                f"{operation}: a CUDA graph can capture only low-latency calls on one host, after"
+                " one with the same sizes has run outside it"
+            )
+        if key not in self._made:
+            self._made[key] = ExpertGroup(self._group, **options)
+        return self._made[key]._native

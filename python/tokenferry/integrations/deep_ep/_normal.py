@@ -1,0 +1,121 @@
+"""Normal mode: a token arrives once on each rank that has one of its experts."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tokenferry import _native
+from tokenferry._calls import unit_stride
+from tokenferry.errors import InvalidArgument
+from tokenferry.integrations.deep_ep import _checks
+from tokenferry.integrations.deep_ep._groups import MOST_LEGS, Groups
+
+FP8 = torch.float8_e4m3fn
+Planes = dict[str, torch.Tensor]
+"""Matrices with a row for each token, by the name of their argument."""
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """The `handle` of a dispatch."""
+
+    owner: Groups
+    native: _native.ExpertGroup
+    route: _native.Route
+    device: torch.device
+    received: int
+
+    def scatter(self, planes: Planes, beside: bool) -> Planes:
+        rows = tuple(map(unit_stride, planes.values()))
+        call = self.native.scatter(self.route, rows, any_rows=True, deferred=beside)
+        return dict(zip(planes, self.native.finish(call).planes, strict=True))
+
+    def combine(self, planes: Planes, beside: bool) -> Planes:
+        rows = tuple(map(unit_stride, planes.values()))
+        call = self.native.combine(self.route, rows, any_rows=True, deferred=beside)
+        return dict(zip(planes, self.native.finish(call).planes, strict=True))
+
+
+def planes_of(x: object, tokens: int | None, device: torch.device | None) -> Planes:
+    """Checks a dispatch's `x`."""
+    if not isinstance(x, tuple):
+        return {"x": _checks.tensor("dispatch", "x", x, (tokens, None), _checks.ROWS, device)}
+    if len(x) != 2:
+        raise InvalidArgument("dispatch: x must be a tensor or a pair (values, scales)")
+    values = _checks.tensor("dispatch", "x's values", x[0], (tokens, None), [FP8], device)
+    kinds = (torch.float32, torch.int32)
+    shape = (len(values), None)
+    scales = _checks.tensor("dispatch", "x's scales", x[1], shape, kinds, values.device)
+    return {"x": values, "scales": scales}
+
+
+def layout(
+    ids: torch.Tensor, num_experts: int, hosts: list[list[int]]
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor]:
+    """Tokens for each rank and each host, slots for each expert, and each token's ranks."""
+    ranks = sum(map(len, hosts))
+    # One bin past the last takes the slots without an expert, so that no shape depends on the ids.
+    bins = ids.long().masked_fill((ids < 0) | (ids >= num_experts), num_experts)
+    per_expert = bins.new_zeros(num_experts + 1, dtype=torch.int32)
+    per_expert.index_add_(0, bins.flatten(), per_expert.new_ones(bins.numel()))
+    in_rank = bins.new_zeros((len(ids), ranks + 1), dtype=torch.bool)
+    in_rank = in_rank.scatter_(1, bins // (num_experts // ranks), True)[:, :ranks].contiguous()
+    per_host = None
+    if len(hosts) > 1:
+        per_host = torch.stack([in_rank[:, host].any(1).sum(dtype=torch.int32) for host in hosts])
+    return in_rank.sum(0, dtype=torch.int32), per_host, per_expert[:-1], in_rank
+
+
+def destinations(in_rank: torch.Tensor) -> torch.Tensor:
+    """Each token's ranks as the ids of `Groups.by_rank`."""
+    ranks = in_rank.shape[1]
+    ids = torch.where(in_rank, torch.arange(ranks, dtype=torch.int32, device=in_rank.device), -1)
+    if ranks <= MOST_LEGS:
+        return ids
+    if (in_rank.sum(1) > MOST_LEGS).any():
+        raise InvalidArgument(
+            f"dispatch: is_token_in_rank must send a token to at most {MOST_LEGS} ranks"
+        )
+    return ids.topk(MOST_LEGS).values
+
+
+def trade_counts(native: _native.ExpertGroup, per_expert: torch.Tensor, ranks: int) -> list[int]:
+    """The slots that all ranks have for each local expert.
+
+    Counting the ids that arrive would save this call, but make the host wait for the rows too.
+    """
+    local = len(per_expert) // ranks
+    words = per_expert.to(torch.int32).contiguous().view(torch.float32)[:, None]
+    owners = torch.arange(len(words), device=words.device)[:, None] // local
+    arrived = native.finish(native.dispatch((words, None, owners, torch.ones_like(words))))
+    counts: list[int] = arrived.planes[0].view(torch.int32).view(ranks, local).sum(0).tolist()
+    return counts
+
+
+def dispatch(
+    groups: Groups, native: _native.ExpertGroup, planes: Planes, ids: torch.Tensor, beside: bool
+) -> tuple[Planes, Routing]:
+    """The rows go with the routing, since the engine chooses their path by its size."""
+    rest = dict(planes)
+    first = {"x": rest.pop("x")}
+    x, scales = first["x"], None
+    if "scales" in rest:
+        shape = (len(x), -(-x.shape[1] // 128))
+        if rest["scales"].dtype == torch.float32 and rest["scales"].shape == shape:
+            scales = first["scales"] = rest.pop("scales")
+        else:
+            scales = torch.zeros(shape, dtype=torch.float32, device=x.device)
+    weights = torch.ones_like(ids, dtype=torch.float32)
+    inputs = (unit_stride(x), unit_stride(scales), ids, weights)
+    out = native.finish(native.dispatch(inputs, scales is not None, deferred=beside))
+    arrived = dict(zip(first, out.planes, strict=False))
+    routing = Routing(groups, native, out.route, x.device, len(arrived["x"]))
+    return arrived | (routing.scatter(rest, beside) if rest else {}), routing
+
+
+def keep_local(planes: Planes, first: int, count: int) -> None:
+    """Renumbers this rank's experts from 0. Other slots get id -1 and weight 0."""
+    ids = planes["topk_idx"].sub_(first)
+    elsewhere = (ids < 0) | (ids >= count)
+    ids.masked_fill_(elsewhere, -1)
+    planes["topk_weights"].masked_fill_(elsewhere, 0)
