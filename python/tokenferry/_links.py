@@ -7,7 +7,8 @@ names the group by a count that differs between ranks.
 import os
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -24,7 +25,9 @@ class GlooLink:
     """Host memory. Each part is a send or a receive of its own, so a failure names its rank."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self._backend: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+        with _new_threads_wait_their_turn():
+            backend = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+        self._backend: Any = backend
         self._peers = [peer for peer in range(size) if peer != rank]
         self._timeout = timeout
         self._started: deque[list[tuple[int, dist.Work]]] = deque()
@@ -138,6 +141,18 @@ class NcclLink:
         """NCCL does not say which rank failed."""
         self._failed = True
         raise _lost(peers if len(peers) == 1 else (), what)
+
+
+@contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Gloo's thread polls for a connection's lock. Where cores are few, it would wake, displace the
+    thread that holds the lock, and poll for a whole time slice. Threads inherit this policy."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # A sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _lost(ranks: Iterable[int], what: str) -> PeerLost:

@@ -68,6 +68,10 @@ class Hosts:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET) != 0:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
+    def command(self, host, line):
+        """The command line that runs `line` on the host."""
+        return ["ip", "netns", "exec", self._names[host], *map(str, line)]
+
     def shape(self, rate):
         """Sets the rate at which each host sends."""
         bucket = f"tbf rate {rate} burst 256kb latency 20ms"

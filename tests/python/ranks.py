@@ -76,6 +76,8 @@ def _main(rank, setting, writer, function, arguments):
     try:
         if _hosts:
             _hosts.enter(homes[rank])
+        os.environ.pop("TOKENFERRY_PLATFORM", None)
+        os.environ["TOKENFERRY_TUNING"] = f"{folder}/tuning.json"
         os.environ.update(variables, GLOO_SOCKET_IFNAME=INTERFACE if _hosts else "lo")
         torch.set_num_threads(1)
         if torch.cuda.is_available():

@@ -1,7 +1,9 @@
 """A round trip of dispatch and combine, beside its floor and its baselines."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +11,12 @@ import torch.distributed as dist
 
 from tokenferry import _native
 from tokenferry.bench import ep_baselines, floor
-from tokenferry.bench.timing import Stage, Timing, require_memory
+from tokenferry.bench.timing import Candidates, Stage, Timing, require_memory
+from tokenferry.credentials import Credentials
 from tokenferry.errors import Error
 from tokenferry.experts import ExpertGroup
+
+Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,26 @@ class Shape:
     hidden: int
     top_k: int
     experts: int
+
+    def inputs(
+        self, tokens: int, device: torch.device, dtype: torch.dtype = torch.bfloat16
+    ) -> Inputs:
+        """Normal rows, evenly routed. A token's weights add up to 1."""
+        torch.manual_seed(dist.get_rank())
+        x = torch.randn(tokens, self.hidden, device=device).to(dtype)
+        scores, ids = torch.rand(tokens, self.experts, device=device).topk(self.top_k)
+        return x, ids, scores.softmax(1)
+
+    def group(self, stage: "RankStage", tokens: int, **options: Any) -> ExpertGroup:
+        return ExpertGroup(
+            stage.network,
+            num_experts=self.experts,
+            hidden=self.hidden,
+            top_k=self.top_k,
+            max_tokens=tokens,
+            device=stage.device,
+            **options,
+        )
 
 
 @dataclass(frozen=True)
@@ -28,6 +53,8 @@ class Case:
     buffer_bytes: int
     traffic_bytes: int
     """Of the rows that rank 0 sends and receives in one dispatch, a row for each (token, rank)."""
+    network_bytes: dict[str, int]
+    """What all ranks send to other hosts in a round trip. Empty on one host."""
 
 
 class RankStage(Stage):
@@ -37,9 +64,26 @@ class RankStage(Stage):
         super().__init__(device)
         # An empty dispatch lines ranks up within microseconds; Gloo's barrier takes hundreds.
         self._barrier = ExpertGroup(
-            num_experts=1, hidden=1, top_k=1, dtype=torch.float32, device="cpu"
+            num_experts=1, hidden=1, top_k=1, dtype=torch.float32, device="cpu", algorithm="direct"
         )
         self._nothing = (torch.empty(0, 1), torch.empty(0, 1, dtype=torch.int32), torch.empty(0, 1))
+        self.hosts = self._barrier._native.hosts()
+        self.own_host = next(members for members in self.hosts if dist.get_rank() in members)
+        self.sharing = len(self.own_host)
+        """How many ranks use this one's memory."""
+        self.baseline: str | None = "pytorch"
+        """The name of PyTorch's path, which runs on `baseline_group`. None if it cannot run."""
+        self.baseline_group: Any = None
+        if device.type == "cuda":
+            self.sharing = -(-self.sharing // torch.cuda.device_count())
+        if dist.get_world_size() > 1 and device.type == "cpu":
+            self.baseline = "pytorch_gloo"
+        elif dist.get_world_size() > 1:
+            # NCCL refuses two ranks on one GPU.
+            self.baseline = "pytorch_nccl" if self.slowest([self.sharing]) == [1] else None
+            self.baseline_group = dist.new_group(backend="nccl") if self.baseline else None
+        self.network = self.baseline_group if len(self.hosts) > 1 else None
+        """The group for tokenferry, which then has the baseline's back end between hosts."""
 
     def line_up(self) -> None:
         # Twice: the first may have to wake a rank that slept.
@@ -51,65 +95,92 @@ class RankStage(Stage):
         dist.all_reduce(values, dist.ReduceOp.MAX)
         return values.tolist()
 
+    def total(self, value: float) -> float:
+        values = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(values)
+        return values.item()
+
+    def require_memory(self, own_bytes: int) -> None:
+        """All ranks look before any allocates."""
+        dist.barrier()
+        require_memory(self.device, self.sharing * own_bytes)
+        dist.barrier()
+
+    def in_turns(self, candidates: Candidates, turns: int) -> dict[str, Timing]:
+        """One round each in every turn, for candidates that are warm and too slow for `compare`."""
+        rounds = [[*map(self.once, candidates.values())] for _ in range(turns)]
+        samples = zip(candidates, zip(*rounds, strict=True), strict=True)
+        return {name: Timing.of(self.slowest([*values])) for name, values in samples}
+
+
+def round_trip(group: ExpertGroup, inputs: Inputs) -> torch.Tensor:
+    batch = group.dispatch(*inputs)
+    return group.combine(batch.x, batch)
+
+
+def check_round_trip(name: str, y: torch.Tensor, x: torch.Tensor) -> None:
+    if not torch.allclose(y, x, rtol=0.05, atol=0.01):
+        raise Error(f"{name} gave a wrong result at {len(x)} tokens")
+
 
 class ExchangeBench:
-    def __init__(self, shape: Shape, device: torch.device, mpi: Any) -> None:
+    """With `credentials`, a sealed group runs beside the plain one."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        device: torch.device,
+        mpi: Any,
+        algorithm: str = "auto",
+        credentials: Credentials | None = None,
+    ) -> None:
+        self.stage = RankStage(device)
         self._shape = shape
-        self._device = device
         self._mpi = mpi
-        self._ranks = dist.get_world_size()
-        self._stage = RankStage(device)
-        self._baseline: str | None = "pytorch"
-        self._group: Any = None
-        if self._ranks > 1 and device.type == "cpu":
-            self._baseline = "pytorch_gloo"
-        elif self._ranks > 1:
-            # NCCL refuses two ranks on one GPU.
-            self._baseline = "pytorch_nccl" if torch.cuda.device_count() >= self._ranks else None
-            self._group = dist.new_group(backend="nccl") if self._baseline else None
+        self._algorithm = algorithm
+        self._credentials: dict[str, Credentials | None] = {"tokenferry": None}
+        if credentials is not None:
+            self._credentials["tokenferry_sealed"] = credentials
 
     def measure(self, tokens: int, seconds: float) -> Case:
-        shape, device = self._shape, self._device
+        shape, stage = self._shape, self.stage
         row_bytes = 2 * shape.hidden
-        sharing = (
-            self._ranks if device.type == "cpu" else -(-self._ranks // torch.cuda.device_count())
-        )
-        dist.barrier()
-        require_memory(device, sharing * 11 * (shape.top_k + 1) * tokens * row_bytes)
-        dist.barrier()
-        torch.manual_seed(dist.get_rank())
-        x = torch.randn(tokens, shape.hidden, device=device).bfloat16()
-        scores, ids = torch.rand(tokens, shape.experts, device=device).topk(shape.top_k)
-        weights = scores.softmax(1)
+        size = (shape.top_k + 1) * tokens * row_bytes
+        stage.require_memory((9 + 2 * len(self._credentials)) * size)
+        inputs = x, ids, _ = shape.inputs(tokens, stage.device)
 
-        with ExpertGroup(
-            num_experts=shape.experts,
-            hidden=shape.hidden,
-            top_k=shape.top_k,
-            max_tokens=tokens,
-            device=device,
-        ) as group:
-
-            def round_trip() -> torch.Tensor:
-                batch = group.dispatch(x, ids, weights)
-                return group.combine(batch.x, batch)
-
-            trips: dict[str, Callable[[], torch.Tensor]] = {"tokenferry": round_trip}
-            if self._baseline:
-                trips[self._baseline] = lambda: ep_baselines.torch_round_trip(
-                    x, ids, weights, shape.experts, self._group
+        with ExitStack() as stack:
+            groups = {
+                name: stack.enter_context(
+                    shape.group(stage, tokens, algorithm=self._algorithm, credentials=proof)
                 )
-            for name, trip in trips.items():  # The weights add up to 1.
-                if not torch.allclose(trip(), x, rtol=0.05, atol=0.01):
-                    raise Error(f"bench ep: {name} gave a wrong result at {tokens} tokens")
-            moved = group.stats()
+                for name, proof in self._credentials.items()
+            }
+            trips: dict[str, Callable[[], torch.Tensor]] = {
+                name: partial(round_trip, group, inputs) for name, group in groups.items()
+            }
+            if stage.baseline:
+                trips[stage.baseline] = partial(
+                    ep_baselines.torch_round_trip, *inputs, shape.experts, stage.baseline_group
+                )
+            before = {name: group.stats()["network_bytes"] for name, group in groups.items()}
+            for name, trip in trips.items():
+                check_round_trip(f"bench ep: {name}", trip(), x)
+            moved = groups["tokenferry"].stats()
+            sent = {name: groups[name].stats()["network_bytes"] - before[name] for name in groups}
+            if stage.baseline:
+                owners = ids.cpu() // (shape.experts // dist.get_world_size())
+                away = torch.isin(owners, torch.tensor(stage.own_host), invert=True)
+                sent[stage.baseline] = 2 * int(away.sum()) * row_bytes
+            network = {name: int(stage.total(sent[name])) for name in sent if len(stage.hosts) > 1}
 
-            size = (shape.top_k + 1) * tokens * row_bytes
+            threads = _native.threads(len(stage.own_host))
             candidates: dict[str, Callable[[], object]] = {
-                "floor": floor.memory_copy(size, device, _native.threads(self._ranks)),
+                "floor": floor.memory_copy(size, stage.device, threads),
                 **trips,
             }
-            if device.type == "cpu" and _native.threads(self._ranks) == 1:
+            # Hosts may differ in their threads, and all ranks must run the same candidates.
+            if stage.device.type == "cpu" and stage.slowest([threads]) == [1]:
                 candidates["write_then_read"] = floor.write_then_read(
                     shape.top_k * tokens * row_bytes
                 )
@@ -117,6 +188,7 @@ class ExchangeBench:
                 candidates["mpi_alltoallv"] = ep_baselines.bare_alltoallv(
                     self._mpi, ids, shape.experts, row_bytes
                 )
-            timings = self._stage.compare(candidates, seconds)
+            timings = stage.compare(candidates, seconds)
             traffic = (moved["replies_sent"] + moved["replies_received"]) * row_bytes
-            return Case(tokens, timings, group.stats()["buffer_bytes"], traffic)
+            buffers = groups["tokenferry"].stats()["buffer_bytes"]
+            return Case(tokens, timings, buffers, traffic, network)

@@ -14,9 +14,13 @@ def torch_round_trip(
     weights: torch.Tensor,
     num_experts: int,
     group: dist.ProcessGroup | None,
+    run_experts: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
 ) -> torch.Tensor:
     """The usual PyTorch path: sort, `all_to_all_single` of a row for each (token, expert), group by
-    expert, and the reverse with a weighted sum. Ranks hold equal shares of the experts."""
+    expert, and the reverse with a weighted sum. Ranks hold equal shares of the experts.
+
+    `run_experts` takes the grouped rows and the number of them for each of this rank's experts.
+    """
     ranks = dist.get_world_size(group)
     tokens, top_k = ids.shape
     order = ids.flatten().argsort(stable=True)
@@ -33,9 +37,12 @@ def torch_round_trip(
             stable=True
         )
         grouped = arrived.index_select(0, by_expert)
-        # The experts would run here.
+        if run_experts is not None:
+            grouped = run_experts(grouped, arrived_counts.view(ranks, -1).sum(0))
         arrived.index_copy_(0, by_expert, grouped)
         dist.all_to_all_single(rows, arrived, sent, received, group=group)
+    elif run_experts is not None:
+        rows = run_experts(rows, counts)
     by_slot = rows.index_select(0, order.argsort()).view(tokens, top_k, -1)
     return torch.bmm(weights.to(x.dtype).unsqueeze(1), by_slot).squeeze(1)
 

@@ -17,10 +17,11 @@ def _app(command: str) -> typer.Typer:
     )
     # The planner's commands answer in less time than PyTorch takes to import.
     if command not in ("plan", "balance"):
-        from tokenferry.cli import bench, certs, doctor, keygen, run
+        from tokenferry.cli import bench, certs, doctor, keygen, run, tune
 
         app.command()(run.run)
         app.command()(doctor.doctor)
+        app.command()(tune.tune)
         app.command()(keygen.keygen)
         app.command()(certs.certs)
         app.add_typer(bench.app, name="bench")

@@ -5,13 +5,11 @@ from typing import Annotated
 
 import typer
 
-from tokenferry import _native
 from tokenferry.bench import ep as ep_bench
-from tokenferry.cli import launch, output
+from tokenferry.cli import bench_hosts, launch, output
 from tokenferry.cli.bench_shared import (
     PlotOption,
     SecondsOption,
-    describe_hardware,
     draw,
     print_times,
 )
@@ -29,6 +27,11 @@ def ep(
     top_k: Annotated[int, typer.Option(min=1, max=32)] = 8,
     experts: Annotated[int, typer.Option(min=1, max=4096)] = 256,
     device: launch.DeviceOption = launch.DeviceChoice.AUTO,
+    algorithm: bench_hosts.AlgorithmOption = bench_hosts.Algorithm.AUTO,
+    certificate: bench_hosts.CertificateOption = None,
+    key: bench_hosts.KeyOption = None,
+    ca: bench_hosts.AuthorityOption = None,
+    allow: bench_hosts.AllowOption = None,
     mpi: Annotated[bool, typer.Option("--mpi", help="Under mpiexec: also time MPI.")] = False,
     seconds: SecondsOption = 2.0,
     json: output.JsonFlag = False,
@@ -40,17 +43,17 @@ def ep(
     if mpi and device == launch.DeviceChoice.CUDA:
         raise InvalidArgument("--mpi measures the CPU, so it cannot go with --device cuda")
     device = launch.DeviceChoice.CPU if mpi else device
-    gpus = 0 if device == launch.DeviceChoice.CPU else len(_native.cuda_info().gpus)
+    credentials = bench_hosts.credentials(certificate, key, ca, allow)
     shape = ep_bench.Shape(hidden, top_k, experts)
     with (
-        launch.ranks(ranks, gpus or 2, device, mpi) as rank,
+        launch.ranks(ranks, bench_hosts.default_ranks(device), device, mpi) as rank,
         output.progress(rank.index == 0) as step,
     ):
         if experts % rank.count:
             raise InvalidArgument(
                 f"--experts must divide among {rank.count} ranks for the baselines, got {experts}"
             )
-        bench = ep_bench.ExchangeBench(shape, rank.device, rank.mpi)
+        bench = ep_bench.ExchangeBench(shape, rank.device, rank.mpi, algorithm.value, credentials)
         cases = []
         for count in tokens or [1, 128, 4096]:
             step(f"Timing {count:,} tokens a rank")
@@ -58,11 +61,11 @@ def ep(
     if rank.index > 0:
         return
 
-    hardware = describe_hardware(rank.device, rank.count)
-    title = f"Round trip, {rank.count} ranks, H {hidden}, top-{top_k} of {experts}; {hardware}"
+    cluster = bench_hosts.Cluster.of(bench.stage)
+    title = f"Round trip, {cluster.where}, H {hidden}, top-{top_k} of {experts}; {cluster.hardware}"
     panels = {f"Tokens a rank: {case.tokens:,}": case.timings for case in cases}
     if json:
-        setting = {"hardware": hardware, "ranks": rank.count, **asdict(shape)}
+        setting = asdict(cluster) | asdict(shape) | {"algorithm": algorithm.value}
         output.print_json(setting | {"cases": [asdict(case) for case in cases]})
     else:
         print(f"{title}\n")
@@ -70,4 +73,9 @@ def ep(
             name = f"Tokens a rank: {case.tokens:,}; buffers {output.amount(case.buffer_bytes)}"
             name += f" for {output.amount(case.traffic_bytes)} of rows sent and received"
             print_times(name, case.timings, ["floor", "tokenferry"])
+            if case.network_bytes:
+                rows = [(way, output.amount(size)) for way, size in case.network_bytes.items()]
+                output.print_table(
+                    "Between hosts in a round trip, without TCP's headers", None, rows
+                )
     draw(plot, title, panels)

@@ -1,0 +1,114 @@
+"""Times each way of sending between hosts."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import torch
+
+from tokenferry import _choices
+from tokenferry._ranks import Ranks
+from tokenferry.bench.ep import Inputs, RankStage, Shape, check_round_trip, round_trip
+from tokenferry.bench.timing import Timing
+from tokenferry.credentials import Credentials
+from tokenferry.experts import _Setup
+from tokenferry.planning import tuning
+from tokenferry.planning.choices import Choice, choice_for, without_repeats
+
+# Above this a round is long enough to be steady, and twelve of them would be a long wait.
+_SLOW_S = 0.1
+
+
+@dataclass(frozen=True)
+class Case:
+    tokens: int
+    timings: dict[str, Timing]
+    best: str
+    auto: str
+    """What `auto` chooses without a tuning file."""
+    auto_over_best: float
+
+
+class Tuner:
+    """Its calls are collective. All candidates run in one group, and so with the same buffers."""
+
+    def __init__(
+        self,
+        stage: RankStage,
+        shape: Shape,
+        most_tokens: int,
+        dtype: torch.dtype = torch.bfloat16,
+        invariant: bool = False,
+        credentials: Credentials | None = None,
+    ) -> None:
+        self._stage, self._shape, self._dtype = stage, shape, dtype
+        stage.require_memory(4 * (shape.top_k + 1) * most_tokens * shape.hidden * dtype.itemsize)
+        ranks = Ranks(stage.network, stage.device, None)
+        self._group = shape.group(
+            stage,
+            most_tokens,
+            dtype=dtype,
+            invariant=invariant,
+            credentials=credentials,
+            _setup=_Setup(ranks=ranks),
+        )
+        self._leads_host = ranks.rank == stage.own_host[0]
+        self.setting = setting = _choices.setting_of(
+            ranks,
+            stage.hosts,
+            torch.empty(0, dtype=dtype, device=stage.device),
+            (shape.experts, shape.hidden, shape.top_k),
+            sealed=credentials is not None,
+            invariant=invariant,
+        )
+        ways = [
+            Choice(0, relay, pack)
+            for relay in (False, True)[: 1 + setting.can_relay]
+            for pack in (False, True)[: 1 + setting.can_pack]
+        ]
+        self._ways = {way.name: way for way in ways}
+        self._modelled = ways[:1]
+        if len(ways) > 1:
+            self._modelled = _choices.decide(
+                ranks, stage.hosts, setting, stage.device, "auto", follow_tuning=False
+            )
+
+    def measure(self, tokens: int, seconds: float) -> Case:
+        stage = self._stage
+        inputs = self._shape.inputs(tokens, stage.device, self._dtype)
+        trips = {name: partial(self._trip, way, inputs) for name, way in self._ways.items()}
+
+        def checked(name: str) -> None:
+            check_round_trip(f"tune: {name}", trips[name](), inputs[0])
+
+        cost = min(stage.slowest([stage.once(partial(checked, name)) for name in trips]))
+        if cost < _SLOW_S:
+            timings = stage.compare(trips, seconds)
+        else:
+            timings = stage.in_turns(trips, max(3, int(seconds / cost)))
+        best = min(timings, key=lambda name: timings[name].median)
+        auto = choice_for(self._modelled, tokens).name
+        return Case(tokens, timings, best, auto, timings[auto].median / timings[best].median)
+
+    def keep(self, cases: list[Case]) -> list[Choice]:
+        """Writes the winners on each host and returns them; none where there was no contest."""
+        if len(self._ways) == 1:
+            return []
+        cases = sorted(cases, key=lambda case: case.tokens)
+        # A winner holds for the counts that are nearer to its own, by ratio, than to another's.
+        starts = [0, *(math.isqrt(a.tokens * b.tokens) + 1 for a, b in pairwise(cases))]
+        winners = without_repeats(
+            self._ways[case.best]._replace(tokens=start)
+            for case, start in zip(cases, starts, strict=True)
+        )
+        if self._leads_host:
+            tuning.keep(self.setting, winners)
+        return winners
+
+    def close(self) -> None:
+        self._group.close()
+
+    def _trip(self, way: Choice, inputs: Inputs) -> torch.Tensor:
+        self._group._native.choose([way])
+        return round_trip(self._group, inputs)

@@ -1,0 +1,221 @@
+#!/usr/bin/env python
+"""Measures tokenferry between two hosts of two ranks, each figure beside its baseline.
+
+The hosts are network namespaces on this machine, joined by a link that `tc tbf` shapes. It needs
+iproute2, the right to make namespaces, pytest, and for the model transformers and 14 GiB of memory.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tokenferry import Credentials, _native
+from tokenferry.bench.ep import RankStage, Shape, check_round_trip, round_trip
+from tokenferry.bench.ep_baselines import torch_round_trip
+from tokenferry.bench.tune import Tuner
+from tokenferry.cli import bench_model, output, tune
+from tokenferry.cli.bench_shared import describe_hardware, print_times
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python"))
+from ranks import own_hosts, run_ranks
+
+CPU = torch.device("cpu")
+SHAPE = Shape(hidden=7168, top_k=8, experts=256)
+TOKENS = 1024
+MBIT = 1000
+BASELINE = "pytorch_gloo"
+
+
+def set_rate(mbit: int) -> None:
+    dist.barrier()
+    if dist.get_rank() == 0:
+        own_hosts().shape(f"{mbit}mbit")
+    dist.barrier()
+
+
+def sent_by(call: Callable[[], object]) -> int:
+    """The bytes that leave both hosts during a call, by their interfaces' counters."""
+
+    def count() -> int:
+        dist.barrier()
+        sent: int = sum(own_hosts().sent_bytes())
+        dist.barrier()
+        return sent
+
+    before = count()
+    call()
+    return count() - before
+
+
+def round_trips(
+    stage: RankStage, stack: ExitStack, folder: Path
+) -> dict[str, Callable[[], torch.Tensor]]:
+    """All but `unpacked` are groups as a user gets them, which pack on this link."""
+    set_rate(MBIT)
+    proof = Credentials(folder / "host.pem", folder / "host.key", folder / "ca.pem", ["host"])
+    inputs = SHAPE.inputs(TOKENS, CPU)
+    trips: dict[str, Callable[[], torch.Tensor]] = {}
+    trips[BASELINE] = partial(torch_round_trip, *inputs, SHAPE.experts, None)
+    for name, credentials in {"unpacked": None, "tokenferry": None, "sealed": proof}.items():
+        group = stack.enter_context(SHAPE.group(stage, TOKENS, credentials=credentials))
+        if name == "unpacked":
+            group._native.choose([(0, True, False)])
+        trips[name] = partial(round_trip, group, inputs)
+    for name, trip in trips.items():
+        check_round_trip(name, trip(), inputs[0])
+    return trips
+
+
+def measure_bytes(rank: int, options: argparse.Namespace) -> dict[str, int]:
+    with ExitStack() as stack:
+        trips = round_trips(RankStage(CPU), stack, options.folder)
+        return {name: sent_by(trip) for name, trip in trips.items()}
+
+
+def show_bytes(sent: dict[str, int]) -> list[tuple[str, float, str]]:
+    shares = {name: size / sent[BASELINE] for name, size in sent.items()}
+    rows = [(name, output.amount(sent[name]), f"{shares[name]:.3f}") for name in sent]
+    title = f"Between hosts in a round trip of {TOKENS:,} tokens a rank"
+    output.print_table(title, ("", "Bytes", "/ PyTorch"), rows)
+    return [
+        ("Bytes over the baseline's, unpacked", shares["unpacked"], "at most 0.27"),
+        ("Bytes over the baseline's, packed", shares["tokenferry"], "at most 0.22"),
+    ]
+
+
+def measure_trip(rank: int, options: argparse.Namespace) -> dict[str, Any]:
+    with ExitStack() as stack:
+        stage = RankStage(CPU)
+        return stage.in_turns(round_trips(stage, stack, options.folder), turns=5)
+
+
+def show_trip(timings: dict[str, Any]) -> list[tuple[str, float, str]]:
+    print_times(f"Round trip of {TOKENS:,} tokens a rank at {MBIT} Mbit/s", timings, [BASELINE])
+    wire = output.duration(2 * TOKENS * SHAPE.top_k * SHAPE.hidden * 16 / (MBIT * 1e6))
+    print(f"The link alone needs {wire} for the baseline's rows.\n")
+    gains = {name: timings[BASELINE].median / timing.median for name, timing in timings.items()}
+    return [
+        ("Round trip, times as fast", gains["tokenferry"], "at least 3"),
+        ("Round trip sealed, times as fast", gains["sealed"], "at least 2.5"),
+    ]
+
+
+def measure_model(rank: int, options: argparse.Namespace) -> dict[str, Any]:
+    from tokenferry.bench.model import ModelBench, Widths, random_model
+
+    stage, widths, tokens = RankStage(CPU), Widths(), options.model_tokens
+    bench = ModelBench(random_model(widths, torch.float32, stage), stage)
+    mbit = options.model_mbit
+    if mbit is None:
+        # The rate at which the baseline's bytes bring its share to 35%.
+        set_rate(MBIT)
+        trial = bench.measure(tokens, 1, lambda step: None)
+        whole = trial.timings[BASELINE].median
+        exchange = whole * trial.exchange_share[BASELINE]
+        wire = widths.layers * 2 * tokens * widths.top_k * widths.hidden * 32 / (MBIT * 1e6)
+        wanted = (whole - exchange) * 0.35 / 0.65
+        mbit = round(MBIT * wire / max(wire + wanted - exchange, wire / 10))
+    set_rate(mbit)
+    result = bench.measure(tokens, 3, lambda step: None)
+    bench.close()
+    return {"model": str(widths), "tokens": tokens, "mbit": mbit, "result": result}
+
+
+def show_model(found: dict[str, Any]) -> list[tuple[str, float, str]]:
+    result = found["result"]
+    title = f"{found['model']}\n{found['tokens']:,} tokens a rank, float32, {found['mbit']} Mbit/s"
+    bench_model.print_result(title, result)
+    print()
+    saved = 1 - result.timings["tokenferry"].median / result.timings[BASELINE].median
+    return [
+        (
+            "Model: the baseline's share in the exchange",
+            result.exchange_share[BASELINE],
+            "0.3 to 0.4",
+        ),
+        ("Model: time saved", saved, "at least 0.2"),
+    ]
+
+
+def measure_auto(rank: int, options: argparse.Namespace) -> dict[int, Any]:
+    stage, cases = RankStage(CPU), {}
+    for mbit in options.auto_mbit:
+        set_rate(mbit)
+        tuner = Tuner(stage, SHAPE, max(options.auto_tokens))
+        cases[mbit] = [tuner.measure(tokens, seconds=0.5) for tokens in options.auto_tokens]
+        tuner.close()
+    return cases
+
+
+def show_auto(found: dict[int, Any]) -> list[tuple[str, float, str]]:
+    targets = []
+    for mbit, cases in found.items():
+        tune.print_cases(f"Round trip at {mbit} Mbit/s", cases)
+        worst = max(case.auto_over_best for case in cases)
+        targets.append((f"auto over the best at {mbit} Mbit/s, at worst", worst, "at most 1.1"))
+    return targets
+
+
+PARTS: dict[str, tuple[Callable[..., Any], Callable[[Any], list[tuple[str, float, str]]]]] = {
+    "bytes": (measure_bytes, show_bytes),
+    "trip": (measure_trip, show_trip),
+    "model": (measure_model, show_model),
+    "auto": (measure_auto, show_auto),
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = partial(parser.add_argument, type=positive, metavar="N")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    add("--model-tokens", default=1024, help="of a rank")
+    add("--model-mbit", help="by default a first pass finds the rate that gives a share of 35%%")
+    add("--auto-mbit", nargs="+", default=[500, 2000, 10000], help="link rates")
+    add("--auto-tokens", nargs="+", default=tune.TOKENS, help="of a rank")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"a part must be one of {', '.join(PARTS)}, got {unknown.pop()}")
+
+    hardware = describe_hardware(CPU, 4)
+    print(f"2 hosts of 2 ranks on {os.cpu_count()} cores; {hardware}")
+    print(f"Round trips have H {SHAPE.hidden}, top-{SHAPE.top_k} of {SHAPE.experts}, BF16\n")
+    figures: dict[str, Any] = {"hardware": hardware}
+    targets = []
+    with tempfile.TemporaryDirectory() as folder:
+        options.folder = Path(folder)
+        _native.generate_certificates(os.fsencode(folder), [b"host"])
+        for part in options.parts or PARTS:
+            print(f"Measuring {part} ...", file=sys.stderr)
+            measure, show = PARTS[part]
+            try:
+                figures[part] = run_ranks(4, measure, options, hosts=[2, 2])[0]
+            except pytest.skip.Exception as reason:
+                sys.exit(f"bench-hosts: {reason}")
+            targets += show(figures[part])
+    rows = [(name, f"{value:.3f}", target) for name, value, target in targets]
+    output.print_table("Targets", ("", "Measured", "Target"), rows)
+    if options.json:
+        options.json.write_text(json.dumps(figures, indent=2, default=asdict))
+
+
+if __name__ == "__main__":
+    main()
