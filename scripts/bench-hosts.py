@@ -2,10 +2,11 @@
 """Measures tokenferry between two hosts of two ranks, each figure beside its baseline.
 
 The hosts are network namespaces on this machine, joined by a link that `tc tbf` shapes. It needs
-iproute2, the right to make namespaces, pytest, and for the model transformers and 14 GiB of memory.
+iproute2, the right to make namespaces, pytest, transformers, and 14 GiB of memory for the model.
 """
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -24,6 +25,7 @@ import torch.distributed as dist
 from tokenferry import Credentials, _native
 from tokenferry.bench.ep import RankStage, Shape, check_round_trip, round_trip
 from tokenferry.bench.ep_baselines import torch_round_trip
+from tokenferry.bench.model import ModelBench, Result, Widths, random_model
 from tokenferry.bench.tune import Tuner
 from tokenferry.cli import bench_model, output, tune
 from tokenferry.cli.bench_shared import describe_hardware, print_times
@@ -43,6 +45,11 @@ def set_rate(mbit: int) -> None:
     if dist.get_rank() == 0:
         own_hosts().shape(f"{mbit}mbit")
     dist.barrier()
+
+
+def baseline_megabits(tokens: int, top_k: int, row_bytes: int) -> float:
+    """What leaves a host in a round trip: half of its two ranks' rows, out and back."""
+    return 2 * tokens * top_k * row_bytes * 8 / 1e6
 
 
 def sent_by(call: Callable[[], object]) -> int:
@@ -103,7 +110,7 @@ def measure_trip(rank: int, options: argparse.Namespace) -> dict[str, Any]:
 
 def show_trip(timings: dict[str, Any]) -> list[tuple[str, float, str]]:
     print_times(f"Round trip of {TOKENS:,} tokens a rank at {MBIT} Mbit/s", timings, [BASELINE])
-    wire = output.duration(2 * TOKENS * SHAPE.top_k * SHAPE.hidden * 16 / (MBIT * 1e6))
+    wire = output.duration(baseline_megabits(TOKENS, SHAPE.top_k, 2 * SHAPE.hidden) / MBIT)
     print(f"The link alone needs {wire} for the baseline's rows.\n")
     gains = {name: timings[BASELINE].median / timing.median for name, timing in timings.items()}
     return [
@@ -112,25 +119,32 @@ def show_trip(timings: dict[str, Any]) -> list[tuple[str, float, str]]:
     ]
 
 
-def measure_model(rank: int, options: argparse.Namespace) -> dict[str, Any]:
-    from tokenferry.bench.model import ModelBench, Widths, random_model
-
-    stage, widths, tokens = RankStage(CPU), Widths(), options.model_tokens
-    bench = ModelBench(random_model(widths, torch.float32, stage), stage)
-    mbit = options.model_mbit
-    if mbit is None:
-        # The rate at which the baseline's bytes bring its share to 35%.
-        set_rate(MBIT)
-        trial = bench.measure(tokens, 1, lambda step: None)
-        whole = trial.timings[BASELINE].median
-        exchange = whole * trial.exchange_share[BASELINE]
-        wire = widths.layers * 2 * tokens * widths.top_k * widths.hidden * 32 / (MBIT * 1e6)
-        wanted = (whole - exchange) * 0.35 / 0.65
-        mbit = round(MBIT * wire / max(wire + wanted - exchange, wire / 10))
+def time_model(widths: Widths, tokens: int, mbit: int, rounds: int) -> Result:
+    gc.collect()  # An earlier model and its hooks refer to each other.
     set_rate(mbit)
-    result = bench.measure(tokens, 3, lambda step: None)
+    stage = RankStage(CPU)
+    bench = ModelBench(random_model(widths, torch.float32, stage), stage)
+    result = bench.measure(tokens, rounds, lambda step: None)
     bench.close()
-    return {"model": str(widths), "tokens": tokens, "mbit": mbit, "result": result}
+    return result
+
+
+def rate_for_share(share: float, tokens: int) -> int:
+    """Times one layer, and slows or speeds the link until the baseline's rows make up the rest."""
+    widths = Widths(layers=1)
+    trial = time_model(widths, tokens, MBIT, rounds=2)
+    whole = trial.timings[BASELINE].median
+    exchange = whole * trial.exchange_share[BASELINE]
+    wire = baseline_megabits(tokens, widths.top_k, 4 * widths.hidden) / MBIT
+    wanted = (whole - exchange) * share / (1 - share)
+    return round(MBIT * wire / max(wire + wanted - exchange, wire / 10))
+
+
+def measure_model(rank: int, options: argparse.Namespace) -> dict[str, Any]:
+    tokens = options.model_tokens
+    mbit = options.model_mbit or rate_for_share(0.35, tokens)
+    result = time_model(Widths(), tokens, mbit, rounds=3)
+    return {"model": str(Widths()), "tokens": tokens, "mbit": mbit, "result": result}
 
 
 def show_model(found: dict[str, Any]) -> list[tuple[str, float, str]]:

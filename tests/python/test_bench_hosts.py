@@ -40,8 +40,11 @@ def tuned(rank, folder):
     bests = {64: "relay_packed", 1: "direct", 4: "direct", 16: "relay"}
     winners = tuner.keep([Case(tokens, {}, best, "", 1) for tokens, best in bests.items()])
     assert winners == [(0, False, False), (9, True, False), (33, True, True)]
-    dist.barrier()
     assert tuning.find(tuner.setting) == winners
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENFERRY_TUNING", str(folder / "a.pem/tuning.json"))
+        with pytest.raises(Error, match="another rank" if rank % 2 else "cannot be written"):
+            tuner.keep([case])
 
 
 def counted(rank, folder):

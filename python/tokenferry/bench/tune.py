@@ -12,6 +12,7 @@ from tokenferry._ranks import Ranks
 from tokenferry.bench.ep import Inputs, RankStage, Shape, check_round_trip, round_trip
 from tokenferry.bench.timing import Timing
 from tokenferry.credentials import Credentials
+from tokenferry.errors import Error
 from tokenferry.experts import _Setup
 from tokenferry.planning import tuning
 from tokenferry.planning.choices import Choice, choice_for, without_repeats
@@ -102,8 +103,14 @@ class Tuner:
             self._ways[case.best]._replace(tokens=start)
             for case, start in zip(cases, starts, strict=True)
         )
-        if self._leads_host:
-            tuning.keep(self.setting, winners)
+        failure = None
+        try:
+            if self._leads_host:
+                tuning.keep(self.setting, winners)
+        except Error as error:
+            failure = error
+        if self._stage.total(failure is not None):
+            raise failure or Error("tune: another rank could not write its tuning file")
         return winners
 
     def close(self) -> None:
