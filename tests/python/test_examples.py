@@ -1,0 +1,32 @@
+"""The training example, run as its first lines say."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "examples/train_moe.py"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["--checkpoint"], pytest.param([], marks=pytest.mark.slow)],
+    ids=["checkpointed", "plain"],
+)
+def test_the_loss_on_two_ranks_falls_and_follows_one_process(device, options):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    done = subprocess.run(
+        [sys.executable, *launcher, "--nproc-per-node=2", EXAMPLE, "--steps=21", *options],
+        env=os.environ | hidden | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    table = done.stdout.split("in one process\n")[1].splitlines()
+    steps, on_ranks, plain = zip(*(map(float, line.split()) for line in table), strict=True)
+    assert steps == (0, 5, 10, 15, 20)
+    assert on_ranks[-1] < on_ranks[0] / 3
+    assert on_ranks == pytest.approx(plain, rel=1e-3)
