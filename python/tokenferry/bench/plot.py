@@ -7,7 +7,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
+from tokenferry.bench.timeline import Timeline
 from tokenferry.bench.timing import Timing
 from tokenferry.errors import InvalidArgument
 
@@ -17,6 +19,8 @@ _WAYS = {
     "pytorch_pipeline": ("PyTorch layer-wise pipeline, plain KV", "#777777"),
     "tokenferry": ("tokenferry, packed and sealed", "#0072b2"),
 }
+_SPANS = {"dispatch": "#0072b2", "experts": "#8c8c8c", "combine": "#e69f00"}
+_SCHEDULES = {"serial": "Serial: dispatch, experts, combine", "pipelined": "Pipelined: apply"}
 
 
 def check_target(path: Path) -> None:
@@ -94,3 +98,57 @@ def _draw_ways(axes: Axes, ways: list[str], timings: Mapping[str, Timing]) -> No
     axes.set_xticks([])
     axes.tick_params(left=False)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def draw_timelines(path: Path, title: str, subtitle: str, runs: Mapping[str, Timeline]) -> None:
+    """A panel for each schedule, on one scale of time."""
+    figure = Figure(figsize=(9, 3.9), layout="constrained")
+    figure.suptitle(title, parse_math=False, fontsize=11, fontweight="bold")
+    body = figure.subfigures(1, squeeze=False)[0, 0]
+    lines = "\n".join(textwrap.fill(line, 140) for line in subtitle.splitlines())
+    body.suptitle(lines, parse_math=False, fontsize=8, color="#444")
+    grid = body.subplots(len(runs), squeeze=False, sharex=True)[:, 0]
+    for (name, run), axes in zip(runs.items(), grid, strict=True):
+        _draw_lanes(axes, run)
+        axes.set_title(_SCHEDULES[name], loc="left", fontsize=10)
+    grid[-1].set_xlim(0, 1.12e3 * max(run.seconds for run in runs.values()))
+    grid[-1].set_xlabel("milliseconds", fontsize=9)
+    keys = [Patch(color=colour, label=kind) for kind, colour in _SPANS.items()]
+    grid[0].legend(
+        handles=keys,
+        loc="lower right",
+        bbox_to_anchor=(1, 0.95),
+        ncols=3,
+        frameon=False,
+        fontsize=9,
+    )
+    figure.savefig(path, dpi=130)
+
+
+def _draw_lanes(axes: Axes, run: Timeline) -> None:
+    """Calls that are under way together share their lane in strips."""
+    strips: list[float] = []
+    placed = []
+    for span in sorted(run.spans, key=lambda span: span.start):
+        strip = None
+        if span.kind != "experts":
+            strip = next((at for at, end in enumerate(strips) if end <= span.start), len(strips))
+            strips[strip : strip + 1] = [span.end]
+        placed.append((span, strip))
+    for span, strip in placed:
+        height = 0.8 if strip is None else 0.8 / len(strips)
+        axes.broken_barh(
+            [(span.start * 1e3, (span.end - span.start) * 1e3)],
+            (-0.4 if strip is None else 0.6 + strip * height, height),
+            facecolor=_SPANS[span.kind],
+            edgecolor="white",
+            linewidth=0.8,
+        )
+    total = run.seconds * 1e3
+    axes.axvline(total, color="black", linewidth=1)
+    label = f" {total:,.0f} ms" if total >= 100 else f" {total:.3g} ms"
+    axes.text(total, 0.5, label, va="center", fontsize=10, fontweight="bold")
+    axes.set_yticks([0, 1], ["Experts", "Rows in flight" if run.on_the_wire else "Calls under way"])
+    axes.set_ylim(1.55, -0.55)
+    axes.tick_params(left=False, labelsize=9)
+    axes.spines[["top", "right", "left"]].set_visible(False)
