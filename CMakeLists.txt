@@ -18,6 +18,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto SSL)
 find_package(Threads REQUIRED)
 include(cmake/cuda.cmake)
+include(cmake/unity.cmake)
 
 # What the engine, the bindings and the tests compile with, and users do not.
 add_library(tokenferry_internal INTERFACE)

@@ -56,12 +56,13 @@ sanitize: $(VENV)/.installed
 kv-sample: build
 	tokenferry bench sample build/kv-sample.npy
 
-# A minute of libFuzzer on the record, message and key-file parsers. Needs clang and its sanitizer runtime.
+# A minute of libFuzzer on the parsers. Needs clang and its sanitizer runtime.
 fuzz:
 	mkdir -p build/fuzz/corpus
 	clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
 	  -Isrc -Iinclude -Itests/cpp -DTF_TEST_DATA='"tests/data"' tests/cpp/record/parsers_fuzz.cpp \
 	  src/record/*.cpp src/record/cpu/*.cpp src/fabric/network/{messages,cpu/coder}.cpp \
+	  src/ep/{census,inspection,note}.cpp \
 	  src/core/thread_pool.cpp src/device/cpu/backend.cpp -lcrypto -o build/fuzz/parsers
 	build/fuzz/parsers -max_total_time=60 -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/data
 

@@ -18,6 +18,7 @@ namespace tokenferry::python {
 namespace {
 
 using namespace nb::literals;
+using Objects = nb::typed<nb::tuple, nb::object, nb::ellipsis>;
 
 /// Lets Ctrl-C end a wait for other ranks.
 void check_signals() {
@@ -68,8 +69,7 @@ class Group {
   }
 
   /// `inputs` is (x, scales or None, ids, weights).
-  Call dispatch(const nb::tuple& inputs, DispatchFlags flags, const Seating* seating,
-                bool deferred) {
+  Call dispatch(const Objects& inputs, DispatchFlags flags, const Seating* seating, bool deferred) {
     const ep::DispatchRequest request{view_of("dispatch", "x", inputs[0]),
                                       view_of("dispatch", "topk_ids", inputs[2]),
                                       view_of("dispatch", "topk_weights", inputs[3]),
@@ -84,7 +84,7 @@ class Group {
   }
 
   template <bool kSums>
-  Call follow(const Route& route, const nb::tuple& planes, bool weighted, nb::handle extra,
+  Call follow(const Route& route, const Objects& planes, bool weighted, nb::handle extra,
               bool any_rows, bool deferred) {
     const char* operation = kSums ? "combine" : "dispatch";
     ep::Followup request{
@@ -208,7 +208,7 @@ void bind_experts(nb::module_& module) {
   group.def(nb::init<ExpertGroupOptions, const ep::Tuning&, nb::handle, nb::handle>())
       .def(
           "dispatch",
-          [](Group& self, const nb::tuple& inputs, bool fp8, bool power_of_two, bool with_slots,
+          [](Group& self, const Objects& inputs, bool fp8, bool power_of_two, bool with_slots,
              int parts, const Seating* seating, bool deferred) {
             return self.dispatch(inputs, {fp8, power_of_two, with_slots, parts}, seating, deferred);
           },

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Runs clang-tidy on every .cpp file, with the flags that `make build` recorded. For a file that this
-# build leaves out, clang-tidy borrows the flags of a neighbour.
+# Runs clang-tidy on every .cpp file, one by one, which also shows that each has its own includes.
+# For a file that this build leaves out, clang-tidy borrows the flags of a neighbour.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# Compiler warnings are GCC's to judge, and clang may not know an option that nanobind gives it.
-mkdir -p build/tidy
-sed -E 's/ -(mtls-dialect=gnu2|Werror\b[^ ]*)//g' build/python/compile_commands.json \
-  >build/tidy/compile_commands.json
+cmake -G Ninja -B build/tidy --log-level=WARNING -DTOKENFERRY_UNITY=OFF -DTOKENFERRY_PYTHON=ON \
+  -DTOKENFERRY_TESTS=ON -DTOKENFERRY_CUDA="${TOKENFERRY_CUDA:-AUTO}" >/dev/null
+# clang may not know this option, which nanobind gives it.
+sed -i 's/ -mtls-dialect=gnu2//' build/tidy/compile_commands.json
 
 skip=(-false)
 grep -q kernels.cu build/tidy/compile_commands.json ||

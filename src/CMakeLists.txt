@@ -75,6 +75,8 @@ else()
     fabric/network/cuda/absent.cpp)
 endif()
 
+unite_folders(tokenferry)
+
 # Compiles the CPU's inner loops for one instruction set; further arguments are its flags.
 function(add_vector_loops name bytes)
   add_library(${name}_loops OBJECT device/cpu/vector_loops.cpp)

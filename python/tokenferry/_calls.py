@@ -144,7 +144,7 @@ def _no_copies(operation: str) -> InvalidArgument:
 
 
 class _Link:
-    """What the two nodes of one call share. It holds no result of theirs, which would be a cycle."""
+    """What a call's two nodes share. It holds no result of theirs, which would be a cycle."""
 
     route: _native.Route
 

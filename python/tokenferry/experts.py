@@ -80,7 +80,7 @@ class ExpertGroup:
         max_rows: int | None = None,
         algorithm: str = "auto",
         credentials: Credentials | None = None,
-        _setup: _Setup = _Setup(),  # noqa: B008 (it is frozen)
+        _setup: _Setup = _Setup(),
     ) -> None:
         operation = "ExpertGroup"
         options = _native.ExpertGroupOptions()

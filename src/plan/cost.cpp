@@ -9,14 +9,12 @@
 namespace tokenferry::plan {
 namespace {
 
-constexpr const char* kOperation = "plan";
-
 void check(const Workload& workload) {
-  require_range(kOperation, "tokens", workload.tokens, 0, std::int64_t{1} << 40);
-  require_range(kOperation, "hidden", workload.hidden, 1, std::int64_t{1} << 40);
-  require_range(kOperation, "dispatch_bytes", workload.dispatch_bytes, 1, 8);
-  require_range(kOperation, "combine_bytes", workload.combine_bytes, 1, 8);
-  check(kOperation, workload.routing);
+  require_range("plan", "tokens", workload.tokens, 0, std::int64_t{1} << 40);
+  require_range("plan", "hidden", workload.hidden, 1, std::int64_t{1} << 40);
+  require_range("plan", "dispatch_bytes", workload.dispatch_bytes, 1, 8);
+  require_range("plan", "combine_bytes", workload.combine_bytes, 1, 8);
+  check("plan", workload.routing);
 }
 
 std::int64_t dispatch_row_bytes(const Workload& workload) {
@@ -118,9 +116,9 @@ struct Pricing {
 
 Estimate estimate(const Topology& topology, std::span<const int> hosts, const Workload& workload,
                   Algorithm algorithm) {
-  check(kOperation, topology);
+  check("plan", topology);
   check(workload);
-  const int ranks = count_ranks(kOperation, hosts);
+  const int ranks = count_ranks("plan", hosts);
   const Offload* offload =
       topology.offload && ranks <= topology.offload->max_ranks ? &*topology.offload : nullptr;
   // Without both kinds of link there is nothing to relay, and the two must tie exactly.
@@ -149,10 +147,10 @@ Algorithm choose(const Topology& topology, std::span<const int> hosts, const Wor
 
 bool packing_pays(const Topology& topology, std::span<const int> hosts, double codec_gb_s,
                   double ratio) {
-  check(kOperation, topology);
-  count_ranks(kOperation, hosts);
-  require_range(kOperation, "codec_gb_s", codec_gb_s, 1e-6, 1e6);
-  require_range(kOperation, "ratio", ratio, 1, 1e6);
+  check("plan", topology);
+  count_ranks("plan", hosts);
+  require_range("plan", "codec_gb_s", codec_gb_s, 1e-6, 1e6);
+  require_range("plan", "ratio", ratio, 1, 1e6);
   if (hosts.size() == 1) return false;
 
   const auto us_per_byte = [&](const Link& link) {

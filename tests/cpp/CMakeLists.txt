@@ -7,6 +7,8 @@ add_executable(tokenferry_tests
   device/vectors_test.cpp
   ep/exchange_test.cpp
   ep/faults_test.cpp
+  ep/fused_test.cpp
+  ep/rig.cpp
   fabric/fabric_test.cpp
   fabric/network_test.cpp
   kv/chunk_keys_test.cpp
@@ -18,6 +20,7 @@ add_executable(tokenferry_tests
   record/aead_test.cpp
   record/formats_test.cpp
   support/model_gpu.cpp)
+unite_folders(tokenferry_tests)
 target_include_directories(tokenferry_tests PRIVATE .)
 target_compile_definitions(tokenferry_tests PRIVATE TF_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 target_link_libraries(tokenferry_tests PRIVATE

@@ -38,7 +38,7 @@ def check_parts(rank, ranks, device, more):
 
 
 def check_handles(rank, ranks, device, more):
-    """Four microbatches are under way at once, and are waited for in an order of each rank's own."""
+    """Four microbatches are under way at once. Each rank waits for them in its own order."""
     calls = [uneven(ranks, seed) for seed in range(4)]
     order = [(call + rank) % 4 for call in range(4)]
     with ExpertGroup(device=device, **OPTIONS, **more) as group:

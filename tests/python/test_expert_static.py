@@ -48,7 +48,7 @@ def faults_wait_for_check(rank, device):
     x, ids, weights = tokens.to(device)
     with ExpertGroup(device=device, static=True, max_rows=31, **OPTIONS) as group:
         group.apply(x, ids * 0, weights, fixed_experts)
-        with pytest.raises(InvalidArgument, match="max_rows = 31 rows, but rank 0 would .* 32"):
+        with pytest.raises(InvalidArgument, match=r"max_rows = 31 rows, but rank 0 would .* 32"):
             group.check()
         group.apply(x, ids if rank == 0 else ids * 0 + 11, weights, fixed_experts)
         if rank == 1:

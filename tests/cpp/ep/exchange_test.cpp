@@ -1,168 +1,115 @@
-
-#include "ep/rig.hpp"
+#include "ep/reference.hpp"
+#include "support/certificates.hpp"
 
 namespace tokenferry::ep {
 namespace {
 
-using testing::read_element;
-using testing::rounded;
 using testing::ThreadRank;
 
-/// A group, and every rank's tokens for a few dispatches.
-struct Scenario {
-  ExpertGroupOptions options;
-  int ranks = 1;
-  std::vector<std::vector<Tokens>> calls;
-
-  void add_call(std::mt19937& random, int most_tokens) {
-    auto& call = calls.emplace_back();
-    for (int rank = 0; rank < ranks; ++rank) {
-      call.emplace_back(options, random() % 4 == 0 ? 0 : 1 + (random() % most_tokens), random);
-    }
-  }
-
-  /// Found by dealing the experts out, not by the engine's arithmetic.
-  [[nodiscard]] std::vector<int> owners() const {
-    std::vector<int> owners(options.num_experts);
-    for (std::size_t i = 0; i < owners.size(); ++i) owners[i] = static_cast<int>(i) % ranks;
-    std::ranges::sort(owners);
-    return owners;
-  }
-};
-
-float expert_function(DType dtype, std::int64_t expert, float value) {
-  return rounded(dtype, value * static_cast<float>(1 + (expert % 7)));
+Tuning tuning_of(const Scenario& scenario, int rank) {
+  return {.host_name = concat(scenario.hosts[rank]),
+          .choices = {{0, scenario.relays[rank], scenario.options.pack}}};
 }
 
-/// Checks the batch row by row, and turns it into the experts' output.
-void check_and_run_experts(const Scenario& scenario, const std::vector<Tokens>& call, int rank,
-                           const Batch& batch) {
-  const auto& options = scenario.options;
-  const auto owners = scenario.owners();
-  const auto* offsets = static_cast<const std::int32_t*>(batch.offsets.data);
-  const auto* counts = static_cast<const std::int32_t*>(batch.counts.data);
-  const auto* weights = static_cast<const float*>(batch.weights.data);
-  std::int64_t row = 0;
-  std::int64_t local = 0;
-  const auto check_row = [&](std::int64_t expert, float weight, const auto& value) {
-    ASSERT_LT(row, batch.x.shape[0]);
-    ASSERT_EQ(weights[row], weight);
-    for (std::int64_t h = 0, at = row++ * options.hidden; h < options.hidden; ++h, ++at) {
-      ASSERT_EQ(read_element(options.dtype, batch.x.data, at), value(h));
-      testing::write_element(options.dtype, batch.x.data, at,
-                             expert_function(options.dtype, expert, value(h)));
-    }
-  };
-  for (std::int64_t expert = 0; expert < options.num_experts; ++expert) {
-    if (owners[expert] != rank) continue;
-    ASSERT_EQ(offsets[local], row);
-    for (const Tokens& source : call) {
-      for (std::int64_t slot = 0; slot < std::ssize(source.ids); ++slot) {
-        if (source.ids[slot] != expert) continue;
-        ASSERT_NO_FATAL_FAILURE(check_row(expert, source.weights[slot], [&](auto h) {
-          return source.value(slot / options.top_k, h);
-        }));
-      }
-    }
-    ASSERT_EQ(counts[local], row - offsets[local]);
-    while (row % options.expert_alignment != 0) {
-      ASSERT_NO_FATAL_FAILURE(check_row(expert, 0.0F, [](auto) { return 0.0F; }));
-    }
-    ++local;
-  }
-  EXPECT_EQ(batch.offsets.shape[0], local + 1);
-  EXPECT_EQ(offsets[local], row);
-  EXPECT_EQ(batch.x.shape[0], row);
-}
-
-struct Addend {
-  int owner;
-  float value;
-};
-
-/// The documented order: slot by slot, but the slots of another rank are added and rounded there.
-float sum_in_order(const ExpertGroupOptions& options, const std::vector<Addend>& addends,
-                   int rank) {
-  float sum = 0;
-  std::uint64_t answered = 0;
-  for (const auto [owner, value] : addends) {
-    if (options.invariant || owner == rank) {
-      sum += value;
-    } else if ((answered >> owner & 1U) == 0) {
-      answered |= std::uint64_t{1} << owner;
-      float reply = 0;
-      for (const Addend& other : addends) reply += other.owner == owner ? other.value : 0;
-      sum += rounded(options.dtype, reply);
-    }
-  }
-  return rounded(options.dtype, sum);
-}
-
-void check_sums(const Scenario& scenario, const Tokens& own, int rank, bool weighted,
-                const Tensor& y) {
-  const auto owners = scenario.owners();
-  ASSERT_EQ(y.shape[0], own.count);
-  std::vector<Addend> addends;
-  for (std::int64_t at = 0; at < own.count * own.hidden; ++at) {
-    const std::int64_t token = at / own.hidden;
-    addends.clear();
-    for (auto slot = token * own.top_k; slot < (token + 1) * own.top_k; ++slot) {
-      if (own.ids[slot] < 0) continue;
-      const float row =
-          expert_function(own.dtype, own.ids[slot], own.value(token, at % own.hidden));
-      addends.push_back({owners[own.ids[slot]], weighted ? own.weights[slot] * row : row});
-    }
-    ASSERT_EQ(read_element(own.dtype, y.data, at), sum_in_order(scenario.options, addends, rank))
-        << "token " << token;
-  }
-}
-
-/// Opens all batches, each on a stream of its own, and combines them last first.
-void play(Path path, Scenario& scenario) {
+/// Opens all batches, each on a stream of its own, and combines them last first. With `deferred`
+/// all calls of one kind are under way at once.
+void play(Path path, Scenario& scenario, bool deferred = false) {
   testing::run_ranks(scenario.ranks, [&](ThreadRank& self) {
-    Rig rig(path, scenario.options, self);
+    const int rank = self.rank();
+    Rig rig(path, scenario.options, self, tuning_of(scenario, rank));
     const std::size_t calls = scenario.calls.size();
     std::vector<Stream> streams;
-    std::vector<Batch> batches;
+    std::vector<Engine::Handle> going;
     for (auto& call : scenario.calls) {
-      streams.push_back(rig.new_stream());
-      batches.push_back(call[self.rank()].dispatch(rig, streams.back()));
+      const Stream stream = streams.emplace_back(rig.new_stream());
+      auto request = call[rank].request();
+      if (!scenario.placement.empty()) request.seating = rig->seat(scenario.placement);
+      going.push_back(rig->dispatch(request, {stream, deferred}));
+      if (!deferred) rig->finish(going.back(), stream);
+    }
+    std::vector<Outcome> batches(calls);
+    for (std::size_t i = calls; i-- > 0;) {
+      Outcome& batch = batches[i] = rig->finish(going[i], streams[i]);
+      rig.synchronize(streams[i]);
+      check_and_run_experts(scenario, scenario.calls[i], rank, batch);
+      going[i] = rig->combine({batch.routing, {batch.planes[0]}, i != 1}, {streams[i], deferred});
+      batch.routing.reset();
+      if (!deferred) rig->finish(going[i], streams[i]);
     }
     std::vector<Tensor> results(calls);
-    for (std::size_t i = calls; i-- > 0;) {
-      rig.synchronize(streams[i]);
-      check_and_run_experts(scenario, scenario.calls[i], self.rank(), batches[i]);
-      results[i] = rig->combine(batches[i].x, batches[i], {i != 1, streams[i]});
-      batches[i].routing.reset();
+    for (std::size_t turn = 0; turn < calls; ++turn) {
+      const std::size_t i = (turn + rank) % calls;
+      results[i] = rig->finish(going[i], streams[i]).planes[0];
+      going[i].reset();
     }
     rig->close();
     for (std::size_t i = 0; i < calls; ++i) {
-      check_sums(scenario, scenario.calls[i][self.rank()], self.rank(), i != 1, results[i]);
+      check_sums(scenario, scenario.calls[i][rank], rank, i != 1, results[i]);
     }
   });
 }
 
-class Exchange : public ::testing::TestWithParam<Path> {};
-
-TEST_P(Exchange, MatchesTheReferenceOnRandomCases) {
-  for (unsigned seed = 0; seed < 40 && !HasFailure(); ++seed) {
-    std::mt19937 random(seed);
-    const auto one_of = [&](std::initializer_list<int> values) {
-      return values.begin()[random() % values.size()];
-    };
-    Scenario scenario{{.num_experts = one_of({1, 2, 7, 16, 300}),
-                       .hidden = one_of({1, 3, 8, 72, 133}),
-                       .top_k = one_of({1, 2, 3, 8, 32}),
-                       .max_tokens = 64,
-                       .dtype = std::array{kBFloat16, kFloat16, kFloat32}[seed % 3],
-                       .invariant = seed % 4 == 3,
-                       .expert_alignment = one_of({1, 1, 4, 5})},
-                      one_of({1, 2, 3, 5, 8}),
-                      {}};
-    for (const int most_tokens : {3, 24, 8}) scenario.add_call(random, most_tokens);
-    play(GetParam(), scenario);
-    EXPECT_FALSE(HasFailure()) << "seed " << seed;
+class Exchange : public ::testing::TestWithParam<Path> {
+ protected:
+  /// Plays random scenarios, after `change` has had its say.
+  void play_random(unsigned count, const std::function<void(Scenario&)>& change) {
+    for (unsigned seed = 0; seed < count && !HasFailure(); ++seed) {
+      random_.seed(seed + (1000 * count));
+      Scenario scenario{{.num_experts = one_of({1, 2, 7, 16, 300}),
+                         .hidden = one_of({1, 3, 8, 72, 133}),
+                         .top_k = one_of({1, 2, 3, 8, 32}),
+                         .max_tokens = 24,
+                         .dtype = std::array{kBFloat16, kFloat16, kFloat32}[seed % 3],
+                         .invariant = seed % 4 == 3,
+                         .expert_alignment = one_of({1, 1, 4, 5})},
+                        one_of({1, 2, 3, 5, 8})};
+      change(scenario);
+      for (const int most_tokens : {3, 24, 8}) scenario.add_call(random_, most_tokens);
+      // With the middle one, some ranks of a call use copies and others do not.
+      const CopyFrom threshold(std::array{"0", "1500", "99999999"}[one_of({0, 1, 2})]);
+      play(GetParam(), scenario, one_of({0, 1, 1}) == 1);
+      EXPECT_FALSE(HasFailure()) << "seed " << seed;
+    }
   }
+
+  int one_of(std::initializer_list<int> values) {
+    return values.begin()[random_() % values.size()];
+  }
+
+  void place_experts(Scenario& scenario) {
+    scenario.placement.resize(scenario.ranks);
+    for (int expert = 0; expert < scenario.options.num_experts; ++expert) {
+      scenario.placement[random_() % scenario.ranks].push_back(expert);
+    }
+  }
+
+ private:
+  std::mt19937 random_;
+};
+
+TEST_P(Exchange, MatchesTheReferenceOnOneHost) {
+  play_random(30, [&](Scenario& scenario) {
+    if (one_of({0, 0, 1}) == 1) place_experts(scenario);
+  });
+}
+
+TEST_P(Exchange, MatchesTheReferenceWithFixedShapes) {
+  play_random(12, [](Scenario& scenario) { scenario.options.static_shapes = true; });
+}
+
+TEST_P(Exchange, MatchesTheReferenceAcrossHosts) {
+  play_random(24, [&](Scenario& scenario) {
+    scenario.options.pack = one_of({0, 1}) == 1;
+    if (one_of({0, 0, 1}) == 1) place_experts(scenario);
+    // Sealed GPUs without peer access are each a host of their own.
+    const bool sealed = scenario.ranks <= 3 && one_of({0, 1}) == 1;
+    if (sealed) scenario.options.credentials = testing::Certificates::of("member");
+    for (int rank = 0; rank < scenario.ranks; ++rank) {
+      scenario.hosts[rank] = one_of({0, 0, 1, 1, 2});
+      scenario.relays[rank] =
+          one_of({0, 1, 1}) == 1 && !(sealed && GetParam() == Path::gpu_through_host);
+    }
+  });
 }
 
 TEST_P(Exchange, HandlesRowsLongerThanABlock) {
@@ -190,15 +137,62 @@ TEST_P(Exchange, ATokenCrossesOnceForAllItsExpertsOnARank) {
     Tokens tokens(options, 50, random);
     for (int slot = 0; slot < 200; ++slot) tokens.ids[slot] = (slot % 4) + (4 * (1 - self.rank()));
     Rig rig(GetParam(), options, self);
-    const Batch batch = tokens.dispatch(rig);
-    const Tensor y = rig->combine(batch.x, batch, {});
+    const Outcome batch = tokens.dispatch(rig);
+    const Tensor y = rig.combine(batch);
     rig->check();
-    EXPECT_EQ(batch.x.shape[0], 200);
+    EXPECT_EQ(batch.planes[0].shape[0], 200);
     EXPECT_EQ(rig->stats().replies_sent, 50);
     EXPECT_EQ(rig->stats().replies_received, 50);
     EXPECT_EQ(rig->stats().through_host, GetParam() != Path::gpu_peers);
     // Windows in device memory come in blocks of 2 MiB.
     EXPECT_LE(rig->stats().buffer_bytes, GetParam() == Path::gpu_peers ? 5 << 20 : 3 * 100 * 2048);
+  });
+}
+
+TEST_P(Exchange, APipelineReusesItsBuffersWhileThePeersLag) {
+  const CopyFrom threshold("0");
+  std::mt19937 random(3);
+  Scenario scenario{{.num_experts = 6, .hidden = 40, .top_k = 3, .max_tokens = 64}, 3};
+  for (int call = 0; call < 30; ++call) scenario.add_call(random, 20);
+  testing::run_ranks(3, [&](ThreadRank& self) {
+    Rig rig(GetParam(), scenario.options, self);
+    std::vector<Engine::Handle> going;
+    std::vector<Outcome> batches;
+    std::int64_t early_bytes = 0;
+    for (auto& call : scenario.calls) {
+      going.push_back(rig->dispatch(call[self.rank()].request(), {{}, true}));
+      const int ahead = 1 + self.rank();
+      if (std::ssize(going) > ahead) rig->finish(going.end()[-1 - ahead], {});
+      if (going.size() == 15) early_bytes = rig->stats().buffer_bytes;
+    }
+    for (const auto& call : going) batches.push_back(rig->finish(call, {}));
+    rig->check();
+    EXPECT_LE(rig->stats().buffer_bytes, early_bytes * 3 / 2);
+    EXPECT_EQ(rig->stats().copied_calls, GetParam() == Path::cpu ? 0 : 30);
+    for (std::size_t i = 0; i < batches.size(); ++i) {
+      check_and_run_experts(scenario, scenario.calls[i], self.rank(), batches[i]);
+    }
+  });
+}
+
+TEST_P(Exchange, CopiesOfAnExpertShareItsTokens) {
+  testing::run_ranks(3, [&](ThreadRank& self) {
+    const ExpertGroupOptions options{.num_experts = 2, .hidden = 4, .top_k = 2, .max_tokens = 400};
+    std::mt19937 random(self.rank());
+    Tokens tokens(options, 301, random);
+    for (int slot = 0; slot < 602; ++slot) tokens.ids[slot] = (slot % 2) - 1;
+    std::ranges::fill(tokens.weights, 1.0F);
+    Rig rig(GetParam(), options, self);
+    auto request = tokens.request();
+    request.seating = rig->seat({{1, 0}, {0}, {0, 1}});
+    const Outcome batch = rig->finish(rig->dispatch(request, {}), {});
+    const Tensor y = rig.combine(batch);
+    rig->check();
+    EXPECT_EQ(batch.planes[0].shape[0], 301);
+    for (int at = 0; at < 301 * 4; ++at) {
+      ASSERT_EQ(read_element(kBFloat16, y.data, at), tokens.value(at / 4, at % 4));
+    }
+    EXPECT_EQ(rig->expert_counts(false), (std::vector<std::int64_t>{903, 0}));
   });
 }
 

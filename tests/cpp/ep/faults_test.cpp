@@ -1,9 +1,11 @@
 #include "ep/rig.hpp"
 #include "support/expect.hpp"
+#include "support/peer_routing.hpp"
 
 namespace tokenferry::ep {
 namespace {
 
+using namespace std::chrono_literals;
 using testing::expect_error;
 using testing::run_ranks;
 using testing::ThreadRank;
@@ -18,8 +20,8 @@ void expect_usable(Rig& rig) {
   Tokens tokens(small(), 3, random);
   tokens.ids = {3, -1, -1, 3, 3, -1};
   tokens.weights.assign(6, 1.0F);
-  const Batch batch = tokens.dispatch(rig);
-  const Tensor y = rig->combine(batch.x, batch, {});
+  const Outcome batch = tokens.dispatch(rig);
+  const Tensor y = rig.combine(batch);
   rig->check();
   for (int at = 0; at < 24; ++at)
     EXPECT_EQ(testing::read_element(kBFloat16, y.data, at), tokens.value(at / 8, at % 8));
@@ -51,17 +53,16 @@ TEST_P(Faults, RanksThatCallOutOfOrderAreToldHow) {
     std::mt19937 random(self.rank());
     Tokens tokens(small(), 5, random);
     const std::array batches{tokens.dispatch(rig), tokens.dispatch(rig)};
-    const Batch& own = batches[self.rank()];
+    const Outcome& own = batches[self.rank()];
     expect_error<InvalidArgument>(
         "rank 0 called combine (batch 1) and rank 1 called combine (batch 2)",
-        [&] { rig->combine(own.x, own, {}); });
-    expect_error<InvalidArgument>("rank 1 called combine (batch 1, weighted=False)", [&] {
-      rig->combine(batches[0].x, batches[0], {self.rank() == 0});
-    });
+        [&] { rig.combine(own); });
+    expect_error<InvalidArgument>("rank 1 called combine (batch 1, weighted=False)",
+                                  [&] { rig.combine(batches[0], self.rank() == 0); });
     expect_error<InvalidArgument>("rank 0 called dispatch (batch 3) and rank 1 called combine",
                                   [&] {
                                     if (self.rank() == 0) tokens.dispatch(rig);
-                                    rig->combine(own.x, own, {});
+                                    rig.combine(own);
                                   });
     expect_usable(rig);
   });
@@ -69,19 +70,140 @@ TEST_P(Faults, RanksThatCallOutOfOrderAreToldHow) {
 
 INSTANTIATE_TEST_SUITE_P(Paths, Faults, every_path(), path_name);
 
-TEST(Census, AllRanksRefuseABatchThatInt32CannotNumber) {
+class GpuFaults : public ::testing::TestWithParam<Path> {};
+
+TEST_P(GpuFaults, ABadIdInADeferredDispatchIsRefusedByAllRanks) {
+  run_ranks(2, [&](ThreadRank& self) {
+    Rig rig(GetParam(), small(), self);
+    std::mt19937 random(1);
+    Tokens tokens(small(), 9, random);
+    if (self.rank() == 1) tokens.ids[5] = 4;
+    const auto call = rig->dispatch(tokens.request(), {{}, true});
+    expect_error<InvalidArgument>(self.rank() == 1 ? "got 4 at [2, 1]" : "rank 1 passed an id",
+                                  [&] { rig->finish(call, {}); });
+    expect_usable(rig);
+  });
+}
+
+TEST_P(GpuFaults, StreamsThatWaitForAStuckDeviceAreReleased) {
+  for (const char* copy_bytes : {"0", "99999999"}) {
+    const CopyFrom threshold(copy_bytes);
+    run_ranks(3, [&](ThreadRank& self) {
+      auto options = small();
+      options.timeout = self.rank() == 0 ? 1s : 60s;
+      Rig rig(GetParam(), options, self);
+      std::mt19937 random(self.rank());
+      Tokens tokens(options, 40, random);
+      const Outcome batch = tokens.dispatch(rig);
+      std::vector<Engine::Handle> calls;
+      const auto combine = [&] {
+        calls.push_back(rig->combine({batch.routing, {batch.planes[0]}}, {{}, true}));
+        rig->finish(calls.back(), {});
+      };
+      for (int i = 0; i < 3; ++i) combine();  // Until no window grows, which needs the device.
+      rig->check();
+      self.meet();
+      rig.gpu().stall(self.rank() == 1);
+      combine();
+      self.meet();
+      if (self.rank() != 1) {
+        const auto lost = expect_error<PeerLost>("rank 1", [&] { rig->check(); });
+        EXPECT_EQ(lost ? lost->ranks() : std::vector<int>(), std::vector{1});
+        rig.gpu().finish_all();
+      }
+      self.meet();
+      rig.gpu().stall(false);
+      expect_error<PeerLost>("the group has ended", [&] { rig->check(); });
+      rig->close();
+    });
+  }
+}
+
+TEST_P(GpuFaults, OnlyAStaticGroupCanBeCaptured) {
+  run_ranks(1, [&](ThreadRank& self) {
+    Rig rig(GetParam(), small(), self);
+    rig.gpu().make_graph(
+        {}, [&] { expect_error<InvalidArgument>("static=True", [&] { expect_usable(rig); }); });
+    expect_usable(rig);
+  });
+}
+
+TEST_P(GpuFaults, AGraphReplaysWithNewRoutingUntilARankGoes) {
+  run_ranks(3, [&](ThreadRank& self) {
+    auto options = small();
+    options.static_shapes = true;
+    options.max_tokens = 5;
+    Rig rig(GetParam(), options, self);
+    std::mt19937 random(self.rank());
+    Tokens tokens(options, 5, random);
+    std::ranges::fill(tokens.weights, 1.0F);
+    Outcome batch;
+    Tensor y;
+    const auto graph = rig.gpu().make_graph({}, [&] {
+      batch = tokens.dispatch(rig);
+      y = rig.combine(batch);
+    });
+    const auto replay = [&] {
+      for (const auto& work : graph) rig.gpu().enqueue({}, work);
+      rig->check();
+    };
+    for (int round = 0; round < 6; ++round) {
+      for (int slot = 0; slot < 10; ++slot) {
+        tokens.ids[slot] = slot % 2 == round % 2 ? static_cast<int>(random() % 4) : -1;
+      }
+      replay();
+      for (int at = 0; at < 40; ++at) {
+        ASSERT_EQ(testing::read_element(kBFloat16, y.data, at), tokens.value(at / 8, at % 8));
+      }
+      if (round == 2) expect_usable(rig);
+    }
+    self.meet();
+    if (self.rank() != 1) expect_error<PeerLost>("rank 1", replay);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Paths, GpuFaults,
+                         ::testing::Values(Path::gpu_peers, Path::gpu_through_host), path_name);
+
+TEST(Notes, AllRanksRefuseABatchThatInt32CannotNumber) {
   struct Counted {
     Note note;
-    std::array<std::int32_t, 5> counts;
+    std::array<std::int32_t, 7> counts;
   };
-  const Counted huge{{Call::dispatch, 1, 1 << 30}, {0, 1 << 30, 0, 1 << 30, 0}};
+  const Counted huge{{}, {0, 1 << 30, 0, 1 << 30, 0, 0, 1 << 30}};
   const std::array notes{&huge.note, &huge.note};
   for (const int rank : {0, 1}) {
-    const Shape shape{{2, 2}, rank, 1, false, kBFloat16, 2};
-    std::vector<std::byte> block(HostTables::bytes(shape));
-    expect_error<InvalidArgument>("rank 1 would get 2147483648",
-                                  [&] { take_census(shape, 1, notes, {shape, block.data()}); });
+    expect_error<InvalidArgument>("rank 1 would get 2147483648", [&] {
+      check_dispatch_notes({{2, 2}, rank, 1, false}, 1, notes);
+    });
   }
+}
+
+TEST(Notes, AnotherHostsCountsAndSlotsAreCheckedBeforeUse) {
+  using testing::PeerRouting;
+  const auto accepts = [](const auto& words) {
+    return PeerRouting::accepts(std::as_bytes(std::span(words)));
+  };
+  const auto sample = PeerRouting::sample();
+  ASSERT_TRUE(accepts(sample));
+  // A count, a reply count and a leg; then an id, an ordinal and a reply number.
+  for (const int word : {1, 7, 10, 14, 15, 16}) {
+    for (const int value : {-2, 5, 1 << 30}) {
+      auto damaged = sample;
+      damaged[word] = value;
+      EXPECT_FALSE(accepts(damaged)) << word << " " << value;
+    }
+  }
+  std::mt19937 random(0);
+  int accepted = 0;
+  for (int round = 0; round < 5000; ++round) {
+    auto damaged = sample;
+    for (int i = 0; i <= round % 3; ++i) {
+      damaged[random() % damaged.size()] = static_cast<int>(random() % 7) - 2;
+    }
+    accepted += accepts(damaged) ? 1 : 0;
+  }
+  EXPECT_GT(accepted, 100);  // Enough got as far as the tables.
 }
 
 TEST(ExpertGroup, RefusesRowsThatAreNotContiguous) {
@@ -90,7 +212,9 @@ TEST(ExpertGroup, RefusesRowsThatAreNotContiguous) {
   auto x = TensorView::contiguous(memory.data(), kBFloat16, {1, 8});
   const auto ids = TensorView::contiguous(memory.data(), kInt64, {1, 2});
   const auto weights = TensorView::contiguous(memory.data(), kFloat32, {1, 2});
-  EXPECT_EQ(group.dispatch(x, ids, weights).x.shape[0], 2);
+  const Batch batch = group.wait(group.begin_dispatch(x, ids, weights));
+  EXPECT_EQ(batch.x.shape[0], 2);
+  EXPECT_EQ(group.wait(group.begin_combine(batch.x, batch)).shape[0], 1);
   x.strides[1] = 2;
   expect_error<InvalidArgument>("stride 1 along a row, got 2",
                                 [&] { group.dispatch(x, ids, weights); });

@@ -3,11 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <memory>
 #include <random>
 #include <vector>
 
-#include "ep/cuda/grid_kernels.hpp"
 #include "ep/engine.hpp"
 #include "support/elements.hpp"
 #include "support/model_gpu.hpp"
@@ -25,31 +25,36 @@ inline std::string path_name(const ::testing::TestParamInfo<Path>& path) {
   return std::array{"Cpu", "GpuPeers", "GpuThroughHost"}[static_cast<int>(path.param)];
 }
 
+/// Sets the size from which copy engines take over, for the groups that are made meanwhile.
+class CopyFrom {
+ public:
+  // NOLINTBEGIN(concurrency-mt-unsafe): no rank runs yet, or any more.
+  explicit CopyFrom(const char* bytes) { setenv("TOKENFERRY_COPY_BYTES", bytes, 1); }
+  CopyFrom(const CopyFrom&) = delete;
+  CopyFrom& operator=(const CopyFrom&) = delete;
+  ~CopyFrom() { unsetenv("TOKENFERRY_COPY_BYTES"); }
+  // NOLINTEND(concurrency-mt-unsafe)
+};
+
 /// One rank's engine, with the CPU's kernels or with the GPU's on a model of one.
 class Rig {
  public:
-  Rig(Path path, ExpertGroupOptions options, Collective& collective) {
-    std::shared_ptr<device::Backend> backend = device::open_cpu();
-    auto kernels = cpu_kernels(2);
-    if (path != Path::cpu) {
-      backend = gpu_ = std::make_shared<testing::ModelGpu>(path == Path::gpu_peers);
-      kernels =
-          std::make_unique<GridKernels<testing::ModelLauncher>>(testing::ModelLauncher(*gpu_));
-    }
-    options.allocator = [backend](const std::vector<std::int64_t>& shape, DType dtype) {
-      Tensor tensor{TensorView::contiguous(nullptr, dtype, shape), nullptr};
-      tensor.owner = backend->allocate(tensor.elements() * dtype.bytes());
-      tensor.data = tensor.owner.get();
-      return tensor;
-    };
-    engine_ = std::make_unique<Engine>(options, collective, backend, std::move(kernels));
-  }
+  Rig(Path path, ExpertGroupOptions options, testing::ThreadRank& self, Tuning tuning = {});
 
   Engine* operator->() { return engine_.get(); }
+  testing::ModelGpu& gpu() { return *gpu_; }
   Stream new_stream() { return {gpu_ ? gpu_->make_stream().get() : nullptr}; }
-  void synchronize(Stream stream) {
+  void synchronize(Stream stream = {}) {
     if (gpu_) gpu_->synchronize(stream);
   }
+
+  /// Of the batch's own rows, and waiting at once.
+  Tensor combine(const Outcome& batch, bool weighted = true, Stream stream = {}) {
+    const auto call = engine_->combine({batch.routing, batch_rows(batch), weighted}, {stream});
+    return engine_->finish(call, stream).planes[0];
+  }
+
+  static std::vector<TensorView> batch_rows(const Outcome& batch) { return {batch.planes[0]}; }
 
  private:
   std::shared_ptr<testing::ModelGpu> gpu_;
@@ -88,11 +93,15 @@ struct Tokens {
     return testing::read_element(dtype, rows.data(), (token * stride) + column);
   }
 
-  Batch dispatch(Rig& rig, Stream stream = {}) {
+  DispatchRequest request() {
     auto x = TensorView::contiguous(rows.data(), dtype, {count, hidden});
     x.strides[0] = stride;
-    return rig->dispatch(x, TensorView::contiguous(ids.data(), kInt64, {count, top_k}),
-                         TensorView::contiguous(weights.data(), kFloat32, {count, top_k}), stream);
+    return {x, TensorView::contiguous(ids.data(), kInt64, {count, top_k}),
+            TensorView::contiguous(weights.data(), kFloat32, {count, top_k})};
+  }
+
+  Outcome dispatch(Rig& rig, Stream stream = {}) {
+    return rig->finish(rig->dispatch(request(), {stream}), stream);
   }
 };
 

@@ -15,12 +15,20 @@ using testing::expect_error;
 using testing::run_ranks;
 using testing::ThreadRank;
 
-FabricOptions options(Seconds timeout = 60s) { return {"test", {{"size", "1"}}, 1, {timeout, {}}}; }
+Terms terms() { return {"test", {{"size", "1"}}, Mailboxes::box_bytes(256), 60s}; }
+
+Fabric join(ThreadRank& self, Patience patience = {60s, {}}) {
+  const auto backend = device::open_cpu();
+  return {handshake(self, *backend, terms()), self.rank(), backend, 256, std::move(patience)};
+}
 
 void trade(Fabric& fabric) {
-  fabric.outbox(1);
-  const std::byte note{};
-  fabric.exchange("trade", {&note, 1});
+  try {
+    fabric.gather("trade", {}, {});
+  } catch (...) {
+    fabric.end_on_failure("trade");
+    throw;
+  }
 }
 
 void expect_lost(const std::string& words, const std::vector<int>& ranks, Fabric& fabric) {
@@ -28,20 +36,20 @@ void expect_lost(const std::string& words, const std::vector<int>& ranks, Fabric
   EXPECT_EQ(lost ? lost->ranks() : std::vector<int>(), ranks);
 }
 
-TEST(Fabric, EveryRankReadsEveryOutboxAsTheyGrow) {
+TEST(Fabric, EveryRankReadsEveryNoteAndWindow) {
   run_ranks(3, [](ThreadRank& self) {
-    Fabric fabric(self, device::open_cpu(), options());
-    const auto size = [](int round, int rank) { return 1 + (round * (rank + 1) * 97); };
+    Fabric fabric = join(self);
+    const Windows windows = fabric.share("trade", fabric.kind(), 300);
     const auto mark = [](int round, int rank) {
       return static_cast<std::byte>((round * 3) + rank);
     };
     for (int round = 0; round < 300; ++round) {
-      const std::byte mine = mark(round, self.rank());
-      std::fill_n(fabric.outbox(size(round, self.rank())), size(round, self.rank()), mine);
-      fabric.exchange("trade", {&mine, 1});
+      const std::byte mine = windows[self.rank()]->data()[round] = mark(round, self.rank());
+      std::array<std::byte, 3> all{};
+      fabric.gather("trade", {&mine, 1}, all);
       for (int rank = 0; rank < 3; ++rank) {
-        ASSERT_EQ(*fabric.note_of(rank), mark(round, rank));
-        ASSERT_EQ(fabric.outbox_of(rank)[size(round, rank) - 1], mark(round, rank));
+        ASSERT_EQ(all[rank], mark(round, rank));
+        ASSERT_EQ(windows[rank]->data()[round], mark(round, rank));
       }
     }
   });
@@ -50,25 +58,28 @@ TEST(Fabric, EveryRankReadsEveryOutboxAsTheyGrow) {
 TEST(Fabric, UsesHostMemoryUnlessEveryRankReachesEveryOther) {
   for (const int without : {-1, 1}) {
     run_ranks(3, [&](ThreadRank& self) {
-      const Fabric fabric(self, std::make_shared<testing::ModelGpu>(self.rank() != without),
-                          options());
-      EXPECT_EQ(fabric.kind(), without < 0 ? Window::Kind::device : Window::Kind::host);
+      testing::ModelGpu gpu(self.rank() != without);
+      EXPECT_EQ(handshake(self, gpu, terms()).data_kind,
+                without < 0 ? Window::Kind::device : Window::Kind::host);
+      auto sealed = terms();
+      sealed.sealed = true;
+      EXPECT_EQ(handshake(self, gpu, sealed).hosts.count(), without < 0 ? 1 : 3);
     });
   }
 }
 
 TEST(Fabric, SaysWhichSettingDiffers) {
   run_ranks(3, [](ThreadRank& self) {
-    auto mine = options();
+    auto mine = terms();
     mine.settings.emplace_back("hidden", self.rank() == 2 ? "8" : "4");
     expect_error<InvalidArgument>("rank 0 has hidden=4 and rank 2 has hidden=8",
-                                  [&] { const Fabric fabric(self, device::open_cpu(), mine); });
+                                  [&] { handshake(self, *device::open_cpu(), mine); });
   });
 }
 
 TEST(Fabric, NamesARankThatLeft) {
   run_ranks(3, [](ThreadRank& self) {
-    Fabric fabric(self, device::open_cpu(), options());
+    Fabric fabric = join(self);
     trade(fabric);
     if (self.rank() == 1) return;
     expect_lost("rank 1 left the group", {1}, fabric);
@@ -78,7 +89,7 @@ TEST(Fabric, NamesARankThatLeft) {
 
 TEST(Fabric, NamesTheRanksThatAreLateAndTellsThemAfterwards) {
   run_ranks(3, [](ThreadRank& self) {
-    Fabric fabric(self, device::open_cpu(), options(self.rank() == 0 ? 2s : 60s));
+    Fabric fabric = join(self, {self.rank() == 0 ? 2s : 60s, {}});
     trade(fabric);
     trade(fabric);
     if (self.rank() == 0) expect_lost("rank 1, rank 2 did not arrive within 2 s", {1, 2}, fabric);
@@ -92,9 +103,7 @@ TEST(Fabric, NamesTheRanksThatAreLateAndTellsThemAfterwards) {
 
 TEST(Fabric, AnInterruptEndsTheWaitAndTheGroup) {
   run_ranks(2, [](ThreadRank& self) {
-    auto mine = options();
-    mine.patience.interrupt = [] { throw std::runtime_error("interrupted"); };
-    Fabric fabric(self, device::open_cpu(), mine);
+    Fabric fabric = join(self, {60s, [] { throw std::runtime_error("interrupted"); }});
     if (self.rank() == 0) {
       expect_error<std::runtime_error>("interrupted", [&] { trade(fabric); });
       expect_error<PeerLost>("broke off", [&] { fabric.check("later"); });

@@ -214,7 +214,7 @@ TEST_P(NetworkOn, EndsOnADamagedMessage) {
   caught(true, 1, flip(9));                                                 // A segment's base.
   caught(false, 2, [](Bytes& part, auto& earlier) { part = earlier[0]; });  // Replayed.
   caught(false, 1, [](Bytes& part, auto& earlier) { part = earlier[0]; });  // Out of its turn.
-  caught(false, 2, [](Bytes& part, auto&) { part.resize(part.size() - 16); });
+  caught(false, 2, [](Bytes& part, auto&) { part.erase(part.end() - 16, part.end()); });
 }
 
 TEST_P(NetworkOn, ChecksHeadersAndEntriesWithoutCredentials) {

@@ -14,8 +14,8 @@ using Values = std::vector<std::uint16_t>;
 using Ids = std::vector<std::int32_t>;
 
 constexpr std::int64_t kPageValues = 9216 + 128;  // A chunk is a whole segment and a short one.
-constexpr std::int64_t kPages = 6;                // Two a chunk.
-constexpr std::int64_t kLayerValues = kPages * kPageValues;
+constexpr std::int64_t kRecordPages = 6;          // Two a chunk.
+constexpr std::int64_t kLayerValues = kRecordPages * kPageValues;
 
 Values normal_values(unsigned seed) {
   std::mt19937 random(seed);
@@ -26,17 +26,18 @@ Values normal_values(unsigned seed) {
 }
 
 /// Two layers of BF16 under the sample's keys, saved when it is made.
-struct Rig {
+struct RecordRig {
   Values values;
   Ids ids{0, 1, 2, 3, 4, 5};
   TestHardware hardware;
   Store store;
 
-  Rig(bool staged, Values initial, bool seal = true, bool pack = true)
+  RecordRig(bool staged, Values initial, bool seal = true, bool pack = true)
       : values(std::move(initial)),
         hardware(staged, 100'000),
-        store({{TensorView::contiguous(values.data(), kBFloat16, {kPages, kPageValues})},
-               {TensorView::contiguous(&values[kLayerValues], kBFloat16, {kPages, kPageValues})}},
+        store({{TensorView::contiguous(values.data(), kBFloat16, {kRecordPages, kPageValues})},
+               {TensorView::contiguous(&values[kLayerValues], kBFloat16,
+                                       {kRecordPages, kPageValues})}},
               {.model = "m",
                .page_tokens = 1,
                .chunk_tokens = 2,
@@ -101,8 +102,8 @@ Values hard_values(int kind) {
 TEST(Records, BothDevicesWriteTheSameBytesAndEveryBitPatternSurvives) {
   for (int kind = 0; kind < 9; ++kind) {
     const Values values = hard_values(kind);
-    Rig cpu(false, values, false);
-    Rig gpu(true, values, false);
+    RecordRig cpu(false, values, false);
+    RecordRig gpu(true, values, false);
     ASSERT_TRUE(std::ranges::equal(cpu.stored(), gpu.stored())) << kind;
     const double ratio =
         2.0 * static_cast<double>(values.size()) / static_cast<double>(cpu.stored().size());
@@ -116,8 +117,8 @@ TEST(Records, BothDevicesWriteTheSameBytesAndEveryBitPatternSurvives) {
 TEST(Records, EachDeviceOpensWhatTheOtherSealed) {
   for (const int kind : {0, 6, 8}) {
     const Values values = hard_values(kind);
-    Rig cpu(false, values);
-    Rig gpu(true, values);
+    RecordRig cpu(false, values);
+    RecordRig gpu(true, values);
     ASSERT_EQ(cpu.stored().size(), gpu.stored().size());
     ASSERT_FALSE(std::ranges::equal(cpu.stored(), gpu.stored()));
     std::ranges::swap_ranges(cpu.stored(), gpu.stored());
@@ -133,7 +134,7 @@ TEST_P(Damage, AFlippedBitLeavesZerosAndTheStoreGoesOn) {
   const Values values = normal_values(1);
   std::mt19937 random(2);
   for (std::size_t round = 0; round < 48 && !HasFailure(); ++round) {
-    Rig rig(GetParam(), values);
+    RecordRig rig(GetParam(), values);
     const int number = static_cast<int>(round % 6);
     const auto record = rig.record(number);
     // Each word of the header and the entries, and then anywhere.
@@ -150,7 +151,7 @@ TEST_P(Damage, AFlippedBitLeavesZerosAndTheStoreGoesOn) {
 TEST_P(Damage, ARecordOpensInNoOtherLayerChunkOrTenant) {
   const Values values = normal_values(1);
   for (const int other : {2, 4, 7}) {
-    Rig rig(GetParam(), values, true, false);  // Unpacked, so that all have one size.
+    RecordRig rig(GetParam(), values, true, false);  // Unpacked, so that all have one size.
     rig.save("acme");
     std::ranges::copy(rig.record(other), rig.record(1).begin());
     rig.expect_failure(values, {1});
@@ -159,7 +160,7 @@ TEST_P(Damage, ARecordOpensInNoOtherLayerChunkOrTenant) {
 
 TEST_P(Damage, ARecordThatWasCutShortFails) {
   const Values values = normal_values(1);
-  Rig rig(GetParam(), values);
+  RecordRig rig(GetParam(), values);
   std::ranges::fill(rig.record(5).last(16), std::byte{0});
   std::ranges::fill(rig.record(1).subspan(40), std::byte{0});
   rig.expect_failure(values, {1, 5});
@@ -169,7 +170,7 @@ TEST_P(Damage, RubbishInAnUnsealedRecordTouchesOnlyItsOwnPages) {
   const Values values = normal_values(1);
   std::mt19937 random(3);
   for (int round = 0; round < 40; ++round) {
-    Rig rig(GetParam(), values, false);
+    RecordRig rig(GetParam(), values, false);
     const auto record = rig.record(0).subspan(sizeof(record::Header));
     for (int i = 0; i < (round % 2 == 0 ? 2 : 9000); ++i) {
       record[round % 2 == 0 ? random() % 48 : 64 + (random() % 6000)] |=

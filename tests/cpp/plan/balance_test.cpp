@@ -71,10 +71,10 @@ TEST(Balance, KeepsGroupsTogetherOnlyWhereThatSavesTraffic) {
   Counts counts;
   for (int expert = 0; expert < 256; ++expert) counts.push_back(100 + (expert * 37 % 101));
   BalanceOptions options{
-      .hosts = {1, 2, 1, 2, 2}, .spare_slots = 8, .top_k = 8, .groups = 8, .top_groups = 4};
+      .hosts = {2, 4, 2, 4, 4}, .spare_slots = 16, .top_k = 8, .groups = 8, .top_groups = 4};
   const Balanced found = balance(counts, options);
   EXPECT_TRUE(found.groups_kept);
-  expect_valid(found.placement, 256, 8, 8);
+  expect_valid(found.placement, 256, 16, 16);
   EXPECT_LT(hottest_over_mean(counts, found.placement), 1.02);
   std::set<std::pair<int, int>> groups_on_hosts;
   for (int host = 0, rank = 0; host < 5; ++host) {
