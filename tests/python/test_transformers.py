@@ -45,6 +45,31 @@ def test_spread_models_answer_as_the_unchanged_ones(device):
     assert shares.max() <= 0.5
 
 
+def train_with_a_shared_expert(rank, device):
+    plain, model = make_model("deepseek_v3").to(device), make_model("deepseek_v3")
+    block, order = model.model.layers[1].mlp, []
+    block.shared_experts.down_proj.register_forward_hook(lambda *_: order.append("shared"))
+    block.experts.act_fn.register_forward_hook(lambda *_: order.append("routed"))
+    batches = [prompt(r, 20 + r, device) for r in range(2)]
+    with spread_experts(model):
+        model.to(device)
+        with torch.no_grad():
+            model(batches[rank])
+        model(batches[rank], labels=batches[rank]).loss.backward()
+    assert order == ["routed", "shared", "shared", "routed"]
+
+    theirs = plain.model.layers[1].mlp
+    plain(batches[rank], labels=batches[rank]).loss.backward()
+    for name in ("gate.weight", "shared_experts.up_proj.weight"):
+        assert_same(block.get_parameter(name).grad, theirs.get_parameter(name).grad)
+    plain(batches[1 - rank], labels=batches[1 - rank]).loss.backward()
+    assert_same(block.experts.down_proj.grad, theirs.experts.down_proj.grad.chunk(2)[rank])
+
+
+def test_a_shared_expert_runs_while_tokens_travel_and_gradients_match(device):
+    run_ranks(2, train_with_a_shared_expert, device)
+
+
 def break_off_a_pass(rank):
     plain, model = make_model("qwen3_moe"), make_model("qwen3_moe")
     ids = prompt(0, 9, "cpu")
