@@ -10,7 +10,8 @@ SHELL := /bin/bash
 DEMO_MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 CPP = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: test demo build test-slow lint format sanitize fuzz kv-sample bench gpu-check clean
+.PHONY: test demo build test-slow lint format sanitize fuzz kv-sample bench gpu-check \
+  gpu-sanitize clean
 
 test: build
 	ctest --test-dir build/python --verbose --no-tests=error
@@ -74,6 +75,9 @@ bench: kv-sample
 
 gpu-check:
 	PATH='$(SYSTEM_PATH)' scripts/gpu-check.sh $(PYTHON)
+
+gpu-sanitize:
+	PATH='$(SYSTEM_PATH):/usr/local/cuda/bin' scripts/gpu-check.sh $(PYTHON) sanitize
 
 clean:
 	rm -rf build

@@ -116,7 +116,7 @@ class Group {
   std::unique_ptr<ep::Engine> engine_;
 };
 
-std::map<std::string, std::int64_t> stats_of(Group& group) {
+std::map<std::string, std::int64_t> group_stats(Group& group) {
   const auto stats = group->stats();
   return {{"buffer_bytes", stats.buffer_bytes},         {"replies_sent", stats.replies_sent},
           {"replies_received", stats.replies_received}, {"copied_calls", stats.copied_calls},
@@ -240,7 +240,7 @@ void bind_experts(nb::module_& module) {
           "abandon", [](Group& self, const std::string& why) { self->abandon(why); }, no_gil)
       .def(
           "check", [](Group& self) { self->check(); }, no_gil)
-      .def("stats", stats_of, no_gil)
+      .def("stats", group_stats, no_gil)
       .def("close", [](Group& self) { self->close(); }, no_gil);
 }
 

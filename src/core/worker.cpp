@@ -21,7 +21,7 @@ Worker::~Worker() {
 bool Worker::inside() { return is_worker; }
 
 std::int64_t Worker::submit(Task task, bool soon) {
-  std::unique_lock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (soon && finished_ == submitted_) {
     task();
     ++finished_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 namespace tokenferry::ep {
 namespace {
@@ -59,7 +60,8 @@ class Counter {
     Homeward& home = census_.homeward;
     std::vector<int> origins(shape_.ranks());
     std::iota(origins.begin(), origins.end(), 0);
-    std::ranges::stable_sort(origins, {}, [&](int origin) { return turn(self_, origin); });
+    std::ranges::sort(origins, {},
+                      [&](int origin) { return std::pair(turn(self_, origin), origin); });
     for (const int origin : origins) {
       const Run run{origin, census_.replies_out, replies(self_, origin)};
       peers[origin].first_reply = static_cast<std::int32_t>(run.first);

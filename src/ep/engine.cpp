@@ -170,8 +170,8 @@ Engine::Handle Engine::follow(const char* name, Call call, const Followup& reque
   operation.extra = request.extra;
   for (const TensorView& plane : request.planes) operation.cargo.add(plane);
   begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
-    if (operation.outward()) return held.steps.send_rows(operation, outbox, stream);
-    held.steps.send_replies(operation, outbox, stream);
+    operation.outward() ? held.steps.send_rows(operation, outbox, stream)
+                        : held.steps.send_replies(operation, outbox, stream);
   });
   return handle;
 }
@@ -181,8 +181,8 @@ void Engine::begin(const Handle& handle, Start start, const Send& send) {
   Resources& held = *held_;
   const Turns::Turn turn(held.turns, start.stream);
   for (std::size_t i = 0; i < held.open.size();) {
-    const Handle& other = held.open[i];
-    const bool wanted = other.use_count() > 1;
+    const Handle other = held.open[i];
+    const bool wanted = other.use_count() > 2;  // This copy, the list's, and a caller's.
     if (held.carrier->displaces(*handle, *other) || (!wanted && held.carrier->settled(*other))) {
       conclude(other, start.stream, wanted);
     } else {
@@ -199,7 +199,7 @@ void Engine::begin(const Handle& handle, Start start, const Send& send) {
   held.open.push_back(handle);
 }
 
-void Engine::conclude(Handle handle, Stream stream, bool wanted) {
+void Engine::conclude(const Handle& handle, Stream stream, bool wanted) {
   Resources& held = *held_;
   Operation& operation = *handle;
   held.carrier->arrive(operation, stream);

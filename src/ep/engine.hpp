@@ -90,11 +90,11 @@ class Engine {
 
   Resources& held(const char* operation);
   Resources& usable(const char* operation);
-  std::shared_ptr<Routing> make_routing(std::int64_t tokens) const;
+  [[nodiscard]] std::shared_ptr<Routing> make_routing(std::int64_t tokens) const;
   Handle follow(const char* name, Call call, const Followup& request, Start start);
   template <class Send>
   void begin(const Handle& handle, Start start, const Send& send);
-  void conclude(Handle handle, Stream stream, bool wanted);
+  void conclude(const Handle& handle, Stream stream, bool wanted);
 
   ExpertGroupOptions options_;
   Tuning tuning_;

@@ -100,7 +100,10 @@ void Steps::send_tokens(Operation& operation, const Selection& selection, const 
                    stream);
   }
 
-  if (!operation.quantises) return send_rows(operation, outbox, stream);
+  if (!operation.quantises) {
+    send_rows(operation, outbox, stream);
+    return;
+  }
   Cargo& cargo = operation.cargo;
   Cargo input;
   input.add(selection.x);

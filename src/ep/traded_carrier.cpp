@@ -38,11 +38,12 @@ int TradedCarrier::parts(std::int64_t tokens) const {
   const Shape& shape = context_.shape;
   const std::int64_t bytes = tokens * context_.options.hidden * context_.options.dtype.bytes();
   const std::int64_t expert_rows = tokens * shape.top_k * shape.ranks() / shape.placement.experts;
-  // The smallest of four parts is a sixth of the tokens.
-  for (const auto& [parts, share] : {std::pair(4, 6), std::pair(2, 2)}) {
-    if (crossing_ ? bytes / share >= kNetworkPartBytes
-                  : harbour_.prefers_copies(bytes / share, true) &&
-                        expert_rows / share >= kRowsAnExpertAndPart) {
+  // Each number of parts, and how many of the smallest make up all tokens.
+  for (const auto& [parts, share] : {std::pair(6, 10), std::pair(4, 6), std::pair(2, 2)}) {
+    const bool enough_rows = expert_rows / share >= kRowsAnExpertAndPart;
+    // A network is slow enough that four parts pay even so.
+    if (crossing_ ? bytes / share >= kNetworkPartBytes && (enough_rows || parts <= 4)
+                  : harbour_.prefers_copies(bytes / share, true) && enough_rows) {
       return parts;
     }
   }
@@ -150,10 +151,10 @@ void TradedCarrier::post(const Operation& operation, Place& place) {
           .seating = routing.seating ? routing.seating->fingerprint() : 0,
           .format = operation.cargo.format,
           .call = operation.call,
-          .weighted = operation.weighted,
-          .by_legs = routing.by_legs,
-          .relayed = routing.relayed,
-          .packs = operation.packs,
+          .weighted = static_cast<std::uint8_t>(operation.weighted),
+          .by_legs = static_cast<std::uint8_t>(routing.by_legs),
+          .relayed = static_cast<std::uint8_t>(routing.relayed),
+          .packs = static_cast<std::uint8_t>(operation.packs),
           .parts = static_cast<std::int16_t>(operation.parts)};
   const Census& census = routing.census;
   std::int64_t rows = operation.outward() ? census.outward.local_rows : census.homeward.local_rows;
@@ -248,7 +249,7 @@ bool TradedCarrier::settled(const Operation& operation) {
 }
 
 void TradedCarrier::arrive(Operation& operation, Stream stream) {
-  Place& place = places_[operation.place];
+  const Place& place = places_[operation.place];
   try {
     while (!worker_.done(place.task, 20ms)) {
       if (context_.options.interrupt) context_.options.interrupt();

@@ -26,8 +26,8 @@ struct FlagPage {
   std::uint32_t forced;  ///< Set by a peer that gave up on this rank and raised its flags for it.
 };
 
-TF_HOST_DEVICE bool reached(std::uint32_t count, std::uint32_t wanted) {
-  return static_cast<std::int32_t>(count - wanted) >= 0;
+TF_HOST_DEVICE bool reached(std::uint32_t value, std::uint32_t wanted) {
+  return static_cast<std::int32_t>(value - wanted) >= 0;
 }
 
 /// Acquires what was written before the `publish` that it sees.

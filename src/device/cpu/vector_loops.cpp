@@ -315,51 +315,86 @@ using Magnitudes = std::int32_t __attribute__((vector_size(kVector)));
 
 Magnitudes magnitudes(Floats values) { return reinterpret_cast<Magnitudes>(values) & 0x7fffffff; }
 
-/// `narrow_to_fp8`, lane by lane.
+/// `narrow_to_fp8`, lane by lane, but for NaN. Adding 2^20 times a value's power of two rounds it
+/// to three bits, and leaves those at the bottom of the sum.
 Words to_fp8(Floats values) {
   const Magnitudes rest = magnitudes(values);
-  const auto small =
-      reinterpret_cast<Magnitudes>(reinterpret_cast<Floats>(rest) + 0x1p14F) - (141 << 23);
-  const auto normal = (rest + (0x7ffff - (120 << 23)) + ((rest >> 20) & 1)) >> 20;
-  const auto bits = reinterpret_cast<Words>(rest < (121 << 23) ? small : normal);
-  const Words sign = (reinterpret_cast<Words>(values) >> 24U) & 0x80U;
-  return rest > 0x7f800000 ? Words{} + 0x7fU : bits | sign;
+  const Magnitudes exponent = rest & 0x7f800000;
+  const auto power = reinterpret_cast<Words>(exponent > (121 << 23) ? exponent : 121 << 23);
+  const Words addend = power + ((20U << 23U) + 56U);  // 56 corrects the exponent's bias.
+  const auto sum =
+      reinterpret_cast<Words>(reinterpret_cast<Floats>(rest) + reinterpret_cast<Floats>(addend));
+  return ((sum + (power >> 20U)) & 0x7fU) | ((reinterpret_cast<Words>(values) >> 24U) & 0x80U);
 }
 
 template <class Format>
-float quantise_run(const RowQuantise& row, const std::byte* from, std::byte* to) {
-  constexpr std::int64_t kValues = Format::kParts * kVector / 4;  // In one load.
-  Floats parts[kScaledRun / kValues][Format::kParts];
-  Magnitudes lanes{};
-  for (std::int64_t v = 0; v < kScaledRun / kValues; ++v) {
-    fetch(from + (v * kVector) + (2 * kAhead));
-    Format::unpack(load(from + (v * kVector)), parts[v]);
-    for (const Floats part : parts[v]) lanes = lanes > magnitudes(part) ? lanes : magnitudes(part);
+constexpr std::int64_t kRunBytes = kScaledRun * 4 / Format::kParts;
+
+template <class Format>
+std::uint32_t largest_of_run(const std::byte* from) {
+  Magnitudes lanes[Format::kParts] = {};
+  for (std::int64_t at = 0; at < kRunBytes<Format>; at += kVector) {
+    Floats parts[Format::kParts];
+    Format::unpack(load(from + at), parts);
+    for (int p = 0; p < Format::kParts; ++p) {
+      const Magnitudes part = magnitudes(parts[p]);
+      lanes[p] = lanes[p] > part ? lanes[p] : part;
+    }
   }
+  const Magnitudes last = lanes[Format::kParts - 1];
+  const Magnitudes both = lanes[0] > last ? lanes[0] : last;
   std::int32_t largest = 0;
-  for (int i = 0; i < kVector / 4; ++i) largest = largest > lanes[i] ? largest : lanes[i];
-  const float scale = row.scale_of(largest);
-  for (std::int64_t v = 0; v < kScaledRun / kValues; ++v) {
+  for (int i = 0; i < kVector / 4; ++i) largest = largest > both[i] ? largest : both[i];
+  return largest;
+}
+
+template <class Format, bool kFinite>
+void convert_run(const std::byte* from, float scale, std::byte* to) {
+  for (std::int64_t at = 0; at < kRunBytes<Format>; at += kVector) {
+    Floats parts[Format::kParts];
+    Format::unpack(load(from + at), parts);
     Words codes[Format::kParts];
-    for (int p = 0; p < Format::kParts; ++p) codes[p] = to_fp8(parts[v][p] / scale);
-    Format::store_bytes(to + (v * kValues), codes);
+    for (int p = 0; p < Format::kParts; ++p) {
+      const Floats values = parts[p] / scale;
+      codes[p] = to_fp8(values);
+      if (!kFinite) codes[p] = magnitudes(values) > 0x7f800000 ? Words{} + 0x7fU : codes[p];
+    }
+    Format::store_bytes(to + (at * Format::kParts / 4), codes);
   }
-  return scale;
+}
+
+/// Finding a scale is one long chain of steps, so the next run's is found beside this one's values.
+template <class Format>
+void quantise_runs(const RowQuantise& row, std::int64_t runs) {
+  for (std::int64_t run = -1; run < runs; ++run) {
+    if (run + 1 < runs) {
+      row.scales[run + 1] =
+          row.scale_of(largest_of_run<Format>(row.from + ((run + 1) * kRunBytes<Format>)));
+    }
+    if (run < 0) continue;
+    const float scale = row.scales[run];
+    const std::byte* from = row.from + (run * kRunBytes<Format>);
+    std::byte* to = row.values + (run * kScaledRun);
+    // Rows mostly follow each other, so past the end of this one are the next.
+    for (std::int64_t at = 0; runs > 1 && at < kRunBytes<Format>; at += kLine) {
+      fetch(from + at + (2 * kAhead));
+      fetch(to + (at * Format::kParts / 4) + kAhead);
+    }
+    scale < __builtin_inff() ? convert_run<Format, true>(from, scale, to)
+                             : convert_run<Format, false>(from, scale, to);
+  }
 }
 
 void quantise(DType dtype, const RowQuantise& row) {
   with_format(dtype, [&]<class Format>(Format) {
-    constexpr std::int64_t kBytes = 4 / Format::kParts;
-    std::int64_t at = 0;
-    for (; at + kScaledRun <= row.count; at += kScaledRun) {
-      row.scales[at / kScaledRun] =
-          quantise_run<Format>(row, row.from + (at * kBytes), row.values + at);
-    }
-    if (at == row.count) return;
-    std::byte padded[kScaledRun * kBytes] = {};
-    std::memcpy(padded, row.from + (at * kBytes), (row.count - at) * kBytes);
-    row.scales[at / kScaledRun] = quantise_run<Format>(row, padded, padded);
-    std::memcpy(row.values + at, padded, row.count - at);
+    const std::int64_t runs = row.count / kScaledRun;
+    const std::int64_t rest = row.count % kScaledRun;
+    quantise_runs<Format>(row, runs);
+    if (rest == 0) return;
+    std::byte padded[kRunBytes<Format>] = {};
+    std::memcpy(padded, row.from + (runs * kRunBytes<Format>), rest * 4 / Format::kParts);
+    quantise_runs<Format>({padded, kScaledRun, padded, row.scales + runs, row.scale_of}, 1);
+    std::memcpy(row.values + (runs * kScaledRun), padded, rest);
   });
 }
 

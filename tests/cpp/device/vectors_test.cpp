@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <random>
 
 #include "support/elements.hpp"
@@ -73,6 +74,29 @@ TEST_P(EachVectorSet, SumsAnyBitPatternsAsScalarCodeDoes) {
       ASSERT_TRUE(std::isnan(sum) ? std::isnan(got) : got == testing::rounded(dtype, sum)) << round;
     }
     ASSERT_EQ(to[bytes], std::byte{0});
+  }
+}
+
+TEST_P(EachVectorSet, QuantisesEveryBitPatternAsScalarCodeDoes) {
+  for (const DType dtype : {kBFloat16, kFloat16, kFloat32}) {
+    // Neighbouring patterns share a run, and then random ones do.
+    Bytes row = random_bytes(random_, ((1 << 16) + 3001) * 4);
+    for (int bits = 0; bits < 1 << 16; ++bits) std::memcpy(&row[(2 * bits) + 64], &bits, 2);
+    const std::int64_t count = std::ssize(row) / dtype.bytes();
+    Bytes codes(count);
+    std::vector<float> scales(divide_up(count, kScaledRun));
+    const auto scale_of = +[](std::uint32_t largest) { return fp8_scale(largest, false); };
+    GetParam().quantise(dtype, {row.data(), count, codes.data(), scales.data(), scale_of});
+    std::uint32_t largest = 0;
+    for (std::int64_t i = 0; i < count; ++i) {
+      const float value = testing::read_element(dtype, row.data(), i);
+      const float scale = scales[i / kScaledRun];
+      ASSERT_EQ(codes[i], std::byte{narrow_to_fp8(value / scale)}) << i;
+      largest = std::max(i % kScaledRun == 0 ? 0 : largest, magnitude(value));
+      if ((i + 1) % kScaledRun == 0 || i + 1 == count) {
+        ASSERT_EQ(scale, scale_of(largest));
+      }
+    }
   }
 }
 

@@ -107,7 +107,7 @@ TEST_P(Exchange, MatchesTheReferenceAcrossHosts) {
     for (int rank = 0; rank < scenario.ranks; ++rank) {
       scenario.hosts[rank] = one_of({0, 0, 1, 1, 2});
       scenario.relays[rank] =
-          one_of({0, 1, 1}) == 1 && !(sealed && GetParam() == Path::gpu_through_host);
+          one_of({0, 1, 1}) == 1 && (!sealed || GetParam() != Path::gpu_through_host);
     }
   });
 }
@@ -165,6 +165,7 @@ TEST_P(Exchange, APipelineReusesItsBuffersWhileThePeersLag) {
       if (std::ssize(going) > ahead) rig->finish(going.end()[-1 - ahead], {});
       if (going.size() == 15) early_bytes = rig->stats().buffer_bytes;
     }
+    batches.reserve(going.size());
     for (const auto& call : going) batches.push_back(rig->finish(call, {}));
     rig->check();
     EXPECT_LE(rig->stats().buffer_bytes, early_bytes * 3 / 2);

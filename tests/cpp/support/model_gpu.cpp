@@ -118,8 +118,8 @@ ModelGpu::~ModelGpu() {
 void ModelGpu::enqueue(Stream stream, Work work) {
   const std::scoped_lock lock(world.mutex);
   Queue& queue = state_->queue(stream);
-  if (queue.capture != 0) return queue.captured.push_back(std::move(work));
-  queue.steps.push_back({std::move(work)});
+  queue.capture != 0 ? queue.captured.push_back(std::move(work))
+                     : queue.steps.push_back({std::move(work)});
 }
 
 ModelGpu::Graph ModelGpu::make_graph(Stream stream, const std::function<void()>& body) {
