@@ -47,11 +47,6 @@ def set_rate(mbit: int) -> None:
     dist.barrier()
 
 
-def baseline_megabits(tokens: int, top_k: int, row_bytes: int) -> float:
-    """What leaves a host in a round trip: half of its two ranks' rows, out and back."""
-    return 2 * tokens * top_k * row_bytes * 8 / 1e6
-
-
 def sent_by(call: Callable[[], object]) -> int:
     """The bytes that leave both hosts during a call, by their interfaces' counters."""
 
@@ -110,7 +105,8 @@ def measure_trip(rank: int, options: argparse.Namespace) -> dict[str, Any]:
 
 def show_trip(timings: dict[str, Any]) -> list[tuple[str, float, str]]:
     print_times(f"Round trip of {TOKENS:,} tokens a rank at {MBIT} Mbit/s", timings, [BASELINE])
-    wire = output.duration(baseline_megabits(TOKENS, SHAPE.top_k, 2 * SHAPE.hidden) / MBIT)
+    # A host sends half of its two ranks' rows, and as many replies.
+    wire = output.duration(2 * TOKENS * SHAPE.top_k * SHAPE.hidden * 16 / (MBIT * 1e6))
     print(f"The link alone needs {wire} for the baseline's rows.\n")
     gains = {name: timings[BASELINE].median / timing.median for name, timing in timings.items()}
     return [
@@ -130,14 +126,14 @@ def time_model(widths: Widths, tokens: int, mbit: int, rounds: int) -> Result:
 
 
 def rate_for_share(share: float, tokens: int) -> int:
-    """Times one layer, and slows or speeds the link until the baseline's rows make up the rest."""
-    widths = Widths(layers=1)
-    trial = time_model(widths, tokens, MBIT, rounds=2)
-    whole = trial.timings[BASELINE].median
-    exchange = whole * trial.exchange_share[BASELINE]
-    wire = baseline_megabits(tokens, widths.top_k, 4 * widths.hidden) / MBIT
-    wanted = (whole - exchange) * share / (1 - share)
-    return round(MBIT * wire / max(wire + wanted - exchange, wire / 10))
+    """Times one layer, and scales the link's rate until the baseline has about that share."""
+    mbit = MBIT
+    for _ in range(3):
+        found = time_model(Widths(layers=1), tokens, mbit, rounds=1).exchange_share[BASELINE]
+        mbit = round(mbit * (found / (1 - found)) / (share / (1 - share)))
+        if abs(found - share) < 0.04:
+            break
+    return mbit
 
 
 def measure_model(rank: int, options: argparse.Namespace) -> dict[str, Any]:
@@ -201,7 +197,7 @@ def main() -> None:
     add = partial(parser.add_argument, type=positive, metavar="N")
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
     add("--model-tokens", default=1024, help="of a rank")
-    add("--model-mbit", help="by default a first pass finds the rate that gives a share of 35%%")
+    add("--model-mbit", help="by default trials find the rate that gives a share of 35%%")
     add("--auto-mbit", nargs="+", default=[500, 2000, 10000], help="link rates")
     add("--auto-tokens", nargs="+", default=tune.TOKENS, help="of a rank")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")

@@ -22,11 +22,12 @@ from tokenferry.planning.choices import Choice, Setting, combined, pack_from, re
 ALGORITHMS = ("auto", "direct", "relay")
 
 # GB/s of plain bytes, as the harmonic mean of packing and unpacking. One EPYC core with AVX2 packs
-# 1.6 and unpacks 4.5. An H100 unpacks 983, and packing reads its rows twice.
-_CPU_CODEC_GB_S = 2.4
+# 1.6 and unpacks 4.5 alone, and about half of that in an exchange on busy cores. An H100 unpacks
+# 983, and packing reads its rows twice.
+_CPU_CODEC_GB_S = 1.2
 _GPU_CODEC_GB_S = 650
 
-_PROBE_BYTES = (256 << 10, 1 << 20, 4 << 20)
+_PROBE_BYTES = {"cpu": (256 << 10, 1 << 20), "cuda": (1 << 20, 16 << 20)}
 _LONG_ENOUGH_S = 0.003
 _REPORT = struct.Struct("<?1023s")
 
@@ -157,7 +158,7 @@ def probe(ranks: Ranks, hosts: list[list[int]], device: torch.device) -> _native
 
     try:
         latency = seconds(64, rounds=7)
-        for size in _PROBE_BYTES:
+        for size in _PROBE_BYTES[place.type]:
             spent = seconds(size, rounds=3) - latency
             if spent > _LONG_ENOUGH_S:
                 break

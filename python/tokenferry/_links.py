@@ -56,6 +56,13 @@ class GlooLink:
             raise _lost(silent, f"did not answer within {self._timeout:g} s")
         self._started.popleft()
 
+    def cancel(self) -> None:
+        """For another thread. When any wait times out, Gloo fails all others."""
+        backend = self._backend
+        for peer in self._peers if backend is not None else ():
+            with suppress(RuntimeError):  # On a tag that nobody sends.
+                backend.recv([torch.zeros(1)], peer, 2).wait(timedelta(milliseconds=1))
+
     def close(self) -> None:
         """The sockets close with the last reference to the back end and its work."""
         for works in self._started:
@@ -98,6 +105,11 @@ class NcclLink:
         self._timeout = timeout
         self._started: deque[tuple[set[int], dist.Work]] = deque()
         self._failed = False
+        # NCCL connects two ranks in their first exchange, with no deadline. Now all are here.
+        words = torch.zeros(2, size, 1, dtype=torch.uint8, device=device)
+        sends, receives = ([(p, row[p]) for p in range(size) if p != rank] for row in words)
+        self.start(sends, receives, torch.cuda.current_stream(device).cuda_stream)
+        self.finish()
 
     def start(self, sends: Parts, receives: Parts, stream: int) -> None:
         peers = {peer for peer, _ in sends + receives}
@@ -123,12 +135,17 @@ class NcclLink:
             # `wait` alone does not block the host, and with a timeout it sleeps for milliseconds.
             while not work.is_completed():
                 waited = time.monotonic() - start
+                if self._failed:
+                    self._report(set(), "closed the group")
                 if waited > self._timeout:
                     self._report(peers, f"did not answer within {self._timeout:g} s")
                 time.sleep(0 if waited < 0.005 else 50e-6)
             work.wait(timedelta(seconds=self._timeout))  # Raises what NCCL has found.
         except RuntimeError as error:
             self._report(peers, f"could not be reached: {error}")
+
+    def cancel(self) -> None:
+        self._failed = True
 
     def close(self) -> None:
         # An orderly end delivers what is still on its way, but would wait for a lost rank.
