@@ -61,15 +61,25 @@ class RanksCollective final : public Collective {
     call([](nb::handle ranks) { ranks.attr("link").attr("finish")(); });
   }
 
-  void disconnect() noexcept override {
-    const nb::gil_scoped_acquire gil;
-    const nb::error_scope pending;
-    PyObject* result = PyObject_CallMethod(ranks_.get(), "disconnect", nullptr);
-    if (result == nullptr) PyErr_WriteUnraisable(ranks_.get());
-    Py_XDECREF(result);
-  }
+  void cancel() noexcept override { tell("cancel"); }
+  void disconnect() noexcept override { tell("disconnect"); }
 
  private:
+  void tell(const char* method) noexcept {
+    const nb::gil_scoped_acquire gil;
+    const nb::error_scope pending;
+    PyObject* result = PyObject_CallMethod(ranks_.get(), method, nullptr);
+    const bool interrupted =
+        result == nullptr && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) != 0;
+    if (interrupted) {
+      PyErr_Clear();
+      result = PyObject_CallMethod(ranks_.get(), method, nullptr);
+    }
+    if (result == nullptr) PyErr_WriteUnraisable(ranks_.get());
+    Py_XDECREF(result);
+    if (interrupted) PyErr_SetInterrupt();
+  }
+
   template <class Call>
   void call(const Call& body) {
     const nb::gil_scoped_acquire gil;

@@ -45,6 +45,7 @@ struct DispatchFlags {
   bool fp8;
   bool power_of_two;
   bool with_slots;
+  bool zeroes_tail;
   int parts;
 };
 
@@ -77,6 +78,7 @@ class Group {
                                       flags.fp8,
                                       flags.power_of_two,
                                       flags.with_slots,
+                                      flags.zeroes_tail,
                                       flags.parts,
                                       seating != nullptr ? seating->seating : nullptr};
     const ep::Start start{current_stream(device_), deferred, share(inputs)};
@@ -209,11 +211,12 @@ void bind_experts(nb::module_& module) {
       .def(
           "dispatch",
           [](Group& self, const Objects& inputs, bool fp8, bool power_of_two, bool with_slots,
-             int parts, const Seating* seating, bool deferred) {
-            return self.dispatch(inputs, {fp8, power_of_two, with_slots, parts}, seating, deferred);
+             bool zeroes_tail, int parts, const Seating* seating, bool deferred) {
+            return self.dispatch(inputs, {fp8, power_of_two, with_slots, zeroes_tail, parts},
+                                 seating, deferred);
           },
           "inputs"_a, "fp8"_a = false, "power_of_two"_a = false, "with_slots"_a = false,
-          "parts"_a = 1, "seating"_a = nb::none(), "deferred"_a = false)
+          "zeroes_tail"_a = false, "parts"_a = 1, "seating"_a = nb::none(), "deferred"_a = false)
       .def("finish", &Group::finish)
       .def("restore", &Group::restore)
       .def(

@@ -11,7 +11,7 @@ namespace tokenferry {
 /// How ranks meet, and how those of different hosts trade bytes. `torch.distributed` and MPI can
 /// both fill it. Ranks of one host without credentials need only `all_gather`.
 ///
-/// Calls may come from different threads, but never two at once.
+/// Calls may come from different threads, but never two at once, except `cancel`.
 class Collective {
  public:
   /// Bytes for, or from, another rank. Never empty.
@@ -48,6 +48,10 @@ class Collective {
   /// Blocks until the oldest all-to-all under way is complete. It must throw `PeerLost`, not hang,
   /// when a rank is gone.
   virtual void finish_all_to_all() { throw_no_all_to_all(); }
+
+  /// Makes `finish_all_to_all` throw, now and from now on. Any thread may call it, at any time.
+  /// Without it, closing a group in mid-call waits for the timeout.
+  virtual void cancel() noexcept {}
 
   /// Undoes `connect`, and gives up what is under way: no part is touched once it returns. Where it
   /// can, it makes ranks that wait for this one fail at once.

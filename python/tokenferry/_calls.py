@@ -73,7 +73,14 @@ class Calls:
             raise _no_copies("dispatch")
         inputs = (unit_stride(tokens.x), unit_stride(tokens.scales), tokens.ids, tokens.weights)
         call = self.native.dispatch(
-            inputs, fp8, self.power_of_two, trains_weights, parts, seats.native, deferred
+            inputs,
+            fp8,
+            self.power_of_two,
+            with_slots=trains_weights,
+            zeroes_tail=torch.is_grad_enabled(),
+            parts=parts,
+            seating=seats.native,
+            deferred=deferred,
         )
 
         def batch_of(out: _native.Outcome) -> Batch:

@@ -20,7 +20,7 @@ groups: WeakValueDictionary[int, _native.ExpertGroup] = WeakValueDictionary()
 
 def dispatch(sizes: list[int], tokens: Tokens, experts: list[int], fp8: bool) -> Batch:
     x, weights, scales, offsets, counts, _, exports, lists = _dispatch(
-        sizes, tokens.x, tokens.scales, tokens.ids, tokens.weights, fp8
+        sizes, tokens.x, tokens.scales, tokens.ids, tokens.weights, fp8, torch.is_grad_enabled()
     )
     origin = Origin(sizes[0], (exports, lists), weights)
     return Batch(x, experts, offsets, counts, weights, scales if fp8 else None, origin)
@@ -29,17 +29,23 @@ def dispatch(sizes: list[int], tokens: Tokens, experts: list[int], fp8: bool) ->
 def combine(sizes: list[int], rows: Tensor, origin: Origin, weighted: bool) -> Tensor:
     assert isinstance(origin.route, tuple)
     weights = origin.weights if weighted else None
-    y: Tensor = _combine(sizes, [rows], weights, *origin.route, weighted)[0]
+    y: Tensor = _combine(sizes, [rows], weights, *origin.route, weighted, False)[0]
     return y
 
 
 @torch.library.custom_op("tokenferry::dispatch", mutates_args=())
 def _dispatch(
-    sizes: list[int], x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor, fp8: bool
+    sizes: list[int],
+    x: Tensor,
+    scales: Tensor | None,
+    ids: Tensor,
+    weights: Tensor,
+    fp8: bool,
+    trains: bool,
 ) -> list[Tensor]:
     group = groups[sizes[0]]
     inputs = (unit_stride(x), unit_stride(scales), ids, weights)
-    out = group.finish(group.dispatch(inputs, fp8, with_slots=True))
+    out = group.finish(group.dispatch(inputs, fp8, with_slots=True, zeroes_tail=trains))
     scales = out.planes[1] if fp8 else out.weights.new_empty(len(out.weights), 0)
     return [
         out.planes[0],
@@ -54,7 +60,7 @@ def _dispatch(
 
 @_dispatch.register_fake
 def _(
-    sizes: list[int], x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor, fp8: bool
+    sizes: list[int], x: Tensor, scales: object, ids: object, weights: object, fp8: bool, *_: object
 ) -> list[Tensor]:
     _, rows, list_bytes, experts, export_width = sizes
     results = [
@@ -78,21 +84,18 @@ def _combine(
     exports: Tensor,
     lists: Tensor,
     weighted: bool,
+    gradients: bool,
 ) -> list[Tensor]:
     """`weights` is here for its gradient alone: `lists` holds the values."""
     group = groups[sizes[0]]
     route = group.restore(exports, lists)
-    return group.finish(group.combine(route, tuple(map(unit_stride, planes)), weighted)).planes
+    call = group.combine(route, tuple(map(unit_stride, planes)), weighted, any_rows=gradients)
+    return group.finish(call).planes
 
 
 @_combine.register_fake
 def _(
-    sizes: list[int],
-    planes: list[Tensor],
-    weights: Tensor | None,
-    exports: Tensor,
-    lists: Tensor,
-    weighted: bool,
+    sizes: list[int], planes: list[Tensor], weights: object, exports: Tensor, *_: object
 ) -> list[Tensor]:
     return [plane.new_empty(exports.shape[0], plane.shape[1]) for plane in planes]
 
@@ -113,43 +116,40 @@ def _scatter(
 
 
 @_scatter.register_fake
-def _(
-    sizes: list[int],
-    x: Tensor,
-    others: Tensor | None,
-    exports: Tensor,
-    lists: Tensor,
-    weighted: bool,
-) -> list[Tensor]:
+def _(sizes: list[int], x: Tensor, others: Tensor | None, *_: object) -> list[Tensor]:
     rows = x.new_empty(sizes[1], x.shape[1])
     return [rows] if others is None else [rows, x.new_empty(sizes[1], dtype=torch.float32)]
 
 
 def _keep_of_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.sizes, _, _, ids, _, ctx.fp8 = inputs
+    ctx.sizes, x, scales, ids, _, ctx.fp8, _ = inputs
+    ctx.trains_x = x.requires_grad or (scales is not None and scales.requires_grad)
     ctx.top_k = ids.shape[1]
     ctx.save_for_backward(*output[-3:])
 
 
 def _dispatch_backward(ctx: Any, gradients: list[Tensor]) -> Gradients:
-    if ctx.fp8:
+    if ctx.fp8 and ctx.trains_x:
         raise Error("backward: rows sent in FP8 have no gradient; train without wire_dtype")
     slots, *route = ctx.saved_tensors
-    planes = [gradients[0], by_slot(gradients[1], slots, ctx.top_k)]
-    x, weights = _combine(ctx.sizes, planes, None, *route, False)
-    return None, x, None, None, weights, None
+    planes = [*gradients[: ctx.trains_x], by_slot(gradients[1], slots, ctx.top_k)]
+    sums = _combine(ctx.sizes, planes, None, *route, False, True)
+    return None, sums[0] if ctx.trains_x else None, None, None, sums[-1], None, None
 
 
 def _keep_of_combine(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.sizes, planes, weights, exports, lists, ctx.weighted = inputs
+    ctx.sizes, planes, weights, exports, lists, ctx.weighted, _ = inputs
     trained = weights is not None and weights.requires_grad
     ctx.save_for_backward(planes[0] if trained else None, exports, lists)
 
 
 def _combine_backward(ctx: Any, gradients: list[Tensor]) -> tuple[object, ...]:
     rows, *dots = _scatter(ctx.sizes, gradients[0], *ctx.saved_tensors, ctx.weighted)
-    return None, [rows], dots[0] if dots else None, None, None, None
+    return None, [rows], dots[0] if dots else None, None, None, None, None
 
 
 _dispatch.register_autograd(_dispatch_backward, setup_context=_keep_of_dispatch)
 _combine.register_autograd(_combine_backward, setup_context=_keep_of_combine)
+# Other ranks wait for each call, so the compiler may neither drop one nor reorder two.
+for _operator in (_dispatch, _combine, _scatter):
+    _operator.register_effect(torch.library.EffectType.ORDERED)

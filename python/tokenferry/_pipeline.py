@@ -10,6 +10,7 @@ import torch
 from tokenferry import _native
 from tokenferry._calls import Calls, Seats, Tokens
 from tokenferry.batch import Batch
+from tokenferry.errors import InvalidArgument
 
 
 @dataclass(slots=True)
@@ -53,7 +54,11 @@ class Pipeline:
         coming = deque([dispatch(1)] if own_parts > 1 else [])
         if self.meanwhile is not None:
             self.meanwhile()
-        batch = first()
+        try:
+            batch = first()
+        except InvalidArgument:  # On all ranks, which are in step unless a second part has left.
+            self.unmade = own_parts > 1
+            raise
         del first
         route = batch._origin.route
         parts = 1 if isinstance(route, tuple) else route.parts

@@ -66,6 +66,10 @@ class Ranks:
             raise self._not_joined(error) from error
         return None
 
+    def cancel(self) -> None:
+        if (link := self.link) is not None:
+            link.cancel()
+
     def disconnect(self) -> None:
         link, self.link = self.link, None
         if link is not None:

@@ -1,10 +1,13 @@
 """Takes tokens to their experts and back."""
 
+import atexit
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
 from typing import Any, Literal, Self, TypeVar, overload
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -25,6 +28,15 @@ Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Placement = Sequence[Sequence[int]] | None
 
 _numbers = count()
+_spanning: WeakSet[_native.ExpertGroup] = WeakSet()
+os.register_at_fork(after_in_child=_spanning.clear)
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """Between hosts a group's thread runs Python, which it must not once the interpreter ends."""
+    for native in list(_spanning):
+        native.close()
 
 
 @dataclass(frozen=True)
@@ -119,6 +131,8 @@ class ExpertGroup:
             export_width = min(ranks.size - 1, 1)
             self._sizes = [self._calls.number, *self._native.fixed_sizes(), local, export_width]
             _operators.groups[self._calls.number] = self._native
+        if len(self._native.hosts()) > 1:
+            _spanning.add(self._native)
         choose(self._native, ranks, options, like, algorithm)
 
     @property

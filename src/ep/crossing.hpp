@@ -41,6 +41,7 @@ class Crossing {
                              fabric::Harbour& harbour);
 
   void add_stats(ExpertGroupStats& stats) const;
+  void cancel() { network_->cancel(); }
   void close() { network_->close(); }
 
  private:

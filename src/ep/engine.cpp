@@ -1,6 +1,7 @@
 #include "ep/engine.hpp"
 
 #include <algorithm>
+#include <mutex>
 #include <utility>
 
 #include "core/environment.hpp"
@@ -132,6 +133,7 @@ Engine::Handle Engine::dispatch(const DispatchRequest& request, Start start) {
   }
   operation.quantises = request.fp8 && !request.scales;
   operation.with_slots = request.with_slots;
+  operation.zeroes_tail = request.zeroes_tail;
   operation.parts = request.parts;
   if (operation.quantises) {
     operation.cargo = Cargo::fp8(options_.hidden);
@@ -165,6 +167,7 @@ Engine::Handle Engine::follow(const char* name, Call call, const Followup& reque
   Operation& operation = *handle;
   operation.name = name;
   operation.call = call;
+  operation.zeroes_tail = true;
   operation.weighted = request.weighted;
   operation.routing = request.routing;
   operation.extra = request.extra;
@@ -180,23 +183,32 @@ template <class Send>
 void Engine::begin(const Handle& handle, Start start, const Send& send) {
   Resources& held = *held_;
   const Turns::Turn turn(held.turns, start.stream);
-  for (std::size_t i = 0; i < held.open.size();) {
-    const Handle other = held.open[i];
-    const bool wanted = other.use_count() > 2;  // This copy, the list's, and a caller's.
-    if (held.carrier->displaces(*handle, *other) || (!wanted && held.carrier->settled(*other))) {
-      conclude(other, start.stream, wanted);
-    } else {
-      ++i;
-    }
-  }
-  if (held.open.size() >= fabric::kMostOpen) {
-    refuse(handle->name, "at most ", fabric::kMostOpen, " calls may be under way; wait for one");
-  }
+  make_room(*handle, start.stream);
+  handle->stream = start.stream;
   handle->deferred = start.deferred;
   handle->inputs = std::move(start.inputs);
   send(held.carrier->open(*handle, start.stream), start.stream);
   held.carrier->depart(*handle, start.stream);
   held.open.push_back(handle);
+}
+
+/// Finishes the open calls that `operation` displaces, and those that nobody will wait for.
+void Engine::make_room(const Operation& operation, Stream stream) {
+  Resources& held = *held_;
+  for (std::size_t i = 0; i < held.open.size();) {
+    const Handle other = held.open[i];
+    const bool wanted = other.use_count() > 2;  // This copy, the list's, and a caller's.
+    const bool full = held.open.size() >= fabric::kMostOpen;
+    if (held.carrier->displaces(operation, *other) ||
+        (!wanted && (full || held.carrier->settled(*other)))) {
+      conclude(other, stream, wanted);
+    } else {
+      ++i;
+    }
+  }
+  if (held.open.size() >= fabric::kMostOpen) {
+    refuse(operation.name, "at most ", fabric::kMostOpen, " calls may be under way; wait for one");
+  }
 }
 
 void Engine::conclude(const Handle& handle, Stream stream, bool wanted) {
@@ -217,7 +229,14 @@ void Engine::conclude(const Handle& handle, Stream stream, bool wanted) {
     operation.failure = std::current_exception();  // No room for a result; the others go on.
   }
   held.carrier->release(operation, stream);
-  held.turns.keep(operation.routing, stream);
+  // An allocator reuses memory in the order of the stream that made it. Fixed shapes keep no more
+  // than that needs, since PyTorch's graph trees refuse live tensors that are not results.
+  if (operation.making) operation.making->streams = {operation.stream.handle, stream.handle};
+  const auto& made_on = operation.routing->streams;
+  if (!options_.static_shapes || std::ranges::count(made_on, stream.handle) < std::ssize(made_on)) {
+    held.turns.keep(operation.routing, stream);
+  }
+  if (operation.stream.handle != stream.handle) held.turns.keep(operation.inputs, stream);
   operation.finished = true;
   operation.inputs.reset();
   std::erase(held.open, handle);
@@ -319,6 +338,12 @@ std::vector<std::vector<int>> Engine::hosts() {
 }
 
 void Engine::close() {
+  if (mutex_.held_here()) {  // By the call that a signal handler has interrupted.
+    if (!held_) return;
+    held_->fabric.end({"close: a signal handler closed the group", {shape_.rank}});
+    held_->carrier->break_off();
+    return;
+  }
   const std::scoped_lock lock(mutex_);
   const auto held = std::move(held_);
   if (!held) return;

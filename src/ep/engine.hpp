@@ -1,12 +1,12 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "core/call_lock.hpp"
 #include "ep/context.hpp"
 #include "ep/operation.hpp"
 #include "fabric/network/coder.hpp"
@@ -28,7 +28,8 @@ struct DispatchRequest {
   bool fp8 = false;
   bool power_of_two = false;  ///< Rounds the scales up.
   bool with_slots = false;
-  int parts = 1;  ///< As in `Note`.
+  bool zeroes_tail = false;  ///< As in `Operation`.
+  int parts = 1;             ///< As in `Note`.
   std::shared_ptr<const Seating> seating{};
 };
 
@@ -94,13 +95,14 @@ class Engine {
   Handle follow(const char* name, Call call, const Followup& request, Start start);
   template <class Send>
   void begin(const Handle& handle, Start start, const Send& send);
+  void make_room(const Operation& operation, Stream stream);
   void conclude(const Handle& handle, Stream stream, bool wanted);
 
   ExpertGroupOptions options_;
   Tuning tuning_;
   Shape shape_;
   std::shared_ptr<const void> identity_ = std::make_shared<char>();
-  std::mutex mutex_;
+  CallLock mutex_;
   std::unique_ptr<Resources> held_;
 };
 

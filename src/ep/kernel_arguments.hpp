@@ -86,6 +86,15 @@ struct PadArgs {
   std::byte* rows;
   std::int64_t row_bytes;
   float* weights;  ///< One for each row, or null.
+  /// Without `counts`, it zeroes the rows from `offsets[0]` up to this one instead.
+  std::int64_t end = 0;
+
+  [[nodiscard]] TF_HOST_DEVICE std::int64_t first(std::int64_t expert) const {
+    return offsets[expert] + (counts != nullptr ? counts[expert] : 0);
+  }
+  [[nodiscard]] TF_HOST_DEVICE std::int64_t length(std::int64_t expert) const {
+    return (counts != nullptr ? offsets[expert + 1] : end) - first(expert);
+  }
 };
 
 /// Reads each arriving row once and writes it to each of its targets.

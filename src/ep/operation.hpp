@@ -91,6 +91,9 @@ struct Operation {
   Call call = Call::dispatch;
   bool weighted = false;  ///< Of the first plane; others never are.
   bool deferred = false;  ///< Whether the caller has other work before the finish.
+  /// Of a batch with fixed shapes. A gradient adds up all rows, so none may hold rubbish.
+  bool zeroes_tail = false;
+  Stream stream{};  ///< Of the start.
   Cargo cargo;
   std::shared_ptr<const Routing> routing;
   std::shared_ptr<void> inputs;  ///< Keeps what the planes point into.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "ep/census.hpp"
 #include "ep/seating.hpp"
@@ -49,6 +50,7 @@ struct Routing {
   Census census;
   Tensor exports;  ///< As in `RouteArgs`.
   Tensor lists;
+  std::vector<void*> streams;  ///< On which those two were made, where that is known.
 
   [[nodiscard]] Shape device_shape() const {
     Shape result = shape;

@@ -234,11 +234,17 @@ void Steps::receive_rows(Operation& operation, const Peer* peers, Stream stream)
     } else {
       context_.kernels.spread(args, stream);
     }
-    if (!routing.census.padded) continue;
     const Tables tables = routing.tables();
-    context_.kernels.pad({routing.shape.local(), tables.offsets, tables.counts, args.out,
-                          plane.bytes(), plane.at == 0 ? as<float>(out.weights) : nullptr},
-                         stream);
+    const int local = routing.shape.local();
+    float* weights = plane.at == 0 ? as<float>(out.weights) : nullptr;
+    if (routing.census.padded) {
+      context_.kernels.pad({local, tables.offsets, tables.counts, args.out, plane.bytes(), weights},
+                           stream);
+    }
+    if (operation.zeroes_tail && context_.options.static_shapes) {
+      context_.kernels.pad(
+          {1, tables.offsets + local, nullptr, args.out, plane.bytes(), weights, rows}, stream);
+    }
   }
 }
 

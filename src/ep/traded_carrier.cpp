@@ -108,8 +108,9 @@ void TradedCarrier::depart(Operation& operation, Stream stream) {
   }
   harbour_.depart(*place.berth, stream);
   copied_calls_ += place.berth->letter.by_copies ? 1 : 0;
-  last_task_ = place.task =
-      worker_.submit([this, &operation, &place] { run(operation, place); }, !operation.deferred);
+  // A wait for the network cannot look for signals, so it is never the caller's.
+  last_task_ = place.task = worker_.submit([this, &operation, &place] { run(operation, place); },
+                                           !operation.deferred && !crossing_);
 }
 
 void TradedCarrier::run(Operation& operation, Place& place) {
@@ -296,7 +297,9 @@ std::vector<std::int64_t> TradedCarrier::expert_counts(bool reset) {
 }
 
 void TradedCarrier::break_off() {
-  if (crossing_) last_task_ = worker_.submit([this] { crossing_->close(); }, true);
+  if (!crossing_) return;
+  if (!worker_.done(last_task_)) crossing_->cancel();
+  last_task_ = worker_.submit([this] { crossing_->close(); }, true);
 }
 
 void TradedCarrier::close() {

@@ -66,7 +66,11 @@ Berth& Harbour::claim(bool by_copies) {
 
 std::byte* Harbour::reserve(device::Scratch& scratch, std::int64_t bytes, Stream stream) {
   const std::int64_t before = scratch.bytes();
-  if (before > 0 && !scratch.holds(bytes)) backend_.finish(stream, fabric_.device_timeout());
+  if (before > 0 && !scratch.holds(bytes)) {
+    backend_.finish(stream, fabric_.device_timeout());
+    const std::scoped_lock lock(outgrown_mutex_);
+    outgrown_.push_back(std::exchange(scratch, {}));
+  }
   auto* memory = scratch.reserve<std::byte>(backend_, bytes);
   bytes_ += scratch.bytes() - before;
   return memory;
@@ -239,6 +243,9 @@ void Harbour::await_neighbours(Berth& berth, Stream stream) {
 
 void Harbour::moor(Berth& berth) {
   if (berth.inbound) backend_.record(berth.arrived, {inbound_.get()});
+  std::vector<device::Scratch> outgrown;
+  const std::scoped_lock lock(outgrown_mutex_);
+  outgrown.swap(outgrown_);
 }
 
 void Harbour::arrive(Berth& berth, Stream stream) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -135,6 +136,10 @@ class Harbour {
   device::OwnedStream outbound_;
   device::OwnedStream inbound_;
   std::atomic<std::int64_t> bytes_ = 0;
+  // Freeing waits for the whole device, so only the middle stage does. If one rank's caller and
+  // another's middle stage both did, each could wait for an NCCL kernel that needs the other.
+  std::mutex outgrown_mutex_;
+  std::vector<device::Scratch> outgrown_;
   // Of the first and last stage.
   std::deque<Berth> berths_;
   std::uint32_t exchanges_ = 0;

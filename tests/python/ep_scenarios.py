@@ -106,13 +106,11 @@ class Layer(torch.nn.Module):
         rows = torch.arange(len(batch.x), dtype=torch.int32, device=batch.x.device)
         local = torch.bucketize(rows, batch.offsets[1:], right=True)
         ids = torch.tensor([*batch.experts, 0], device=rows.device)[local]
-        # A static batch holds anything past its last row.
-        x = torch.where((local < len(batch.experts))[:, None], batch.x, 0)
-        return torch.where((local < len(batch.experts))[:, None], (x * self.scales[ids]).tanh(), 0)
+        return (batch.x * self.scales[ids] + self.scales[ids]).tanh()
 
     def plain(self, x):
         ids, weights = self.route(x)
-        rows = (x[:, None] * self.scales[ids]).tanh()
+        rows = (x[:, None] * self.scales[ids] + self.scales[ids]).tanh()
         return (rows * (weights * (ids >= 0))[..., None]).sum(1)
 
 
@@ -143,8 +141,7 @@ def check_gradients(rank, ranks, device, more):
 
         def weighted_by_experts(x):
             batch = group.dispatch(x, *layer.route(x))
-            live = torch.arange(len(batch.x), device=device) < batch.offsets[-1]
-            rows = layer.experts(batch) * torch.where(live, batch.weights, 0)[:, None]
+            rows = layer.experts(batch) * batch.weights[:, None]
             return group.combine(rows, batch, weighted=False)
 
         def microbatches(x):
@@ -187,7 +184,8 @@ def check_placement(rank, ranks, device, more):
             with pytest.raises(InvalidArgument, match="copies of an expert has no gradient"):
                 group.dispatch(x.clone().requires_grad_(), ids, weights, placement=copied)
             with pytest.raises(InvalidArgument, match="same placement"):
-                group.dispatch(x, ids, weights, placement=copied if rank else dealt)
+                group.apply(x, ids, weights, run_experts, placement=copied if rank else dealt)
+            group.check()
     layer = Layer(device)
     with ExpertGroup(device=device, dtype=torch.float32, **OPTIONS, **more) as group:
 

@@ -15,6 +15,7 @@ from ranks import run_ranks
 from usage import open_files
 
 from tokenferry import ExpertGroup, InvalidArgument, PeerLost
+from tokenferry.experts import _Setup
 
 OPTIONS = {"num_experts": 6, "hidden": 256, "top_k": 2, "invariant": True}
 
@@ -87,21 +88,31 @@ def test_the_default_timeout_is_the_process_groups(joins):
     assert run_ranks(2, wait_for_an_absent_rank, joins, lost=[1], group_timeout=4) == [[1], None]
 
 
-def interrupt_a_wait(rank):
-    group = ExpertGroup(device="cpu", **OPTIONS)
+def interrupt_a_wait(rank, hosts, closes):
+    setup = _Setup(host_name=str(rank % hosts))
+    group = ExpertGroup(device="cpu", timeout=100, _setup=setup, **OPTIONS)
+
+    def shut_down(*_):
+        with pytest.raises(InvalidArgument, match="may only close"):
+            group.stats()
+        group.close()
+
     if rank == 0:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGINT, shut_down if closes else signal.default_int_handler)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(PeerLost if closes else KeyboardInterrupt):
             round_trip(group, "cpu")
     dist.barrier()
     with pytest.raises(PeerLost) as lost:
         round_trip(group, "cpu")
+    group.close()
     return lost.value.ranks
 
 
-def test_ctrl_c_ends_a_wait():
-    assert run_ranks(2, interrupt_a_wait) == [[0], [0]]
+@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_signal_ends_a_wait(hosts, closes):
+    assert run_ranks(2, interrupt_a_wait, hosts, closes, group_timeout=50) == [[0], [0]]
 
 
 def disagree(rank, device):

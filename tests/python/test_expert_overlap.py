@@ -1,5 +1,7 @@
 """Parts, handles, FP8, gradients and placements on one host."""
 
+import time
+
 import pytest
 import torch
 from ep_reference import DTYPES, check_sum, make_tokens, run_experts
@@ -110,6 +112,34 @@ def test_open_calls_are_limited(group, device):
     group.close()
     with pytest.raises(InvalidArgument, match="closed"):
         handles[0].wait()
+
+
+def drop_handles(rank):
+    tokens = make_tokens(rank, 5, **OPTIONS)
+    with ExpertGroup(device="cpu", **OPTIONS) as group:
+        time.sleep(rank / 2)
+        for _ in range(40):
+            group.dispatch(*tokens.to("cpu"), wait=False)
+        check_sum(group.apply(*tokens.to("cpu"), run_experts), tokens, exact=False)
+
+
+def test_dropped_handles_do_not_count_towards_the_limit():
+    run_ranks(2, drop_handles)
+
+
+@pytest.mark.gpu
+def test_inputs_outlive_a_wait_on_another_stream():
+    tokens = make_tokens(0, 200, **OPTIONS)
+    with ExpertGroup(**OPTIONS) as group:
+        batch = group.dispatch(*tokens.to("cuda"))
+        coming = group.combine(run_experts(batch), batch, wait=False)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+            y = coming.wait()
+        others = [torch.zeros_like(batch.x) for _ in range(4)]
+        torch.cuda.synchronize()
+        del others
+        check_sum(y, tokens, exact=True)
 
 
 def experts_raise(rank, ranks, device, part):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ep_reference import check_batch, check_sum, expert_function, make_tokens
-from ep_scenarios import OPTIONS, Layer, check_fp8, check_gradients, check_layer, uneven
+from ep_scenarios import FP8, OPTIONS, Layer, check_fp8, check_gradients, check_layer, uneven
 from ranks import run_ranks
 
 from tokenferry import ExpertGroup, InvalidArgument, PeerLost
@@ -90,6 +90,22 @@ def compiled(rank, ranks, device, backend):
                 check_layer(rank, ranks, device, layer, run, group.local_experts)
             group.check()
 
+    x, ids, weights = make_tokens(rank, 5, **OPTIONS).to(device)
+    with ExpertGroup(device=device, static=True, timeout=20, **OPTIONS) as group:
+
+        def serve_or_train(weights):
+            y = group.apply(x, ids, weights, lambda b: b.x.bfloat16(), wire_dtype=FP8)
+            return y if rank or weights.requires_grad else weights + 1
+
+        run = torch.compile(serve_or_train, backend=backend, fullgraph=True)
+        run(weights)
+        weights = weights.float().requires_grad_()
+        ours, eager = (
+            torch.autograd.grad(f(weights).sum(), weights) for f in (run, serve_or_train)
+        )
+        torch.testing.assert_close(ours, eager)
+        group.check()
+
 
 def test_compiles_into_one_graph_with_gradients(device):
     run_ranks(2, compiled, 2, device, "aot_eager")
@@ -134,6 +150,16 @@ def replays(rank):
 def test_a_layer_replays_in_a_graph_with_new_routing():
     replays(0)
     run_ranks(2, replays)
+
+
+@pytest.mark.gpu
+def test_inductor_can_make_the_graph():
+    with ExpertGroup(static=True, **OPTIONS) as group, torch.no_grad():
+        run = torch.compile(lambda *t: group.apply(*t, fixed_experts), mode="reduce-overhead")
+        for seed in range(0, 16, 4):
+            tokens = make_tokens(seed, 20, **OPTIONS)
+            check_sum(run(*tokens.to("cuda")), tokens, exact=False)
+        group.check()
 
 
 def lose_rank_one(rank, device, fatal, timeout):

@@ -66,6 +66,25 @@ def train_with_a_shared_expert(rank, device):
     assert_same(block.experts.down_proj.grad, theirs.experts.down_proj.grad.chunk(2)[rank])
 
 
+def train_only_experts_with_checkpoints(rank):
+    for name in ("deepseek_v3", "mixtral"):
+        model = make_model(name).train()
+        if name == "deepseek_v3":
+            model.gradient_checkpointing_enable()
+        with spread_experts(model, timeout=30):
+            trained = [p for key, p in model.named_parameters() if ".experts." in key]
+            model.requires_grad_(False)
+            for weight in trained:
+                weight.requires_grad_()
+            # One token, the same on both ranks, leaves one of them without rows.
+            model(prompt(0, 1, "cpu"), use_cache=False).logits.sum().backward()
+        assert all(weight.grad is not None for weight in trained)
+
+
+def test_a_rank_without_rows_takes_part_in_the_backward_pass():
+    run_ranks(2, train_only_experts_with_checkpoints)
+
+
 def test_a_shared_expert_runs_while_tokens_travel_and_gradients_match(device):
     run_ranks(2, train_with_a_shared_expert, device)
 

@@ -129,8 +129,8 @@ class CpuKernels final : public Kernels {
 
   void pad(const PadArgs& args, Stream /*stream*/) override {
     for (int expert = 0; expert < args.experts; ++expert) {
-      const std::int64_t first = args.offsets[expert] + args.counts[expert];
-      const std::int64_t rows = args.offsets[expert + 1] - first;
+      const std::int64_t first = args.first(expert);
+      const std::int64_t rows = args.length(expert);
       std::fill_n(args.rows + (first * args.row_bytes), rows * args.row_bytes, std::byte{0});
       if (args.weights != nullptr) std::fill_n(args.weights + first, rows, 0.0F);
     }

@@ -44,8 +44,9 @@ class GridKernels final : public Kernels {
   }
 
   void pad(const PadArgs& args, Stream stream) override {
+    const int blocks = args.counts != nullptr ? 8 : 1024;
     with_unit(args.rows, args.row_bytes, [&]<class Unit>(Unit) {
-      launcher_.launch(Pad<Unit>{args}, std::int64_t{args.experts} * Pad<Unit>::kBlocks, stream);
+      launcher_.launch(Pad<Unit>{args, blocks}, std::int64_t{args.experts} * blocks, stream);
     });
   }
 

@@ -274,27 +274,27 @@ struct Quantise {
   }
 };
 
-/// kBlocks blocks share each expert's padding.
+/// So many `blocks` share each expert's padding.
 template <class Unit>
 struct Pad {
   static constexpr int kThreads = 256;
-  static constexpr int kBlocks = 8;
   static constexpr int kPhases = 1;
   struct Shared {};
 
   PadArgs args;
+  int blocks;
 
   TF_HOST_DEVICE void operator()(int /*phase*/, Position at, Shared& /*shared*/) const {
-    constexpr std::int64_t kStep = std::int64_t{kBlocks} * kThreads;
-    const std::int64_t expert = at.block / kBlocks;
-    const std::int64_t start = ((at.block % kBlocks) * kThreads) + at.thread;
-    const std::int64_t first = args.offsets[expert] + args.counts[expert];
-    const std::int64_t rows = args.offsets[expert + 1] - first;
+    const std::int64_t step = std::int64_t{blocks} * kThreads;
+    const std::int64_t expert = at.block / blocks;
+    const std::int64_t start = ((at.block % blocks) * kThreads) + at.thread;
+    const std::int64_t first = args.first(expert);
+    const std::int64_t rows = args.length(expert);
     auto* to = reinterpret_cast<Unit*>(args.rows + (first * args.row_bytes));
     const std::int64_t units = rows * args.row_bytes / static_cast<std::int64_t>(sizeof(Unit));
-    for (auto unit = start; unit < units; unit += kStep) to[unit] = Unit{};
+    for (auto unit = start; unit < units; unit += step) to[unit] = Unit{};
     if (args.weights == nullptr) return;
-    for (auto row = start; row < rows; row += kStep) args.weights[first + row] = 0.0F;
+    for (auto row = start; row < rows; row += step) args.weights[first + row] = 0.0F;
   }
 };
 

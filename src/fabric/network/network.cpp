@@ -61,9 +61,10 @@ void check_opened(const char* operation, const Messages& messages) {
 Network::Network(const char* operation, std::shared_ptr<Collective> collective,
                  std::shared_ptr<device::Backend> backend, std::unique_ptr<Coder> coder,
                  const NetworkOptions& options)
-    : backend_(std::move(backend)),
+    : collective_(std::move(collective)),
+      backend_(std::move(backend)),
       coder_(std::move(coder)),
-      wire_(operation, std::move(collective), *backend_, options.timeout),
+      wire_(operation, collective_, *backend_, options.timeout),
       sealed_(options.credentials.has_value()) {
   require_range(operation, "message_bytes", options.message_bytes, 0, kLargestMessageBytes);
   std::uint32_t bytes = options.message_bytes;

@@ -68,6 +68,8 @@ class Network {
   void trade(const char* operation, std::span<const Outgoing> outgoing,
              std::span<const Incoming> incoming, bool pack, Stream stream);
 
+  /// Makes a call that waits on another thread fail, where the collective can.
+  void cancel() { collective_->cancel(); }
   /// Frees the connections and the buffers.
   void close();
 
@@ -86,6 +88,7 @@ class Network {
   void swap_headers(const char* operation);
   void swap_rows(const char* operation, bool pack, Stream stream);
 
+  std::shared_ptr<Collective> collective_;
   std::shared_ptr<device::Backend> backend_;
   std::shared_ptr<device::Backend> host_ = device::open_cpu();
   std::unique_ptr<Coder> coder_;

@@ -33,7 +33,7 @@ void play(Path path, Scenario& scenario, bool deferred = false) {
       rig.synchronize(streams[i]);
       check_and_run_experts(scenario, scenario.calls[i], rank, batch);
       going[i] = rig->combine({batch.routing, {batch.planes[0]}, i != 1}, {streams[i], deferred});
-      batch.routing.reset();
+      if (!scenario.options.static_shapes) batch.routing.reset();
       if (!deferred) rig->finish(going[i], streams[i]);
     }
     std::vector<Tensor> results(calls);

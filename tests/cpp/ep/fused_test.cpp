@@ -73,6 +73,10 @@ TEST_P(Fused, WeighsRowsAndTakesTheirDotProducts) {
       }
       ASSERT_NEAR(read_element(kFloat32, back.weights.data, row), dot, 1e-5 * dot);
     }
+    for (auto at = rows_of(batch) * tokens.hidden; at < back.planes[0].elements(); ++at) {
+      ASSERT_EQ(read_element(tokens.dtype, back.planes[0].data, at), 0);
+      ASSERT_EQ(read_element(kFloat32, back.weights.data, at / tokens.hidden), 0);
+    }
   });
 }
 

@@ -59,7 +59,9 @@ class Experts:
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         if len(batch.x) == 0:
-            return batch.x
+            # This rank takes part in a backward pass only if its result depends on the weights.
+            nothing = (weight[:0].sum() for weight in self.module.parameters())
+            return sum(nothing, batch.x) if torch.is_grad_enabled() else batch.x
         inner = self._project(batch.x, self._up, batch)
         gated = self._up == "gate_up_proj"
         inner = self.module._apply_gate(inner) if gated else self.module.act_fn(inner)

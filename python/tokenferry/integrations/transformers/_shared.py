@@ -40,5 +40,8 @@ class SharedExpert:
 
     def _take(self, *inputs: Any, **named: Any) -> Any:
         result, self._result = self._result, None
-        self._follows = self._routed and not named and len(inputs) == 1 and inputs[0] is self._input
-        return result if self._follows and result is not None else self._forward(*inputs, **named)
+        follows = self._routed and not named and len(inputs) == 1 and inputs[0] is self._input
+        # Checkpointing repeats a pass with gradients, and needs the same order then.
+        if not torch.is_grad_enabled():
+            self._follows = follows
+        return result if follows and result is not None else self._forward(*inputs, **named)

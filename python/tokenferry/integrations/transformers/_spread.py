@@ -93,7 +93,7 @@ class SpreadExperts:
 
         Ranks that may run different numbers of forward passes, as in `generate`, all end with it.
         """
-        while self._step(*self._no_choices(tokens=0)) is not None:
+        while self._step(self._next, *self._no_choices(tokens=0)) is not None:
             pass
 
     def close(self) -> None:
@@ -120,23 +120,24 @@ class SpreadExperts:
             return hidden_states  # The next call makes up for this layer.
         # A pass that was broken off, or that skips layers, must not meet the others at a different
         # layer. The one token keeps `serve()` from taking this rank for finished.
-        while self._next != index:
-            self._step(*self._no_choices(tokens=1))
+        while self._next != index and not _in_backward_pass():
+            self._step(self._next, *self._no_choices(tokens=1))
         x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(self._layers[index].weight.dtype)
         ids, weights = top_k_index.reshape(len(x), -1), top_k_weights.reshape(len(x), -1)
-        y = self._step(x, ids, weights, shared)
+        y = self._step(index, x, ids, weights, shared)
         assert y is not None
         return y.to(hidden_states.dtype).view(hidden_states.shape)
 
     def _step(
         self,
+        index: int,
         x: torch.Tensor,
         ids: torch.Tensor,
         weights: torch.Tensor,
         shared: SharedExpert | None = None,
     ) -> torch.Tensor | None:
-        """Runs the next layer with all ranks, or returns None if no rank has a token."""
-        layer = self._layers[self._next]
+        """Runs a layer with all ranks, or returns None if no rank has a token."""
+        layer = self._layers[index]
         group = self._group_for(layer)
         group_tokens = 0
 
@@ -157,7 +158,8 @@ class SpreadExperts:
             y = group.apply(x, ids, weights, experts, _meanwhile=meanwhile if shared else None)
         if group_tokens == 0:
             return None
-        self._next = (self._next + 1) % len(self._layers)
+        if not _in_backward_pass():
+            self._next = (index + 1) % len(self._layers)
         return y
 
     def _no_choices(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -183,3 +185,8 @@ class SpreadExperts:
                 num_experts=count, hidden=hidden, dtype=dtype, device=device
             )
         return self._groups[key]
+
+
+def _in_backward_pass() -> bool:
+    """Checkpointing repeats layers there, last first, on all ranks alike."""
+    return torch._C._current_graph_task_id() != -1
