@@ -62,7 +62,7 @@ def _dispatch(
 def _(
     sizes: list[int], x: Tensor, scales: object, ids: object, weights: object, fp8: bool, *_: object
 ) -> list[Tensor]:
-    _, rows, list_bytes, experts, export_width = sizes
+    rows, list_bytes, experts, export_width = sizes[1:]
     results = [
         ((rows, x.shape[1]), torch.float8_e4m3fn if fp8 else x.dtype),
         ((rows,), torch.float32),

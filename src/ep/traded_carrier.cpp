@@ -15,7 +15,7 @@ using fabric::Region;
 
 // With fewer rows for each expert, reading the experts' weights once more costs more than it hides.
 constexpr std::int64_t kRowsAnExpertAndPart = 128;
-// A smaller part would spend much of its time on the network's latency.
+// Between CPUs, a smaller part would spend much of its time on the network's latency.
 constexpr std::int64_t kNetworkPartBytes = std::int64_t{512} << 10;
 
 }  // namespace
@@ -38,14 +38,15 @@ int TradedCarrier::parts(std::int64_t tokens) const {
   const Shape& shape = context_.shape;
   const std::int64_t bytes = tokens * context_.options.hidden * context_.options.dtype.bytes();
   const std::int64_t expert_rows = tokens * shape.top_k * shape.ranks() / shape.placement.experts;
+  const bool gpu = context_.backend().queues();
+  const std::int64_t least = gpu ? harbour_.copy_bytes() : kNetworkPartBytes;
+  if (!crossing_ && (!gpu || shape.ranks() == 1)) return 1;
   // Each number of parts, and how many of the smallest make up all tokens.
   for (const auto& [parts, share] : {std::pair(6, 10), std::pair(4, 6), std::pair(2, 2)}) {
-    const bool enough_rows = expert_rows / share >= kRowsAnExpertAndPart;
-    // A network is slow enough that four parts pay even so.
-    if (crossing_ ? bytes / share >= kNetworkPartBytes && (enough_rows || parts <= 4)
-                  : harbour_.prefers_copies(bytes / share, true) && enough_rows) {
-      return parts;
-    }
+    // A network is slow enough that two parts pay however few rows an expert gets.
+    const bool enough_rows =
+        expert_rows / share >= kRowsAnExpertAndPart || (crossing_ && parts == 2);
+    if (enough_rows && bytes / share >= least) return parts;
   }
   return 1;
 }

@@ -75,10 +75,11 @@ def ranks(
         if wanted not in (None, count):
             raise InvalidArgument(f"--ranks is {wanted}, but the launcher started {count}")
 
+        here = count if folder else int(os.environ.get("LOCAL_WORLD_SIZE", count))
         torch.set_num_threads(
-            max(1, min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // count))
+            max(1, min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // here))
         )
-        device = pick_device(choice, index)
+        device = pick_device(choice, index if folder else int(os.environ.get("LOCAL_RANK", index)))
         if folder is None and count > 1:
             dist.init_process_group("gloo")
         else:

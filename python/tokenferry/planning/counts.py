@@ -33,6 +33,8 @@ def read_counts(path: Path, column: str | None = None) -> list[float]:
     text = read_text(operation, path, limit_kib=1024)
     try:
         if not text.lstrip().startswith(("[", "{")):
+            if re.search(r"^\s*\[\s*\d[\d\s.,]*\]\s*$", text, re.MULTILINE):
+                raise ValueError("has text before its JSON list; leave only the list")
             return _from_csv(text, column)
         if column is not None:
             raise ValueError(f"--column is for CSV, and this is JSON; got {shown(column)}")
@@ -71,6 +73,8 @@ def _from_csv(text: str, column: str | None) -> list[float]:
         chosen = named or [
             i for i in columns if i not in keys and _MEANT_AS_NUMBER.match(rows[0].cells[i])
         ]
+    if not chosen and column is None:
+        raise ValueError("has no column of counts")
     if len(chosen) != 1:
         choices = shown(", ".join(header)) if header else f"1 to {len(columns)}"
         got = "" if column is None else f", got {shown(column)}"
