@@ -69,7 +69,7 @@ fuzz:
 
 # Needs Open MPI or MPICH, for the MPI baseline.
 bench: kv-sample
-	mpiexec -n 2 tokenferry bench ep --mpi --seconds 5
+	mpiexec -n 2 tokenferry bench ep --mpi --seconds 3
 	tokenferry bench kv --device cpu --seconds 5 --sample build/kv-sample.npy
 	tokenferry bench ttft --device cpu --sample build/kv-sample.npy --plot build/ttft.png
 

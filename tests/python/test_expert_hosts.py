@@ -47,6 +47,20 @@ def test_all_that_works_on_one_host(device, homes, pki):
     run_ranks(len(homes), everything, homes, device, pki)
 
 
+def over_nccl(rank, pki):
+    group = dist.new_group(backend="nccl")
+    check_everything(rank, 2, "cuda", {"group": group})
+    for proof in (None, credentials(pki)):
+        more = {"group": group, "credentials": proof} | on_host(rank, "ab")
+        check_everything(rank, 2, "cuda", more)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
+def test_over_nccl(pki):
+    run_ranks(2, over_nccl, pki)
+
+
 def random_cases(rank, device):
     for seed in range(4):
         counts = [[(seed + call + 3 * r) % 7 * 5 for r in range(16)] for call in range(3)]
