@@ -79,6 +79,7 @@ FixedCarrier::State FixedCarrier::state_in(std::byte* block) const {
           carver.take<std::uint32_t>(2),
           carver.take<std::int32_t>(ranks),
           carver.take<std::int32_t>(context_.shape.placement.experts),
+          carver.take<std::int32_t>(1),
           carver.bytes()};
 }
 
@@ -123,7 +124,7 @@ void FixedCarrier::await(const Operation& operation, int flags, Stream stream) {
   }
   context_.kernels.run(
       Await{state_.pages, shape.ranks(), shape.rank, flag, epoch, signature(operation),
-            flags == fabric::kReady ? state_.present : nullptr, &faults()},
+            flags == fabric::kReady ? state_.present : nullptr, state_.broken, &faults()},
       stream);
 }
 
@@ -143,6 +144,7 @@ Outbox FixedCarrier::open(Operation& operation, Stream stream) {
   if (!operation.outward()) operation.cargo.stride = stride_;
   if (operation.making) operation.making->census = census(context_);
   operation.work = work_;
+  operation.broken = state_.broken;
   Outbox outbox{.first_bad = &faults().bad};
   if (context_.shape.ranks() == 1) return outbox;
 

@@ -43,6 +43,7 @@ class FixedCarrier final : public Carrier {
     std::uint32_t* epochs;
     std::int32_t* present;
     std::int32_t* totals;
+    std::int32_t* broken;
     std::int64_t bytes;
   };
 

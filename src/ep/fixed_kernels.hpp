@@ -47,6 +47,7 @@ struct Await {
   const std::uint32_t* epoch;
   std::uint32_t signature;
   std::int32_t* present;  ///< [ranks]: whether it came, with the same call. May be null.
+  std::int32_t* broken;   ///< Set once the group has ended.
   Faults* faults;
 
   TF_HOST_DEVICE void announce() const {
@@ -66,6 +67,7 @@ struct Await {
       while (!here && !ended()) here = came(other);
       if (present == nullptr) continue;
       here = here && !ended();
+      if (!here) *broken = 1;
       const bool same = here && pages[other]->flags[flag].signature == signature;
       if (here && !same) faults->differing = other;
       present[other] = same ? 1 : 0;

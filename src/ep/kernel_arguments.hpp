@@ -150,6 +150,8 @@ struct SumArgs {
   /// If not null, the lists come in runs of `run`, and only the first `live[i]` of run i count.
   const std::int32_t* live;
   std::int32_t run;
+  /// If not null and set, a GPU writes NaN: a graph that has lost a rank cannot raise an error.
+  const std::int32_t* broken;
 
   [[nodiscard]] TF_HOST_DEVICE bool wanted(std::int64_t index) const {
     return live == nullptr || static_cast<int>(index) % run < live[static_cast<int>(index) / run];

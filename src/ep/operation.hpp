@@ -109,7 +109,8 @@ struct Operation {
   /// What a scatter takes dot products with, or where a combine writes its first plane.
   std::optional<TensorView> extra;
 
-  int place = 0;  ///< The carrier's buffers.
+  const std::int32_t* broken = nullptr;  ///< As in `SumArgs`.
+  int place = 0;                         ///< The carrier's buffers.
   bool finished = false;
   std::exception_ptr failure;
   Outcome outcome;

@@ -172,6 +172,7 @@ void Steps::add_totals(Operation& operation, const Peer* peers, Stream stream) c
     args.out = as<std::byte>(out);
     args.out_stride = out.strides[0] * plane.dtype.bytes();
     args.out_rows = routing.tokens;
+    args.broken = operation.broken;
     context_.kernels.sum(args, stream);
   }
 }

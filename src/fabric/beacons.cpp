@@ -1,5 +1,6 @@
 #include "fabric/beacons.hpp"
 
+#include <cstdio>
 #include <utility>
 
 namespace tokenferry::fabric {
@@ -87,7 +88,13 @@ void Beacons::inspect(int rank, int flag) {
                     now - watch.since > mailboxes_.patience().timeout || mailboxes_.gone(rank);
   // A second look: a rank may raise its last flag and go at once, which is no loss.
   if (!lost || reached(count(), awaited)) return;
-  end_(mailboxes_.loss("exchange", {rank}));
+  const PeerLost why = mailboxes_.loss("exchange", {rank});
+  // A program that only replays graphs makes no call that could raise.
+  if (by_kernels && backend_.queues() && observe(page(rank_).ended) == 0) {
+    std::fprintf(stderr, "tokenferry: rank %d: %s; results are NaN from now on\n", rank_,
+                 why.what());
+  }
+  end_(why);
   release();
   if (by_kernels) return;
   // A stream looks at the flag alone. The mark comes first, for the others that it releases.

@@ -193,12 +193,15 @@ class ModelBench:
         return logits
 
     def _compare(self, ours: torch.Tensor, theirs: torch.Tensor) -> float:
-        # The median, because a rounding can tip a close choice of expert for a few tokens.
+        # Not the worst, because a rounding can tip a close choice of expert for a few tokens.
         errors = (ours.float() - theirs.float()).norm(dim=1) / theirs.float().norm(dim=1)
-        difference = self._stage.slowest([errors.median().nan_to_num(1).item()])[0]
-        if difference > (1e-4 if self._layers[0].weight.dtype == torch.float32 else 0.1):
+        levels = torch.tensor([0.5, 0.9], device=errors.device)
+        difference, high = self._stage.slowest(errors.nan_to_num(1).quantile(levels).tolist())
+        exact = self._layers[0].weight.dtype == torch.float32
+        limit = 1e-4 if exact else 0.015 * len(self._layers) ** 0.5
+        if difference > limit or high > 4 * limit:
             raise Error(
-                f"bench model: the two ways' logits differ by {difference:.2g} of their size"
+                f"bench model: the two ways' logits differ by up to {high:.2g} of their size"
             )
         return difference
 

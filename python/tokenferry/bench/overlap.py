@@ -54,8 +54,10 @@ def measure_apply(team: Team, parts: int | None, seconds: float) -> Applied:
         calls = _count_parts(team, parts)
         copied = own.group.stats()["copied_calls"]
         pipelined = partial(team.run, partial(layer.applied, parts=parts))
-        require_close("apply", pipelined(), team.run(layer.serial), _ROUNDING)
+        y = pipelined()
         by_copies = own.group.stats()["copied_calls"] > copied
+        require_close("apply", y, team.run(layer.serial), _ROUNDING)
+        del y
         candidates: Candidates = {
             "exchange": partial(team.run, layer.exchange),
             "experts": experts,

@@ -150,7 +150,7 @@ def _with_peers(
         step("Timing matrix products beside rows in flight")
         slow = overlap_products.measure(team, seconds)
         cases["products"] = _Case(
-            f"A product of side {slow.side:,}; rows are in flight for {slow.covered:.0%} of it",
+            f"A product of side {slow.side:,}; rows in flight for an estimated {slow.covered:.0%}",
             slow.timings,
             "slowdown",
             slow.slowdown,

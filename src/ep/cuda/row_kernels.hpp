@@ -140,11 +140,14 @@ struct Sum {
         }
       }
     }
+    const bool broken = args.broken != nullptr && *args.broken != 0;
     Unit rounded[kInFlight];
     TF_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       TF_UNROLL
-      for (int e = 0; e < kCount; ++e) rounded[i].items[e] = narrow<Element>(sums[i][e]);
+      for (int e = 0; e < kCount; ++e) {
+        rounded[i].items[e] = narrow<Element>(broken ? same_bits<float>(0x7fc00000U) : sums[i][e]);
+      }
     }
     store_units(args.out + (segments.row(at) * args.out_stride), rounded, first, segments.units);
   }

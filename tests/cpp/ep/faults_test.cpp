@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "ep/rig.hpp"
 #include "support/expect.hpp"
 #include "support/peer_routing.hpp"
@@ -158,7 +160,9 @@ TEST_P(GpuFaults, AGraphReplaysWithNewRoutingUntilARankGoes) {
       if (round == 2) expect_usable(rig);
     }
     self.meet();
-    if (self.rank() != 1) expect_error<PeerLost>("rank 1", replay);
+    if (self.rank() == 1) return;
+    expect_error<PeerLost>("rank 1", replay);
+    EXPECT_TRUE(std::isnan(testing::read_element(kBFloat16, y.data, 39)));
   });
 }
 

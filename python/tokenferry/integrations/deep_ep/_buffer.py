@@ -77,6 +77,8 @@ class Buffer(Hints, LowLatencyCalls):
         name = "get_dispatch_layout"
         _checks.tensor(name, "topk_idx", topk_idx, (None, None), _checks.IDS)
         _checks.expert_count(name, "num_experts", num_experts, self.group_size)
+        if previous_event is None and topk_idx.is_cuda:
+            previous_event = self.capture()  # A dispatch that waits for an older event follows too.
         with self._streams.run(topk_idx.device, previous_event, async_finish) as (share, event):
             layout = _normal.layout(topk_idx, num_experts, self._groups.hosts)
             share(topk_idx, *layout)

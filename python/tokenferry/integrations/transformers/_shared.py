@@ -42,6 +42,6 @@ class SharedExpert:
         result, self._result = self._result, None
         follows = self._routed and not named and len(inputs) == 1 and inputs[0] is self._input
         # Checkpointing repeats a pass with gradients, and needs the same order then.
-        if not torch.is_grad_enabled():
+        if self._routed and not torch.is_grad_enabled():
             self._follows = follows
         return result if follows and result is not None else self._forward(*inputs, **named)
