@@ -7,6 +7,10 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+
+# Imported later, as checkpointing does, this would keep the default group's threads alive until
+# the interpreter ends, and they can then abort the process.
+import torch.distributed.nn
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint

@@ -62,7 +62,7 @@ def test_workers_find_it():
 
 def test_the_printed_folder_needs_no_call(capsys, monkeypatch):
     runpy.run_module(ours.__name__, run_name="__main__")
-    monkeypatch.setenv("PYTHONPATH", capsys.readouterr().out.strip())
+    monkeypatch.setenv("PYTHONPATH", capsys.readouterr().out.strip(), prepend=":")
     assert (
         python("-c", "import deep_ep; print(deep_ep.Buffer.__module__)") == ours.Buffer.__module__
     )

@@ -15,6 +15,10 @@ from typing import Annotated, Any
 
 import torch
 import torch.distributed as dist
+
+# Imported later, as transformers does, this would keep the default group's threads alive until
+# the interpreter ends, and they can then abort the process.
+import torch.distributed.nn
 import typer
 
 from tokenferry import _native
