@@ -7,10 +7,16 @@
 
 namespace tokenferry::kv {
 
-std::shared_ptr<Lease> Index::find(std::span<const Key> keys) {
+Index::Index(Extent room, Forgotten forgotten)
+    : room_(room), forgotten_(forgotten ? std::move(forgotten) : [](std::int64_t) {}), space_(0) {
+  space_.give_back(room);
+}
+
+std::shared_ptr<Lease> Index::find(std::span<const Key> keys, Use use) {
   auto lease = std::make_shared<Lease>(shared_from_this());
   lease->chunks_.reserve(keys.size());
   const std::scoped_lock lock(mutex_);
+  ++clock_;
   std::optional<Chunks::iterator> guess;
   for (const Key& key : keys) {
     if (!guess || std::memcmp((*guess)->key.data(), key.data(), key.size()) != 0) {
@@ -20,6 +26,7 @@ std::shared_ptr<Lease> Index::find(std::span<const Key> keys) {
     }
     const auto chunk = *guess;
     guess = chunk->after;
+    if (use == Use::lookup) chunk->used = clock_;
     if (chunk->leases++ == 0) leased_.splice(leased_.end(), idle_, chunk);
     lease->chunks_.push_back(chunk);
   }
@@ -46,22 +53,92 @@ std::optional<Extent> Index::reserve(std::int64_t bytes) {
   return room;
 }
 
-void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks) {
+Extent Index::reserve_rest() {
+  const std::scoped_lock lock(mutex_);
+  return space_.take_before(room_.offset + room_.bytes);
+}
+
+void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks,
+                   std::span<const std::int64_t> tags) {
   const std::scoped_lock lock(mutex_);
   counts_.refused += std::ssize(keys) - std::ssize(chunks);
   for (std::size_t i = 0; i < chunks.size(); ++i) {
+    const std::int64_t tag = tags.empty() ? 0 : tags[i];
     Chunk* before = prefix.chunks_.empty() ? nullptr : &*prefix.chunks_.back();
-    const auto chunk =
-        leased_.insert(leased_.end(), {keys[i], std::move(chunks[i]), 1, before, std::nullopt});
-    prefix.chunks_.push_back(chunk);
     // The prefix may have been dropped while these were saved.
-    chunk->dropped = before != nullptr && before->dropped;
-    if (chunk->dropped) continue;
+    const bool orphan = before != nullptr && before->dropped;
+    if (const auto held = by_key_.find(keys[i]); !orphan && held != by_key_.end()) {
+      for (const Extent extent : chunks[i]) space_.give_back(extent);
+      forgotten_(tag);
+      if (held->second->leases++ == 0) leased_.splice(leased_.end(), idle_, held->second);
+      prefix.chunks_.push_back(held->second);
+      continue;
+    }
+    const auto chunk = leased_.insert(leased_.end(), {keys[i], std::move(chunks[i]), 1, before,
+                                                      std::nullopt, tag, clock_, orphan});
+    prefix.chunks_.push_back(chunk);
+    if (orphan) {
+      forgotten_(tag);
+      continue;
+    }
     if (before != nullptr) before->after = chunk;
     by_key_.emplace(keys[i], chunk);
     for (const Extent extent : chunk->records) counts_.stored_bytes += extent.bytes;
     ++counts_.inserted;
   }
+}
+
+void Index::restore(std::span<const Stored> chunks) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::pair<std::int64_t, std::size_t>> by_offset(chunks.size());
+  for (std::size_t i = 0; i < chunks.size(); ++i) by_offset[i] = {chunks[i].extent.offset, i};
+  std::ranges::sort(by_offset);
+  std::vector<bool> fits(chunks.size());
+  std::int64_t end = room_.offset;
+  for (const auto& [offset, i] : by_offset) {
+    const std::int64_t bytes = chunks[i].extent.bytes;
+    fits[i] = offset >= end && bytes > 0 && bytes <= room_.offset + room_.bytes - offset;
+    if (fits[i]) end = offset + bytes;
+  }
+
+  by_key_.reserve(chunks.size());
+  std::vector<Chunk*> made(chunks.size());
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
+    const Stored& stored = chunks[i];
+    Chunk* before = stored.before < 0 ? nullptr : made[stored.before];
+    if (!fits[i] || (stored.before >= 0 && before == nullptr) || by_key_.contains(stored.key)) {
+      forgotten_(stored.tag);
+      continue;
+    }
+    const auto used = before == nullptr ? stored.standing : std::min(stored.standing, before->used);
+    idle_.push_front({stored.key, {stored.extent}, 0, before, std::nullopt, stored.tag, used});
+    by_key_.emplace(stored.key, idle_.begin());
+    made[i] = &idle_.front();
+    counts_.stored_bytes += stored.extent.bytes;
+    clock_ = std::max(clock_, used);
+  }
+  idle_.sort([](const Chunk& one, const Chunk& other) { return one.used < other.used; });
+
+  space_ = Space(0);
+  end = room_.offset;
+  for (const auto& [offset, i] : by_offset) {
+    if (made[i] == nullptr) continue;
+    if (offset > end) space_.give_back({end, offset - end});
+    end = offset + chunks[i].extent.bytes;
+  }
+  space_.give_back({end, room_.offset + room_.bytes - end});
+}
+
+std::vector<Index::Standing> Index::survey() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Standing> all;
+  for (const auto& [key, chunk] : by_key_) all.push_back({chunk->tag, chunk->used});
+  return all;
+}
+
+std::uint64_t Index::standing(const Lease& lease, std::int64_t chunk) const {
+  const std::scoped_lock lock(mutex_);
+  return lease.chunks_[chunk]->used;
 }
 
 void Index::give_back(const Records& records) {
@@ -89,6 +166,7 @@ void Index::forget(Chunk& chunk) {
   Chunk* before = chunk.before;
   if (before != nullptr && before->after && &**before->after == &chunk) before->after.reset();
   by_key_.erase(chunk.key);
+  forgotten_(chunk.tag);
   for (const Extent extent : chunk.records) counts_.stored_bytes -= extent.bytes;
 }
 

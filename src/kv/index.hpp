@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -21,6 +22,9 @@ using Records = std::vector<Extent>;
 
 class Lease;
 
+/// Why chunks are wanted. Only a lookup shows that a prefix is worth keeping.
+enum class Use : std::uint8_t { lookup, transfer };
+
 /// Which chunks are held, and where. It needs no device, and any thread may call it.
 ///
 /// The least recently used chunk is evicted first. A lease always covers a whole prefix and is
@@ -37,22 +41,49 @@ class Index : public std::enable_shared_from_this<Index> {
     std::int64_t evicted = 0;
   };
 
-  explicit Index(std::int64_t capacity) : space_(capacity) {}
+  /// A chunk that an earlier process left.
+  struct Stored {
+    Key key;
+    std::int64_t before;  ///< The place of its prefix, earlier in the list; -1 for none.
+    Extent extent;
+    std::int64_t tag;
+    std::uint64_t standing;  ///< From `survey`, or any other value.
+  };
+  struct Standing {
+    std::int64_t tag;
+    std::uint64_t standing;
+  };
+  /// Hears, under the index's lock, the tag of each chunk that is evicted, dropped or not taken.
+  using Forgotten = std::function<void(std::int64_t tag)>;
+
+  explicit Index(std::int64_t capacity) : Index(Extent{0, capacity}) {}
+  explicit Index(Extent room, Forgotten forgotten = {});
 
   /// Leases the longest prefix of `keys` that is held.
-  std::shared_ptr<Lease> find(std::span<const Key> keys);
+  std::shared_ptr<Lease> find(std::span<const Key> keys, Use use);
 
   /// Room for a record, if evicting what is not leased can make it. It goes to `insert` or
   /// `give_back`.
   std::optional<Extent> reserve(std::int64_t bytes);
+  /// The free room behind all that is in use, which may be none.
+  Extent reserve_rest();
   /// Adds chunks after those of `prefix`, and to that lease; keys without records count as refused.
-  /// Callers take turns from `find` to here.
-  void insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks);
+  /// A chunk that another caller has added meanwhile is leased instead. `tags` may be empty.
+  void insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks,
+              std::span<const std::int64_t> tags = {});
   void give_back(const Records& records);
 
   /// Forgets a chunk of `lease` and all that follow it in any sequence. Their room is freed once no
   /// lease has them.
   void drop(const Lease& lease, std::int64_t chunk);
+
+  /// Fills an empty index. It leaves out what lies outside its room, what overlaps or repeats
+  /// another chunk, and all that follow those.
+  void restore(std::span<const Stored> chunks);
+  /// What `restore` needs to evict as this index would.
+  [[nodiscard]] std::vector<Standing> survey() const;
+  /// The standing of a chunk of `lease`, as `survey` would give it.
+  [[nodiscard]] std::uint64_t standing(const Lease& lease, std::int64_t chunk) const;
 
   [[nodiscard]] Counts counts() const;
 
@@ -69,6 +100,8 @@ class Index : public std::enable_shared_from_this<Index> {
     // The newest chunk that follows this one. Trying it first spares most look-ups the hash table,
     // whose cache misses cost a fifth as much as hashing the tokens.
     std::optional<Chunks::iterator> after;
+    std::int64_t tag = 0;
+    std::uint64_t used = 0;
     bool dropped = false;
   };
 
@@ -85,7 +118,10 @@ class Index : public std::enable_shared_from_this<Index> {
   void release(std::span<const Chunks::iterator> chunks);
 
   mutable std::mutex mutex_;
+  Extent room_;
+  Forgotten forgotten_;
   Space space_;
+  std::uint64_t clock_ = 0;
   Chunks idle_;  // Next to be evicted first.
   Chunks leased_;
   std::unordered_map<Key, Chunks::iterator, KeyHash> by_key_;
@@ -104,6 +140,7 @@ class Lease {
   [[nodiscard]] std::int64_t size() const { return std::ssize(chunks_); }
   [[nodiscard]] const Key& key(std::int64_t chunk) const { return chunks_[chunk]->key; }
   [[nodiscard]] const Records& records(std::int64_t chunk) const { return chunks_[chunk]->records; }
+  [[nodiscard]] std::int64_t tag(std::int64_t chunk) const { return chunks_[chunk]->tag; }
 
  private:
   friend class Index;

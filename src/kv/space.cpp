@@ -17,7 +17,14 @@ std::optional<Extent> Space::take(std::int64_t bytes) {
   return Extent{gap.offset, bytes};
 }
 
+Extent Space::take_before(std::int64_t end) {
+  if (by_offset_.empty()) return {end, 0};
+  const auto last = std::prev(by_offset_.end());
+  return last->first + last->second == end ? remove(last) : Extent{end, 0};
+}
+
 void Space::give_back(Extent extent) {
+  if (extent.bytes == 0) return;
   if (const auto after = by_offset_.find(extent.offset + extent.bytes); after != by_offset_.end()) {
     extent.bytes += remove(after).bytes;
   }

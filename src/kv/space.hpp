@@ -21,6 +21,8 @@ class Space {
   explicit Space(std::int64_t bytes) { add({0, bytes}); }
 
   std::optional<Extent> take(std::int64_t bytes);
+  /// The gap that ends at `end`, or an extent of no bytes.
+  Extent take_before(std::int64_t end);
   void give_back(Extent extent);
 
  private:

@@ -63,7 +63,7 @@ Transfer Store::save(std::span<const std::int32_t> tokens, std::span<const std::
 // that earlier ones stored, and the index never holds a chunk that is half written.
 void Store::run_save(Job& job, const record::TenantKeys& tenant, std::span<const Key> keys,
                      std::span<const std::int32_t> page_ids) {
-  const auto prefix = index_->find(keys);
+  const auto prefix = index_->find(keys, Use::transfer);
   const auto lacking = keys.subspan(prefix->size());
   const auto tried = std::min(std::ssize(lacking), pool_->most_chunks());
   const auto ids =
@@ -84,7 +84,7 @@ Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
   const auto keys = keys_.of("lookup", ring_.of("lookup", scope.tenant).naming, tokens, scope);
   const auto lock = enter("lookup");
   Hit hit;
-  hit.lease_ = index_->find(keys);
+  hit.lease_ = index_->find(keys, Use::lookup);
   hit.tenant_ = scope.tenant;
   hit.tokens_ = hit.lease_->size() * options_.chunk_tokens;
   lookup_tokens_ += std::ssize(tokens);

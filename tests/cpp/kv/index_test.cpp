@@ -23,7 +23,7 @@ std::vector<Key> keys_of(const std::string& path) {
 
 std::shared_ptr<Lease> store(Index& index, const std::string& path) {
   const auto keys = keys_of(path);
-  auto lease = index.find(keys);
+  auto lease = index.find(keys, Use::transfer);
   const auto held = lease->size();
   std::vector<Records> chunks;
   for (auto chunk = held; chunk < std::ssize(keys); ++chunk) {
@@ -34,7 +34,7 @@ std::shared_ptr<Lease> store(Index& index, const std::string& path) {
 }
 
 std::int64_t held(Index& index, const std::string& path) {
-  return index.find(keys_of(path))->size();
+  return index.find(keys_of(path), Use::lookup)->size();
 }
 
 TEST(Index, EvictsTheLeastRecentlyUsedFromItsEnd) {
