@@ -1,0 +1,198 @@
+"""The class that vLLM calls. It turns each call into one on the scheduler's or worker's logic."""
+
+import logging
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorWorkerMetadata,
+)
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+
+from tokenferry.integrations.vllm import _support
+from tokenferry.integrations.vllm._identity import identity
+from tokenferry.integrations.vllm._messages import Plan, Report
+from tokenferry.integrations.vllm._options import Options
+from tokenferry.integrations.vllm._pages import Pages
+from tokenferry.integrations.vllm._restart import find_restart
+from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
+from tokenferry.integrations.vllm._scopes import Scopes
+from tokenferry.integrations.vllm._worker import Place, Worker
+
+_log = logging.getLogger("vllm.tokenferry")  # Under vLLM's logger, to share its format and level.
+
+# By engine id. vLLM builds its workers first, and a single one in the scheduler's own process.
+_workers: weakref.WeakValueDictionary[str, Worker] = weakref.WeakValueDictionary()
+
+
+@dataclass
+class _PlanMetadata(KVConnectorMetadata):
+    plan: Plan | None
+
+
+@dataclass
+class _ReportMetadata(KVConnectorWorkerMetadata):
+    report: Report
+
+    def aggregate(self, other: "_ReportMetadata") -> "_ReportMetadata":
+        return _ReportMetadata(self.report + other.report)
+
+
+class TokenferryConnector(KVConnectorBase_V1):
+    """Keeps vLLM's KV cache in a `KVStore`. vLLM makes one for its scheduler and one a worker."""
+
+    _scheduler: Scheduler
+    _worker: Worker
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _support.check_config(vllm_config)
+        self._options = Options.parse(self._kv_transfer_config.kv_connector_extra_config)
+        self._page_tokens = _support.page_tokens(kv_cache_config)
+        self._chunk_tokens = self._options.chunk(self._page_tokens)
+        # The scheduler reads this once it has made the connector. A cache must not fail requests.
+        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
+        """Any layout will do. This is vLLM's first call, so refusals come before its own."""
+        _support.check_config(vllm_config)
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        return Options.parse(extra_config).layerwise
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return not self._options.layerwise
+
+    # The scheduler's side.
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        _support.check_manager(kv_cache_manager)
+        config, transfer = self._vllm_config, self._kv_transfer_config
+        setting = Setting(
+            self._page_tokens,
+            self._chunk_tokens,
+            workers=config.parallel_config.world_size,
+            loads=transfer.is_kv_consumer,
+            saves=transfer.is_kv_producer,
+            restart=find_restart(kv_cache_manager) if self._options.layerwise else None,
+        )
+        # With both of its caches off, vLLM numbers images in place of hashing them.
+        media = config.model_config.multimodal_config
+        hashed = config.cache_config.enable_prefix_caching or (
+            media and media.mm_processor_cache_gb
+        )
+        worker = _workers.get(transfer.engine_id)
+        near = setting.workers == 1 and self._options.remote is None
+        direct = worker.find if worker is not None and near else None
+        self._scheduler = Scheduler(setting, kv_cache_manager, Scopes(bool(hashed)), direct)
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        return self._scheduler.match(request, num_computed_tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.admit(request, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> _PlanMetadata:
+        return _PlanMetadata(self._scheduler.plan(scheduler_output.num_scheduled_tokens) or None)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if (metadata := connector_output.kv_connector_worker_meta) is not None:
+            self._scheduler.update(metadata.report)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        self._scheduler.finish(request)
+        return False, None
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.hurry()
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.busy
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    # A worker's side.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        pages = Pages(kv_caches, self._kv_cache_config.num_blocks)
+        if hasattr(self, "_worker"):
+            self._worker.rebind(pages)
+            return
+        labels = [vllm.__version__, self._options.namespace]
+        model = identity(self._vllm_config, kv_caches, labels)
+        place = self._place()
+        self._worker = Worker(pages, model, self._page_tokens, self._options, place)
+        _workers[self._kv_transfer_config.engine_id] = self._worker
+        if place.stores:
+            _log.info("tokenferry: shard %d of %d, %s, %s", *place.shard, model, self._options)
+
+    def unregister_kv_caches(self) -> None:
+        if hasattr(self, "_worker"):
+            self._worker.leave_pages()
+
+    def bind_connector_metadata(self, connector_metadata: _PlanMetadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if connector_metadata.plan is not None:
+            self._worker.begin(connector_metadata.plan)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Loads start when the metadata is bound; this call may come after the forward pass."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        self._worker.wait_layer(layer_name)
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        """A step's KV is saved whole, beside the next step."""
+
+    def wait_for_save(self) -> None:
+        """The scheduler holds the blocks until the save is reported."""
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        return None, self._worker.ready()
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.damaged()
+
+    def build_connector_worker_meta(self) -> _ReportMetadata | None:
+        report = self._worker.report()
+        return _ReportMetadata(report) if report else None
+
+    def shutdown(self) -> None:
+        if hasattr(self, "_worker"):
+            self._worker.close()
+
+    def _place(self) -> Place:
+        tensor, stage = get_tp_group(), get_pp_group()
+        engine = self._vllm_config.parallel_config.data_parallel_index
+        if 1 < tensor.world_size == self._kv_cache_config.kv_tp_replicas:
+            shard = stage.rank_in_group, stage.world_size
+            return Place(shard, engine, tensor.broadcast, stores=tensor.rank_in_group == 0)
+        index = stage.rank_in_group * tensor.world_size + tensor.rank_in_group
+        return Place((index, stage.world_size * tensor.world_size), engine)

@@ -1,0 +1,80 @@
+"""A worker's side of lookups: it answers them, and holds each hit until its load or release."""
+
+import logging
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from tokenferry.errors import Error
+from tokenferry.integrations.vllm._messages import Prefix
+from tokenferry.kv import Hit, KVStore
+
+# Seconds after which a lookup that waits for the network, or behind others that do, is a miss.
+PATIENCE = 2.0
+_THREADS = 4
+
+_log = logging.getLogger("vllm.tokenferry")
+
+
+class Hits:
+    def __init__(self, store: KVStore, may_block: bool) -> None:
+        self._store = store
+        self._threads = ThreadPoolExecutor(_THREADS, "tokenferry-lookup") if may_block else None
+        self._held: dict[int, Hit] = {}
+        self._running: dict[int, tuple[Future[Hit | None], float]] = {}
+        self._answers: list[tuple[int, int]] = []
+
+    def find(self, ticket: int, prefix: Prefix) -> int:
+        return self._hold(ticket, self._look(prefix))
+
+    def start(self, ticket: int, prefix: Prefix) -> None:
+        if self._threads is None:
+            self._answers.append((ticket, self.find(ticket, prefix)))
+        else:
+            deadline = time.monotonic() + PATIENCE
+            self._running[ticket] = self._threads.submit(self._look, prefix), deadline
+
+    def answers(self) -> list[tuple[int, int]]:
+        """(ticket, tokens) of the lookups that have ended since the last call."""
+        for ticket, (future, deadline) in list(self._running.items()):
+            if future.done():
+                del self._running[ticket]
+                self._answers.append((ticket, self._hold(ticket, future.result())))
+            elif time.monotonic() > deadline:
+                _log.warning("tokenferry: a lookup took over %g s, and is a miss", PATIENCE)
+                self.release(ticket)
+                self._answers.append((ticket, 0))
+        answers, self._answers = self._answers, []
+        return answers
+
+    def take(self, ticket: int) -> Hit:
+        return self._held.pop(ticket)
+
+    def release(self, ticket: int) -> None:
+        if hit := self._held.pop(ticket, None):
+            hit.release()
+        if (running := self._running.pop(ticket, None)) and not running[0].cancel():
+            running[0].add_done_callback(_release_late)
+
+    def close(self) -> None:
+        for ticket in [*self._held, *self._running]:
+            self.release(ticket)
+        if self._threads is not None:
+            self._threads.shutdown(wait=False)
+
+    def _look(self, prefix: Prefix) -> Hit | None:
+        try:
+            return self._store.lookup(prefix.tokens, extra=prefix.extra)
+        except Error as error:
+            _log.warning("tokenferry: a lookup failed, and is a miss: %s", error)
+            return None
+
+    def _hold(self, ticket: int, hit: Hit | None) -> int:
+        if hit is None:
+            return 0
+        self._held[ticket] = hit
+        return hit.tokens
+
+
+def _release_late(future: Future[Hit | None]) -> None:
+    if hit := future.result():
+        hit.release()

@@ -1,0 +1,79 @@
+"""Names everything about an engine that decides the bytes of its KV."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tokenferry.integrations.vllm._fingerprint import fingerprint, weight_files
+
+
+def identity(config: Any, layer_names: Iterable[str], labels: Iterable[str]) -> str:
+    """The store's `model`, from a `VllmConfig`. It holds no path, so machines can share KV."""
+    cache, drafts = config.cache_config, config.speculative_config
+    layers = config.compilation_config.static_forward_context
+    facts = {
+        "labels": list(labels),
+        "model": _model(config.model_config),
+        "random weights": config.load_config.load_format == "dummy" and config.model_config.seed,
+        "drafts": drafts and drafts.uses_draft_kv_cache() and _model(drafts.draft_model_config),
+        "KV": [cache.cache_dtype, cache.kv_cache_dtype_skip_layers, cache.kv_cache_layout],
+        # Back ends, and the CPU's instruction sets, order the inside of a page in their own ways.
+        "layers": {
+            name: [layers[name].get_attn_backend().get_name(), getattr(layers[name], "isa", None)]
+            for name in layer_names
+        },
+    }
+    return "vllm-" + hashlib.sha256(_text(facts).encode()).hexdigest()
+
+
+def cached_folder(repository: str, file: str, revision: str | None = None) -> Path | None:
+    """Where the Hugging Face cache has a repository. The folder is named after the commit."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(repository, file, revision=revision)
+    except ValueError:  # Not the name of a repository.
+        return None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _model(model: Any) -> dict[str, Any]:
+    settings = _text(_public(model.hf_config.to_dict()))  # With --hf-overrides applied.
+    media = model.multimodal_config
+    return {
+        "weights": _weights(model),
+        "settings": settings,
+        "code": [model.code_revision, model.model_impl, model.disable_sliding_window],
+        "types": [model.dtype, model.quantization, model.quantization_config],
+        # These kinds of RoPE choose their frequencies by the longest context.
+        "length": any(kind in settings for kind in ('"longrope"', '"dynamic"', '"su"'))
+        and model.max_model_len,
+        "media": media and [media.mm_processor_kwargs, media.video_pruning_rate],
+    }
+
+
+def _weights(model: Any) -> list[str | None]:
+    name = model.model_weights or model.model
+    if Path(name).exists() and (files := weight_files(Path(name))):
+        return [fingerprint(files)]
+    if commit := getattr(model.revision, "resolved", None):
+        return [name, commit]
+    folder = cached_folder(name, "config.json", model.revision)
+    return [name, folder.name if folder else model.revision]
+
+
+def _public(value: Any) -> Any:
+    """Leaves out where a configuration was read from, and by which release."""
+    if not isinstance(value, dict):
+        return value
+    return {
+        str(key): _public(inner)
+        for key, inner in value.items()
+        if not str(key).startswith("_") and key != "transformers_version"
+    }
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, sort_keys=True, default=str)

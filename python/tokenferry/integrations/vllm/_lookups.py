@@ -1,0 +1,81 @@
+"""The scheduler's side of lookups. It has no store, so it asks the workers and does not wait."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tokenferry.integrations.vllm._messages import Plan, Prefix
+
+# A hit cannot be evicted while it waits, so only so many requests may have one. Half of them are
+# asked for ahead, in order of arrival; the rest are left for those that vLLM takes out of order.
+MOST_OPEN = 32
+
+Ask = Callable[[int, Prefix], int]
+
+
+@dataclass
+class _Lookup:
+    ticket: int
+    answers: list[int] = field(default_factory=list)
+
+
+class Lookups:
+    """`direct` answers at once, from a worker in this process whose store never blocks."""
+
+    def __init__(self, workers: int, prefix: Callable[[str], Prefix], direct: Ask | None) -> None:
+        self._workers = workers
+        self._prefix = prefix
+        self._direct = direct
+        self._tickets = itertools.count()
+        self._expected: dict[str, None] = {}
+        self._open: dict[str, _Lookup] = {}
+        self._unsent: dict[int, Prefix] = {}
+        self._releases: list[int] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._releases)
+
+    def expect(self, request: str) -> None:
+        if self._direct is None:
+            self._expected[request] = None
+
+    def found(self, request: str) -> int | None:
+        """The tokens that every worker has, or None until that is known."""
+        if request not in self._open and len(self._open) < MOST_OPEN:
+            self._ask(request)
+        lookup = self._open.get(request)
+        return min(lookup.answers) if lookup and len(lookup.answers) == self._workers else None
+
+    def take(self, request: str) -> int:
+        """Hands the hit to a load, which releases it."""
+        return self._open.pop(request).ticket
+
+    def drop(self, request: str) -> None:
+        self._expected.pop(request, None)
+        if (lookup := self._open.pop(request, None)) and not self._unsent.pop(lookup.ticket, None):
+            self._releases.append(lookup.ticket)
+
+    def drop_all(self) -> None:
+        for request in list(self._open):
+            self.drop(request)
+
+    def answer(self, found: list[tuple[int, int]]) -> None:
+        waiting = {lookup.ticket: lookup for lookup in self._open.values()}
+        for ticket, tokens in found:
+            if ticket in waiting:
+                waiting[ticket].answers.append(tokens)
+
+    def write(self, plan: Plan) -> None:
+        while self._expected and len(self._open) < MOST_OPEN // 2:
+            self._ask(next(iter(self._expected)))
+        plan.lookups, self._unsent = self._unsent, {}
+        plan.releases, self._releases = self._releases, []
+
+    def _ask(self, request: str) -> None:
+        self._expected.pop(request, None)
+        self._open[request] = lookup = _Lookup(next(self._tickets))
+        if self._direct is None:
+            self._unsent[lookup.ticket] = self._prefix(request)
+        else:
+            lookup.answers.append(self._direct(lookup.ticket, self._prefix(request)))

@@ -1,0 +1,84 @@
+"""The scheduler's side of saves: it keeps vLLM from reusing a block while a worker reads it.
+
+A save takes its own reference on each block, so it is safe through a preemption, an abort or the
+end of its request. Cancelling it when the block is handed on would come too late, since a model
+runner may zero new blocks before it calls the connector.
+"""
+
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from tokenferry.integrations.vllm._messages import Plan, Prefix, Save
+
+# Seconds for which a save may keep blocks that its request has let go of: as a rule, and while a
+# running request is short of blocks.
+PATIENCE = 2.0
+PATIENCE_WHEN_SHORT = 0.1
+
+
+@dataclass
+class _Held:
+    request: Any
+    preemptions: int
+    blocks: list[Any]
+    workers_left: int
+    alone_since: float | None = None
+    cancelled: bool = False
+
+    @property
+    def alone(self) -> bool:
+        return bool(self.request.is_finished() or self.request.num_preemptions != self.preemptions)
+
+
+class Saves:
+    """`pool` is vLLM's `BlockPool`."""
+
+    def __init__(self, workers: int, pool: Any) -> None:
+        self._workers = workers
+        self._pool = pool
+        self._tickets = itertools.count()
+        self._held: dict[int, _Held] = {}
+        self._unsent: dict[int, Save] = {}
+        self._short = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._held)
+
+    def has(self, request: Any) -> bool:
+        return any(held.request is request for held in self._held.values())
+
+    def start(self, request: Any, prefix: Prefix, blocks: list[Any]) -> None:
+        ticket = next(self._tickets)
+        self._pool.touch(blocks)
+        self._held[ticket] = _Held(request, request.num_preemptions, blocks, self._workers)
+        self._unsent[ticket] = Save(prefix, [block.block_id for block in blocks])
+
+    def hurry(self) -> bool:
+        """For when blocks have run out. Whether some will come back soon."""
+        self._short = any(held.alone for held in self._held.values())
+        return self._short
+
+    def end(self, tickets: list[int]) -> None:
+        for ticket in tickets:
+            held = self._held[ticket]
+            held.workers_left -= 1
+            if not held.workers_left:
+                # The end of a sequence first, as vLLM frees them, so that it is evicted first.
+                self._pool.free_blocks(reversed(self._held.pop(ticket).blocks))
+
+    def write(self, plan: Plan) -> None:
+        now = time.monotonic()
+        patience = PATIENCE_WHEN_SHORT if self._short else PATIENCE
+        self._short = False
+        for ticket, held in self._held.items():
+            if held.cancelled or not held.alone:
+                continue
+            if held.alone_since is None:
+                held.alone_since = now
+            elif now - held.alone_since >= patience:
+                held.cancelled = True
+                plan.cancelled_saves.append(ticket)
+        plan.saves, self._unsent = self._unsent, {}
