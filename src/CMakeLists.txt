@@ -1,5 +1,6 @@
 add_library(tokenferry STATIC
   core/environment.cpp
+  core/task_queue.cpp
   core/tensor.cpp
   core/thread_pool.cpp
   core/worker.cpp
@@ -37,15 +38,28 @@ add_library(tokenferry STATIC
   kv/chunk_keys.cpp
   kv/cpu/mover.cpp
   kv/cuda/staged_mover.cpp # Needs no CUDA, and is tested in every build.
+  kv/eviction.cpp
   kv/index.cpp
   kv/job.cpp
   kv/kv_store.cpp
-  kv/lane.cpp
   kv/layout.cpp
+  kv/loading.cpp
   kv/pool.cpp
+  kv/replay.cpp
+  kv/reuse.cpp
+  kv/saving.cpp
   kv/shipment.cpp
   kv/space.cpp
   kv/store.cpp
+  kv/tiers/catalog.cpp
+  kv/tiers/disk.cpp
+  kv/tiers/disk_files.cpp
+  kv/tiers/fetch.cpp
+  kv/tiers/parcel.cpp
+  kv/tiers/remote.cpp
+  kv/tiers/remote_queue.cpp
+  kv/tiers/tier.cpp
+  kv/tiers/tiers.cpp
   plan/balance.cpp
   plan/cost.cpp
   plan/routing.cpp

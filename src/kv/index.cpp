@@ -1,53 +1,79 @@
 #include "kv/index.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <iterator>
-#include <ranges>
 #include <utility>
 
 namespace tokenferry::kv {
+namespace {
+
+std::int64_t bytes_of(const Records& records) {
+  std::int64_t bytes = 0;
+  for (const Extent extent : records) bytes += extent.bytes;
+  return bytes;
+}
+
+}  // namespace
 
 Index::Index(Extent room, Forgotten forgotten)
-    : room_(room), forgotten_(forgotten ? std::move(forgotten) : [](std::int64_t) {}), space_(0) {
+    : room_(room),
+      forgotten_(forgotten ? std::move(forgotten) : [](std::int64_t) {}),
+      space_(0),
+      eviction_(room.bytes) {
   space_.give_back(room);
 }
 
 std::shared_ptr<Lease> Index::find(std::span<const Key> keys, Use use) {
-  auto lease = std::make_shared<Lease>(shared_from_this());
-  lease->chunks_.reserve(keys.size());
+  auto found = std::make_shared<Lease>(shared_from_this());
+  std::vector<Chunk*> chunks;
+  chunks.reserve(keys.size());
   const std::scoped_lock lock(mutex_);
-  ++clock_;
-  std::optional<Chunks::iterator> guess;
+  Chunk* guess = nullptr;
   for (const Key& key : keys) {
-    if (!guess || std::memcmp((*guess)->key.data(), key.data(), key.size()) != 0) {
-      const auto found = by_key_.find(key);
-      if (found == by_key_.end()) break;
-      guess = found->second;
+    if (guess == nullptr || std::memcmp(guess->key.data(), key.data(), key.size()) != 0) {
+      const auto held = by_key_.find(key);
+      if (held == by_key_.end()) break;
+      guess = held->second;
     }
-    const auto chunk = *guess;
-    guess = chunk->after;
-    if (use == Use::lookup) chunk->used = clock_;
-    if (chunk->leases++ == 0) leased_.splice(leased_.end(), idle_, chunk);
-    lease->chunks_.push_back(chunk);
+    chunks.push_back(guess);
+    guess = guess->after;
   }
-  return lease;
+  if (use == Use::lookup) {
+    found_.assign(chunks.begin(), chunks.end());
+    eviction_.look_up(found_, keys.subspan(chunks.size()));
+  } else {
+    eviction_.expect(keys.subspan(chunks.size()));
+  }
+  for (Chunk* chunk : chunks) lease(*chunk);
+  found->chunks_ = std::move(chunks);
+  return found;
 }
 
-void Index::release(std::span<const Chunks::iterator> chunks) {
+void Index::lease(Chunk& chunk) {
+  if (chunk.leases++ > 0) return;
+  ++counts_.leased;
+  eviction_.lease(chunk);
+}
+
+void Index::release(std::span<Chunk* const> chunks) {
   const std::scoped_lock lock(mutex_);
   for (auto left = chunks.size(); left > 0; --left) {
-    const auto chunk = chunks[left - 1];
-    if (--chunk->leases > 0) continue;
-    chunk->dropped ? erase(leased_, chunk) : idle_.splice(idle_.end(), leased_, chunk);
+    Chunk& chunk = *chunks[left - 1];
+    if (--chunk.leases > 0) continue;
+    --counts_.leased;
+    chunk.dropped ? erase(chunk) : eviction_.release(chunk);
   }
 }
 
 std::optional<Extent> Index::reserve(std::int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   auto room = space_.take(bytes);
-  for (; !room && !idle_.empty(); room = space_.take(bytes)) {
-    forget(idle_.front());
-    erase(idle_, idle_.begin());
+  for (; !room; room = space_.take(bytes)) {
+    auto* victim = static_cast<Chunk*>(eviction_.evict());
+    if (victim == nullptr) break;
+    forget(*victim);
+    erase(*victim);
     ++counts_.evicted;
   }
   return room;
@@ -64,28 +90,41 @@ void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records
   counts_.refused += std::ssize(keys) - std::ssize(chunks);
   for (std::size_t i = 0; i < chunks.size(); ++i) {
     const std::int64_t tag = tags.empty() ? 0 : tags[i];
-    Chunk* before = prefix.chunks_.empty() ? nullptr : &*prefix.chunks_.back();
+    Chunk* before = prefix.chunks_.empty() ? nullptr : prefix.chunks_.back();
     // The prefix may have been dropped while these were saved.
     const bool orphan = before != nullptr && before->dropped;
     if (const auto held = by_key_.find(keys[i]); !orphan && held != by_key_.end()) {
       for (const Extent extent : chunks[i]) space_.give_back(extent);
       forgotten_(tag);
-      if (held->second->leases++ == 0) leased_.splice(leased_.end(), idle_, held->second);
       prefix.chunks_.push_back(held->second);
+      lease(*held->second);
       continue;
     }
-    const auto chunk = leased_.insert(leased_.end(), {keys[i], std::move(chunks[i]), 1, before,
-                                                      std::nullopt, tag, clock_, orphan});
-    prefix.chunks_.push_back(chunk);
+    const auto bytes = bytes_of(chunks[i]);
+    Chunk& chunk = make(keys[i], before, std::move(chunks[i]), tag);
+    prefix.chunks_.push_back(&chunk);
+    lease(chunk);
     if (orphan) {
+      chunk.dropped = true;
       forgotten_(tag);
       continue;
     }
-    if (before != nullptr) before->after = chunk;
-    by_key_.emplace(keys[i], chunk);
-    for (const Extent extent : chunk->records) counts_.stored_bytes += extent.bytes;
+    if (before != nullptr) before->after = &chunk;
+    by_key_.emplace(keys[i], &chunk);
+    eviction_.add(chunk, before, Eviction::name_of(keys[i]), bytes);
+    counts_.stored_bytes += bytes;
     ++counts_.inserted;
   }
+}
+
+Index::Chunk& Index::make(const Key& key, Chunk* before, Records records, std::int64_t tag) {
+  Chunk& chunk = chunks_.emplace_back();
+  chunk.key = key;
+  chunk.before = before;
+  chunk.records = std::move(records);
+  chunk.tag = tag;
+  chunk.self = std::prev(chunks_.end());
+  return chunk;
 }
 
 void Index::restore(std::span<const Stored> chunks) {
@@ -103,21 +142,25 @@ void Index::restore(std::span<const Stored> chunks) {
 
   by_key_.reserve(chunks.size());
   std::vector<Chunk*> made(chunks.size());
+  std::vector<Eviction::Restored> restored;
+  restored.reserve(chunks.size());
   for (std::size_t i = 0; i < chunks.size(); ++i) {
     const Stored& stored = chunks[i];
     Chunk* before = stored.before < 0 ? nullptr : made[stored.before];
-    if (!fits[i] || (stored.before >= 0 && before == nullptr) || by_key_.contains(stored.key)) {
+    const bool whole = fits[i] && (stored.before < 0 || before != nullptr);
+    const auto [slot, fresh] =
+        whole ? by_key_.try_emplace(stored.key) : std::pair{by_key_.end(), false};
+    if (!fresh) {
       forgotten_(stored.tag);
       continue;
     }
-    const auto used = before == nullptr ? stored.standing : std::min(stored.standing, before->used);
-    idle_.push_front({stored.key, {stored.extent}, 0, before, std::nullopt, stored.tag, used});
-    by_key_.emplace(stored.key, idle_.begin());
-    made[i] = &idle_.front();
+    slot->second = made[i] = &make(stored.key, before, {stored.extent}, stored.tag);
+    if (before != nullptr) before->after = made[i];
+    restored.push_back(
+        {made[i], before, Eviction::name_of(stored.key), stored.extent.bytes, stored.standing});
     counts_.stored_bytes += stored.extent.bytes;
-    clock_ = std::max(clock_, used);
   }
-  idle_.sort([](const Chunk& one, const Chunk& other) { return one.used < other.used; });
+  eviction_.restore(restored);
 
   space_ = Space(0);
   end = room_.offset;
@@ -132,13 +175,16 @@ void Index::restore(std::span<const Stored> chunks) {
 std::vector<Index::Standing> Index::survey() const {
   const std::scoped_lock lock(mutex_);
   std::vector<Standing> all;
-  for (const auto& [key, chunk] : by_key_) all.push_back({chunk->tag, chunk->used});
+  all.reserve(by_key_.size());
+  for (const Chunk& chunk : chunks_) {
+    if (!chunk.dropped) all.push_back({chunk.tag, eviction_.standing(chunk)});
+  }
   return all;
 }
 
 std::uint64_t Index::standing(const Lease& lease, std::int64_t chunk) const {
   const std::scoped_lock lock(mutex_);
-  return lease.chunks_[chunk]->used;
+  return eviction_.standing(*lease.chunks_[chunk]);
 }
 
 void Index::give_back(const Records& records) {
@@ -148,38 +194,38 @@ void Index::give_back(const Records& records) {
 
 void Index::drop(const Lease& lease, std::int64_t chunk) {
   const std::scoped_lock lock(mutex_);
-  forget(*lease.chunks_[chunk]);
-  // Leased chunks lie behind the chunk before them, and idle ones ahead of it.
-  const auto follow = [this](Chunk& one) {
-    if (one.before != nullptr && one.before->dropped) forget(one);
-  };
-  std::ranges::for_each(leased_, follow);
-  std::ranges::for_each(idle_ | std::views::reverse, follow);
-  for (auto next = idle_.begin(); next != idle_.end();) {
-    if (const auto one = next++; one->dropped) erase(idle_, one);
+  Chunk& first = *lease.chunks_[chunk];
+  if (first.dropped) return;
+  std::vector<Chunk*> idle;
+  for (auto next = first.self; next != chunks_.end(); ++next) {
+    Chunk& one = *next;
+    if (one.dropped || (&one != &first && (one.before == nullptr || !one.before->dropped)))
+      continue;
+    eviction_.remove(one);
+    forget(one);
+    if (one.leases == 0) idle.push_back(&one);
   }
+  for (Chunk* one : idle) erase(*one);
 }
 
 /// Makes a chunk impossible to find.
 void Index::forget(Chunk& chunk) {
-  if (std::exchange(chunk.dropped, true)) return;
-  Chunk* before = chunk.before;
-  if (before != nullptr && before->after && &**before->after == &chunk) before->after.reset();
+  chunk.dropped = true;
+  if (chunk.before != nullptr && chunk.before->after == &chunk) chunk.before->after = nullptr;
   by_key_.erase(chunk.key);
   forgotten_(chunk.tag);
-  for (const Extent extent : chunk.records) counts_.stored_bytes -= extent.bytes;
+  counts_.stored_bytes -= bytes_of(chunk.records);
 }
 
-void Index::erase(Chunks& list, Chunks::iterator chunk) {
-  for (const Extent extent : chunk->records) space_.give_back(extent);
-  list.erase(chunk);
+void Index::erase(Chunk& chunk) {
+  for (const Extent extent : chunk.records) space_.give_back(extent);
+  chunks_.erase(chunk.self);
 }
 
 Index::Counts Index::counts() const {
   const std::scoped_lock lock(mutex_);
   Counts counts = counts_;
   counts.chunks = std::ssize(by_key_);
-  counts.leased = std::ssize(leased_);
   return counts;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <list>
 #include <memory>
@@ -11,6 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "kv/eviction.hpp"
 #include "kv/space.hpp"
 #include "record/digest.hpp"
 
@@ -27,9 +27,8 @@ enum class Use : std::uint8_t { lookup, transfer };
 
 /// Which chunks are held, and where. It needs no device, and any thread may call it.
 ///
-/// The least recently used chunk is evicted first. A lease always covers a whole prefix and is
-/// returned from its end, so a chunk is never older than one that follows it: no chunk outlives its
-/// prefix.
+/// A lease always covers a whole prefix, and `Eviction` takes only a chunk that is not leased and
+/// that nothing follows: no chunk outlives its prefix.
 class Index : public std::enable_shared_from_this<Index> {
  public:
   struct Counts {
@@ -90,41 +89,37 @@ class Index : public std::enable_shared_from_this<Index> {
  private:
   friend class Lease;
 
-  struct Chunk;
-  using Chunks = std::list<Chunk>;
-  struct Chunk {
+  struct Chunk : Eviction::Entry {
     Key key;
-    Records records;
-    std::int64_t leases;
-    Chunk* before;  // Null at the start of a sequence.
+    Chunk* before = nullptr;  // Null at the start of a sequence.
     // The newest chunk that follows this one. Trying it first spares most look-ups the hash table,
     // whose cache misses cost a fifth as much as hashing the tokens.
-    std::optional<Chunks::iterator> after;
-    std::int64_t tag = 0;
-    std::uint64_t used = 0;
+    Chunk* after = nullptr;
+    std::int32_t leases = 0;
     bool dropped = false;
+    Records records;
+    std::int64_t tag = 0;
+    std::list<Chunk>::iterator self;
   };
 
-  struct KeyHash {  // Keys are keyed digests, so any part of one is a good hash.
-    std::size_t operator()(const Key& key) const noexcept {
-      std::size_t hash = 0;
-      std::memcpy(&hash, key.data(), sizeof hash);
-      return hash;
-    }
+  struct KeyHash {
+    std::size_t operator()(const Key& key) const noexcept { return Eviction::name_of(key); }
   };
 
+  Chunk& make(const Key& key, Chunk* before, Records records, std::int64_t tag);
+  void lease(Chunk& chunk);
+  void release(std::span<Chunk* const> chunks);
   void forget(Chunk& chunk);
-  void erase(Chunks& list, Chunks::iterator chunk);
-  void release(std::span<const Chunks::iterator> chunks);
+  void erase(Chunk& chunk);
 
   mutable std::mutex mutex_;
   Extent room_;
   Forgotten forgotten_;
   Space space_;
-  std::uint64_t clock_ = 0;
-  Chunks idle_;  // Next to be evicted first.
-  Chunks leased_;
-  std::unordered_map<Key, Chunks::iterator, KeyHash> by_key_;
+  Eviction eviction_;
+  std::list<Chunk> chunks_;  // Each lies behind the chunk before it.
+  std::unordered_map<Key, Chunk*, KeyHash> by_key_;
+  std::vector<Eviction::Entry*> found_;  // Of the lookup at hand.
   Counts counts_;
 };
 
@@ -145,7 +140,7 @@ class Lease {
  private:
   friend class Index;
   std::shared_ptr<Index> index_;
-  std::vector<Index::Chunks::iterator> chunks_;
+  std::vector<Index::Chunk*> chunks_;
 };
 
 }  // namespace tokenferry::kv
