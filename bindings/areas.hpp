@@ -13,6 +13,8 @@ void bind_credentials(nanobind::module_& module);
 void bind_experts(nanobind::module_& module);
 void bind_kv(nanobind::module_& module);
 void bind_plan(nanobind::module_& module);
+void bind_replay(nanobind::module_& module);
+void bind_remote(nanobind::module_& module);
 void bind_system(nanobind::module_& module);
 
 }  // namespace tokenferry::python

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tokenferry.cli import balance, plan
+from tokenferry.cli import balance, plan, replay
 from tokenferry.cli.failure import report_failure
 from tokenferry.errors import Error
 
@@ -16,7 +16,7 @@ def _app(command: str) -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     # The planner's commands answer in less time than PyTorch takes to import.
-    if command not in ("plan", "balance"):
+    if command not in ("plan", "balance", "replay"):
         from tokenferry.cli import bench, certs, doctor, keygen, run, tune
 
         app.command()(run.run)
@@ -27,6 +27,7 @@ def _app(command: str) -> typer.Typer:
         app.add_typer(bench.app, name="bench")
     app.command()(plan.plan)
     app.command()(balance.balance)
+    app.command()(replay.replay)
     return app
 
 

@@ -1,0 +1,147 @@
+"""`tokenferry replay`."""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenferry import _native
+from tokenferry.cli import output
+from tokenferry.cli.plan import PlotOption, count_option
+from tokenferry.errors import InvalidArgument
+from tokenferry.planning.files import shown
+from tokenferry.planning.requests import read_requests
+
+_MOST_CAPACITIES = 1000
+_TOKEN_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
+_BYTE_UNITS = {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def replay(
+    trace: Annotated[Path, typer.Argument(help="Mooncake's format: a JSON request on each line.")],
+    capacity: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Tokens (3M), or bytes (64GiB) with --kv-bytes. Repeatable. Default: a range.",
+            metavar="SIZE",
+        ),
+    ] = None,
+    kv_bytes: Annotated[int | None, count_option("Stored bytes a token, over all layers.")] = None,
+    block_tokens: Annotated[int, count_option("Tokens that a hash id stands for.")] = 512,
+    prefill_rate: Annotated[int, count_option("Tokens computed a second.")] = 10_000,
+    restore_rate: Annotated[int, count_option("Tokens restored a second.")] = 500_000,
+    json: output.JsonFlag = False,
+    plot: PlotOption = None,
+) -> None:
+    """Run a trace of requests through the KV index and through LRU, to size the pool."""
+    given = sorted({_blocks(text, kv_bytes, block_tokens) for text in capacity or []})
+    if len(given) > _MOST_CAPACITIES:
+        raise InvalidArgument(
+            f"replay: --capacity may be given {_MOST_CAPACITIES} times, got {len(given)}"
+        )
+    if plot is not None:
+        from tokenferry.bench.plot import check_target  # matplotlib takes a second to import.
+
+        check_target(plot)
+    requests = read_requests(trace, block_tokens)
+    prompts = _native.Replay(requests.ids, requests.lengths)
+    sizes = given or _range(max(requests.lengths), prompts.distinct_chunks, block_tokens)
+
+    def outcome(hits: int) -> dict[str, float]:
+        tokens = hits * block_tokens
+        return {
+            "hit_tokens": tokens,
+            "hit_share": hits / prompts.chunks,
+            "modelled_seconds_saved": round(tokens / prefill_rate - tokens / restore_rate, 6),
+        }
+
+    rows = []
+    with output.progress(shown=prompts.chunks * len(sizes) > 1_000_000) as step:
+        for done, blocks in enumerate(sizes):
+            tokens = blocks * block_tokens
+            step(f"Room for {tokens:,} tokens ({done + 1} of {len(sizes)})")
+            room = min(blocks, prompts.distinct_chunks)
+            rows.append(
+                {
+                    "capacity_tokens": tokens,
+                    "capacity_bytes": tokens * kv_bytes if kv_bytes else None,
+                    "tokenferry": outcome(prompts.hits(room)),
+                    "lru": outcome(prompts.lru_hits(room)),
+                }
+            )
+    report = {
+        "requests": len(requests.lengths),
+        "block_tokens": block_tokens,
+        "tokens": prompts.chunks * block_tokens,
+        "distinct_tokens": prompts.distinct_chunks * block_tokens,
+        "most_hit_share": 1 - prompts.distinct_chunks / prompts.chunks,
+        "kv_bytes": kv_bytes,
+        "prefill_rate": prefill_rate,
+        "restore_rate": restore_rate,
+        "capacities": rows,
+    }
+    title = f"{trace.name}: {report['requests']:,} requests, {report['tokens']:,} tokens"
+    title = title.encode(errors="replace").decode() + " in whole blocks"
+    if plot is not None:
+        from tokenferry.cli import replay_plot
+
+        replay_plot.draw(plot, title, report)
+    if json:
+        output.print_json(report)
+    else:
+        _print(title, report)
+
+
+def _blocks(text: str, kv_bytes: int | None, block_tokens: int) -> int:
+    found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
+    if not found or found[2] not in _TOKEN_UNITS | _BYTE_UNITS:
+        raise InvalidArgument(
+            "replay: --capacity must be tokens such as 3000000 or 3M, or bytes such as 64GiB, got"
+            f" {shown(text)}"
+        )
+    if found[2] in _TOKEN_UNITS:
+        tokens = int(Decimal(found[1]) * _TOKEN_UNITS[found[2]])
+    elif kv_bytes is None:
+        raise InvalidArgument(f"replay: a --capacity in bytes needs --kv-bytes, got {shown(text)}")
+    else:
+        tokens = int(Decimal(found[1]) * _BYTE_UNITS[found[2]]) // kv_bytes
+    if tokens < block_tokens:
+        raise InvalidArgument(
+            f"replay: --capacity must hold a block of {block_tokens} tokens, got {shown(text)}"
+        )
+    return tokens // block_tokens
+
+
+def _range(longest: int, distinct: int, block_tokens: int) -> list[int]:
+    """Round numbers of tokens, in blocks, from the longest prompt to all that there is."""
+    steps = {first * 10**power // block_tokens for power in range(18) for first in (1, 2, 3, 5)}
+    return [*sorted(blocks for blocks in steps if longest <= blocks < distinct), distinct]
+
+
+def _print(title: str, report: dict[str, Any]) -> None:
+    sized = report["kv_bytes"] is not None
+    rows = [
+        (
+            f"{row['capacity_tokens']:,}",
+            *([output.amount(row["capacity_bytes"])] if sized else []),
+            *(f"{row[policy]['hit_share']:.1%}" for policy in ("tokenferry", "lru")),
+            *(
+                f"{row[policy]['modelled_seconds_saved']:,.1f} s"
+                for policy in ("tokenferry", "lru")
+            ),
+        )
+        for row in report["capacities"]
+    ]
+    header = ("Room, tokens", *["Pool"] * sized, "Hits", "with LRU", "Time saved", "with LRU")
+    output.print_table(title, header, rows)
+    print(f"With room for everything: {report['most_hit_share']:.1%} hits.")
+    print(
+        f"Time is modelled, not measured, from --prefill-rate {report['prefill_rate']} and"
+        f" --restore-rate {report['restore_rate']} tokens a second."
+    )
