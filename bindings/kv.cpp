@@ -1,5 +1,6 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,6 +10,7 @@
 #include "areas.hpp"
 #include "core/check.hpp"
 #include "integers.hpp"
+#include "kv/tiers/remote_queue.hpp"
 #include "tokenferry/keys.hpp"
 #include "tokenferry/kv_store.hpp"
 #include "torch.hpp"
@@ -45,6 +47,27 @@ struct DeviceTransfer {
     const Stream stream = current_stream(device);
     without_gil([&] { transfer.wait_layer(layer, stream); });
   }
+};
+
+/// Lines for Python's log. The store's threads never take the GIL, so they wait here for a call.
+class Warnings {
+ public:
+  void add(const std::string& line) {
+    const std::scoped_lock lock(mutex_);
+    if (lines_.size() < kMost) lines_.push_back(line);
+  }
+
+  std::vector<nb::bytes> take() {
+    const std::scoped_lock lock(mutex_);
+    std::vector<nb::bytes> lines;
+    for (const auto& line : std::exchange(lines_, {})) lines.emplace_back(line.data(), line.size());
+    return lines;
+  }
+
+ private:
+  static constexpr std::size_t kMost = 100;
+  std::mutex mutex_;
+  std::vector<std::string> lines_;
 };
 
 class Store {
@@ -99,12 +122,15 @@ class Store {
   }
 
   KVStore& operator*() { return store_; }
+  std::vector<nb::bytes> take_warnings() { return warnings_.take(); }
 
  private:
-  static KVStore make(const Pages& pages, const KVStoreOptions& options) {
+  KVStore make(const Pages& pages, KVStoreOptions options) {
+    options.log = [this](const std::string& line) { warnings_.add(line); };
     return without_gil([&] { return KVStore(pages, options); });
   }
 
+  Warnings warnings_;
   std::mutex binding_;  // Keeps `pages_` the tensors that the store uses.
   PageObjects pages_;   // Before `store_`, so that they outlive its transfers.
   KVStore store_;
@@ -113,18 +139,32 @@ class Store {
 
 std::map<std::string, std::int64_t> stats_of(Store& store) {
   const auto stats = (*store).stats();
-  return {{"pool_bytes", stats.pool_bytes},
-          {"raw_bytes", stats.raw_bytes},
-          {"stored_bytes", stats.stored_bytes},
-          {"staging_bytes", stats.staging_bytes},
-          {"chunks", stats.chunks},
-          {"leased_chunks", stats.leased_chunks},
-          {"saved_chunks", stats.saved_chunks},
-          {"skipped_chunks", stats.skipped_chunks},
-          {"evicted_chunks", stats.evicted_chunks},
-          {"lookup_tokens", stats.lookup_tokens},
-          {"hit_tokens", stats.hit_tokens},
-          {"pinned", stats.pinned}};
+  std::map<std::string, std::int64_t> all{{"pool_bytes", stats.pool_bytes},
+                                          {"raw_bytes", stats.raw_bytes},
+                                          {"stored_bytes", stats.stored_bytes},
+                                          {"staging_bytes", stats.staging_bytes},
+                                          {"chunks", stats.chunks},
+                                          {"leased_chunks", stats.leased_chunks},
+                                          {"saved_chunks", stats.saved_chunks},
+                                          {"skipped_chunks", stats.skipped_chunks},
+                                          {"evicted_chunks", stats.evicted_chunks},
+                                          {"lookup_tokens", stats.lookup_tokens},
+                                          {"hit_tokens", stats.hit_tokens},
+                                          {"pinned", stats.pinned}};
+  const auto add = [&](const std::string& name, const TierStats& tier) {
+    all[name + "_written_chunks"] = tier.written_chunks;
+    all[name + "_unwritten_chunks"] = tier.unwritten_chunks;
+    all[name + "_loaded_chunks"] = tier.loaded_chunks;
+    all[name + "_errors"] = tier.errors;
+  };
+  if (stats.remote) add("remote", *stats.remote);
+  if (stats.disk) {
+    add("disk", *stats.disk);
+    all["disk_chunks"] = stats.disk->chunks;
+    all["disk_bytes"] = stats.disk->stored_bytes;
+    all["disk_evicted_chunks"] = stats.disk->evicted_chunks;
+  }
+  return all;
 }
 
 }  // namespace
@@ -141,6 +181,11 @@ void bind_kv(nb::module_& module) {
       .def_rw("capacity", &Options::capacity)
       .def_rw("pack", &Options::pack)
       .def_rw("seal", &Options::seal)
+      .def_rw("disk_capacity", &Options::disk_capacity)
+      .def_rw("remote", &Options::remote)
+      .def(
+          "set_disk", [](Options& self, const nb::bytes& path) { self.disk = text_of(path); },
+          "path"_a)
       .def(
           "set_key_file",
           [](Options& self, const nb::bytes& path) { self.key_file = text_of(path); }, "path"_a);
@@ -165,10 +210,11 @@ void bind_kv(nb::module_& module) {
       .def("load", &Store::load, "hit"_a, "page_ids"_a, "start"_a, "stop"_a.none())
       .def("rebind", &Store::rebind, "pages"_a)
       .def(
-          "flush", [](Store& self) { (*self).flush(); }, no_gil)
+          "flush", [](Store& self) { return (*self).flush(); }, no_gil)
       .def(
           "reset", [](Store& self) { (*self).reset(); }, no_gil)
       .def("stats", stats_of, no_gil)
+      .def("take_warnings", &Store::take_warnings)
       .def("close", &Store::close);
 }
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -15,8 +16,9 @@
 namespace tokenferry {
 
 namespace kv {
+struct Found;
 class Job;
-class Lease;
+class RemoteQueue;
 class Store;
 }  // namespace kv
 
@@ -24,6 +26,8 @@ class Store;
 using Pages = std::vector<std::vector<TensorView>>;
 
 struct KVStoreOptions {
+  using Log = std::function<void(const std::string& line)>;
+
   std::string model;  ///< Names the weights, such as "name@revision".
   std::int64_t shard_index = 0;
   std::int64_t shard_count = 1;
@@ -35,6 +39,15 @@ struct KVStoreOptions {
   bool seal = true;  ///< Encrypts and authenticates each record.
   /// From `generate_key_file`. Without one the keys are random, and die with the store.
   std::optional<std::string> key_file{};
+  /// A folder that keeps all that is saved, across restarts. A sealed one needs `key_file`.
+  std::optional<std::string> disk{};
+  /// Bytes of that folder. By default half of the free space.
+  std::optional<std::int64_t> disk_capacity{};
+  /// Hears of faults in the lower tiers, from any thread, and must not call the store. By default
+  /// they go to the standard error stream.
+  Log log{};
+  /// Private: the Python package's client for the remote tier.
+  std::shared_ptr<kv::RemoteQueue> remote{};
 };
 
 /// What, beside the tokens, decides the KV.
@@ -50,6 +63,16 @@ struct LoadOptions {
   Stream stream{};                     ///< The load starts after the work queued here so far.
 };
 
+struct TierStats {
+  std::int64_t chunks = 0;  ///< This and the next two are known only of the disk.
+  std::int64_t stored_bytes = 0;
+  std::int64_t evicted_chunks = 0;  ///< This and the rest count since creation or `reset`.
+  std::int64_t written_chunks = 0;
+  std::int64_t unwritten_chunks = 0;  ///< For a fault, or for lack of room.
+  std::int64_t loaded_chunks = 0;
+  std::int64_t errors = 0;
+};
+
 struct KVStoreStats {
   std::int64_t pool_bytes = 0;     ///< The size of the host pool.
   std::int64_t raw_bytes = 0;      ///< The KV in it.
@@ -63,17 +86,19 @@ struct KVStoreStats {
   std::int64_t lookup_tokens = 0;
   std::int64_t hit_tokens = 0;
   bool pinned = false;  ///< Whether the pool is locked in memory.
+  std::optional<TierStats> disk{};
+  std::optional<TierStats> remote{};
 };
 
 /// A cached prefix. It cannot be evicted until every copy of the hit is released or destroyed.
 class Hit {
  public:
   [[nodiscard]] std::int64_t tokens() const { return tokens_; }
-  void release() { lease_.reset(); }
+  void release() { found_.reset(); }
 
  private:
   friend class kv::Store;
-  std::shared_ptr<const kv::Lease> lease_;
+  std::shared_ptr<const kv::Found> found_;
   std::string tenant_;
   std::int64_t tokens_ = 0;
 };
@@ -87,7 +112,7 @@ class Transfer {
   /// if a record failed its check: use nothing that was computed from a load before this returns.
   void wait() const;
   [[nodiscard]] bool done() const;
-  /// Stops early. A save that it stops stores nothing; a load leaves its pages partly written.
+  /// Stops early. A save stores nothing, or whole chunks; a load leaves its pages partly written.
   void cancel() const;
 
  private:
@@ -96,7 +121,7 @@ class Transfer {
   std::shared_ptr<kv::Job> job_;
 };
 
-/// Keeps KV cache in host memory, by token prefix. Any thread may call any method.
+/// Keeps KV cache in host memory and on disk, by token prefix. Any thread may call any method.
 class KVStore {
  public:
   /// The pages must stay alive until `close` or `rebind`.
@@ -117,14 +142,15 @@ class KVStore {
   Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids,
                 const LoadOptions& options = {});
 
-  /// Waits for every save so far.
-  void flush();
+  /// Waits for every save so far, and makes it durable in the lower tiers. False if a tier has
+  /// failed to take a chunk since the last call.
+  bool flush();
   /// Waits for all transfers, then uses other pages of the same layout.
   void rebind(const Pages& pages);
-  /// Waits for all transfers, then forgets everything. Earlier hits can no longer be loaded.
+  /// Waits for all transfers, then forgets everything, on disk too. Earlier hits cannot be loaded.
   void reset();
   [[nodiscard]] KVStoreStats stats() const;
-  /// Waits for all transfers and frees the pool.
+  /// Waits for all transfers, flushes and frees the pool.
   void close();
 
  private:

@@ -42,15 +42,18 @@ std::exception_ptr Job::run() {
   return failure;
 }
 
-bool Job::move(Mover& mover, Shipment& shipment) {
+bool Job::move(Mover& mover, Shipment& shipment, const Pass& pass) {
   std::exception_ptr failure;
   std::size_t layer = 0;
   try {
     mover.begin(shipment, ready_);
     for (; layer < layer_ends_.size(); ++layer) {
+      const auto arrived = [&](Seconds patience) { return pass.arrived(layer, patience); };
+      if (pass.arrived && !await_from_body(arrived)) break;
       layer_ends_[layer] = backend_->make_event();
       mover.move(layer, layer_ends_[layer], cancelled_);
       if (cancelled_) break;
+      if (!pass.last) continue;
       const std::scoped_lock lock(mutex_);
       ++queued_layers_;
       changed_.notify_all();
@@ -64,6 +67,22 @@ bool Job::move(Mover& mover, Shipment& shipment) {
   if (failure) std::rethrow_exception(failure);
   mover.collect();
   return layer == layer_ends_.size();
+}
+
+bool Job::await_from_body(const std::function<bool(Seconds)>& reached) {
+  const Deadline deadline(timeout_);
+  while (!reached(std::chrono::milliseconds(2))) {
+    if (cancelled_) return false;
+    if (deadline.passed())
+      throw Error(concat("a transfer waited ", timeout_.count(), " s for a lower tier"));
+  }
+  return true;
+}
+
+void Job::pass_all_layers() {
+  const std::scoped_lock lock(mutex_);
+  queued_layers_ = std::ssize(layer_ends_);
+  changed_.notify_all();
 }
 
 void Job::wait_layer(std::int64_t layer, Stream stream) {

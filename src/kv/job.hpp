@@ -27,8 +27,19 @@ class Job {
   /// Runs the body unless the job was cancelled, and returns what it threw.
   std::exception_ptr run();
 
-  /// For the body: moves every layer and waits for the device. False if it was cancelled.
-  bool move(Mover& mover, Shipment& shipment);
+  struct Pass {
+    bool last = true;  ///< Whether a layer is finished once this pass has moved it.
+    /// Whether a layer's records are in the pool, within the time given. Empty if they all are.
+    std::function<bool(std::size_t layer, Seconds patience)> arrived{};
+  };
+
+  // The next three are for the body. Those that return a value return false if it was cancelled.
+  /// Moves every layer and waits for the device.
+  bool move(Mover& mover, Shipment& shipment, const Pass& pass);
+  /// Waits until `reached`, which may take the time that it is given.
+  bool await_from_body(const std::function<bool(Seconds patience)>& reached);
+  /// Finishes the layers after passes of which none knew that it was the last.
+  void pass_all_layers();
 
   void wait_layer(std::int64_t layer, Stream stream);
   void wait();

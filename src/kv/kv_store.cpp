@@ -44,7 +44,7 @@ Transfer KVStore::load(const Hit& hit, std::span<const std::int32_t> page_ids,
   return store_->load(hit, page_ids, options);
 }
 
-void KVStore::flush() { store_->flush(); }
+bool KVStore::flush() { return store_->flush(); }
 void KVStore::rebind(const Pages& pages) { store_->rebind(pages); }
 void KVStore::reset() { store_->reset(); }
 KVStoreStats KVStore::stats() const { return store_->stats(); }

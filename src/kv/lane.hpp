@@ -1,43 +1,39 @@
 #pragma once
 
-#include <condition_variable>
-#include <cstdint>
-#include <deque>
 #include <exception>
 #include <memory>
 #include <mutex>
-#include <thread>
+#include <utility>
 
-#include "core/deadline.hpp"
+#include "core/task_queue.hpp"
 #include "kv/job.hpp"
 
 namespace tokenferry::kv {
 
-/// A thread that runs jobs in order. Saves and loads have one each, so neither waits for the other.
+/// A thread that runs jobs in order. Each kind of transfer has one, so none waits for another.
 class Lane {
  public:
-  Lane();
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
-  /// Runs what is still queued.
-  ~Lane();
-
-  void submit(std::shared_ptr<Job> job);
+  void submit(std::shared_ptr<Job> job) {
+    queue_.submit([this, job = std::move(job)] {
+      const auto failure = job->run();
+      const std::scoped_lock lock(mutex_);
+      if (!failure_) failure_ = failure;
+    });
+  }
 
   /// Waits for every job submitted so far, and returns the first failure since the last call.
-  std::exception_ptr drain(const char* operation, Seconds timeout);
+  std::exception_ptr drain(const char* operation, Seconds timeout) {
+    if (!queue_.done(queue_.newest(), timeout)) {
+      throw Error(concat(operation, ": transfers did not end in ", timeout.count(), " s"));
+    }
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(failure_, nullptr);
+  }
 
  private:
-  void work();
-
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::shared_ptr<Job>> queue_;
-  std::int64_t submitted_ = 0;
-  std::int64_t finished_ = 0;
   std::exception_ptr failure_;
-  bool stopping_ = false;
-  std::thread thread_;  // Last, so that it starts once the rest exists.
+  TaskQueue queue_;  // Last, so that what is still queued runs while the rest exists.
 };
 
 }  // namespace tokenferry::kv

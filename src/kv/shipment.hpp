@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "kv/index.hpp"
 #include "kv/layout.hpp"
 #include "kv/pool.hpp"
+#include "kv/reservation.hpp"
 #include "record/tickets.hpp"
 
 namespace tokenferry::kv {
@@ -17,25 +17,30 @@ namespace tokenferry::kv {
 struct PageList {
   std::vector<std::int32_t> ids;
   std::int64_t skipped = 0;  ///< At the start.
+
+  [[nodiscard]] std::int64_t chunks(std::int64_t chunk_pages) const {
+    return ids.empty() ? 0 : divide_up(skipped + std::ssize(ids), chunk_pages);
+  }
+  /// The pages of `count` chunks from `first` on.
+  [[nodiscard]] PageList part(std::int64_t first, std::int64_t count,
+                              std::int64_t chunk_pages) const;
 };
 
-/// The records of one transfer: what a mover asks for, and what it reports. For one thread.
+/// The records that a mover moves in one pass: what it asks for, and what it reports. For one
+/// thread.
 class Shipment {
  public:
   struct Setting {
     const Layout& layout;
     const Pool& pool;
-    Index& index;
-    record::Tickets tickets;
+    record::Tickets& tickets;
   };
 
-  /// To save chunks with these keys. Room that is not committed goes back with the shipment.
-  Shipment(Setting setting, PageList pages, std::span<const Key> keys);
-  /// To load the chunks of `lease` from `first` on that `pages` reaches.
-  Shipment(Setting setting, PageList pages, const Lease& lease, std::int64_t first);
-  Shipment(const Shipment&) = delete;
-  Shipment& operator=(const Shipment&) = delete;
-  ~Shipment();
+  /// To save chunks with these keys into `room`.
+  Shipment(const Setting& setting, PageList pages, std::span<const Key> keys, Reservation& room);
+  /// To load these chunks. `records` outlives the shipment.
+  Shipment(const Setting& setting, PageList pages, std::span<const Key> keys,
+           const std::vector<Records>& records);
 
   [[nodiscard]] const Layout& layout() const { return setting_.layout; }
   [[nodiscard]] const PageList& pages() const { return pages_; }
@@ -47,22 +52,20 @@ class Shipment {
 
   record::Ticket ticket(std::size_t layer, std::int64_t chunk);
 
-  /// Finds room for one layer of the chunks from `first` on; layers come in order. Where there is
-  /// none, it gives up the last chunks and reuses their room.
-  void place(std::size_t layer, std::int64_t first, std::span<const std::uint32_t> sizes);
-  /// Adds the saved chunks to the index, behind `prefix`.
-  void commit(Lease& prefix);
+  /// As `Reservation::place`.
+  void place(std::size_t layer, std::int64_t first, std::span<const std::uint32_t> sizes) {
+    room_->place(layer, first, sizes);
+  }
 
   void fail(std::int64_t chunk) { failed_.insert(chunk); }
-  /// Drops the chunks that failed from the index, and throws IntegrityError, if there are any.
-  void report_failures(const Lease& lease, std::int64_t first) const;
+  [[nodiscard]] const std::set<std::int64_t>& failed() const { return failed_; }
 
  private:
   Setting setting_;
   PageList pages_;
-  bool saving_;
-  std::vector<Key> keys_;
-  std::vector<Records> records_;
+  std::span<const Key> keys_;
+  const std::vector<Records>& records_;
+  Reservation* room_ = nullptr;  // Null for a load.
   std::set<std::int64_t> failed_;
 };
 

@@ -9,6 +9,8 @@
 namespace tokenferry::kv {
 namespace {
 
+bool tiered(const KVStoreOptions& options) { return options.disk || options.remote; }
+
 KVStoreOptions checked(KVStoreOptions options) {
   const char* operation = "KVStore";
   if (options.model.empty()) refuse(operation, "model must name the weights, got an empty string");
@@ -21,7 +23,18 @@ KVStoreOptions checked(KVStoreOptions options) {
            ", got ", options.chunk_tokens);
   }
   check_timeout(operation, options.timeout);
+  if (options.disk_capacity && !options.disk) refuse(operation, "disk_capacity needs disk");
+  if (tiered(options) && options.seal && !options.key_file) {
+    refuse(operation, "a sealed ", options.disk ? "disk" : "remote",
+           " tier needs a key_file, since random keys die with the store; "
+           "make one with tokenferry keygen");
+  }
   return options;
+}
+
+record::KeyRing ring_for(const KVStoreOptions& options) {
+  if (options.key_file) return record::KeyRing::read("KVStore", *options.key_file);
+  return tiered(options) ? record::KeyRing::blank() : record::KeyRing::random();
 }
 
 /// Two writers of one page would leave a mixture in it.
@@ -38,55 +51,57 @@ void check_distinct(std::span<const std::int32_t> ids, std::int64_t page_count) 
 Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardware)
     : options_(checked(std::move(options))),
       layout_("KVStore", pages, options_.chunk_tokens / options_.page_tokens, options_.pack),
-      ring_(options_.key_file ? record::KeyRing::read("KVStore", *options_.key_file)
-                              : record::KeyRing::random()),
+      ring_(ring_for(options_)),
       keys_(options_, layout_),
       backend_(hardware.open_backend(layout_.device)),
-      pool_(std::make_unique<Pool>(*backend_, layout_, options_.capacity, hardware.pin_bytes)),
+      pool_(std::make_unique<Pool>(*backend_, layout_, options_.capacity, tiered(options_),
+                                   hardware.pin_bytes)),
       index_(std::make_shared<Index>(pool_->bytes())),
-      saver_(hardware.make_mover({Direction::save, *backend_, *pool_, layout_, options_.timeout})),
-      loader_(
-          hardware.make_mover({Direction::load, *backend_, *pool_, layout_, options_.timeout})) {}
+      tiers_(options_, layout_, ring_) {
+  const auto make_mover = [&](Direction direction) {
+    return hardware.make_mover({direction, *backend_, *pool_, layout_, options_.timeout});
+  };
+  saver_ = make_mover(Direction::save);
+  loader_ = make_mover(Direction::load);
+  if (!tiers_.empty()) fetcher_ = make_mover(Direction::load);
+}
 
 Transfer Store::save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
                      const KeyScope& scope, Stream stream) {
   auto tenant = ring_.of("save", scope.tenant);
-  auto keys = keys_.of("save", tenant.naming, tokens, scope);
+  auto keys =
+      std::make_shared<const std::vector<Key>>(keys_.of("save", tenant.naming, tokens, scope));
   const auto lock = enter("save");
-  auto ids = select_pages("save", page_ids, 0, std::ssize(keys) * options_.chunk_tokens);
-  return submit(saves_, stream,
-                [this, tenant = std::move(tenant), keys = std::move(keys),
-                 ids = std::move(ids)](Job& job) { run_save(job, tenant, keys, ids); });
+  PageList pages{select_pages("save", page_ids, 0, std::ssize(*keys) * options_.chunk_tokens)};
+  return submit(
+      saves_, stream,
+      [this, tenant = std::move(tenant), keys = std::move(keys), pages = std::move(pages)](
+          Job& job) { saved_chunks_ += run_save(depot(*saver_, tenant), job, keys, pages); });
 }
 
-// What the store lacks is decided here and not in `save`. Saves run one at a time, so each sees all
-// that earlier ones stored, and the index never holds a chunk that is half written.
-void Store::run_save(Job& job, const record::TenantKeys& tenant, std::span<const Key> keys,
-                     std::span<const std::int32_t> page_ids) {
-  const auto prefix = index_->find(keys, Use::transfer);
-  const auto lacking = keys.subspan(prefix->size());
-  const auto tried = std::min(std::ssize(lacking), pool_->most_chunks());
-  const auto ids =
-      page_ids.subspan(prefix->size() * layout_.chunk_pages, tried * layout_.chunk_pages);
-  Shipment shipment(setting(tenant), {{ids.begin(), ids.end()}}, lacking);
-  if (job.move(*saver_, shipment)) shipment.commit(*prefix);
-}
-
-Shipment::Setting Store::setting(const record::TenantKeys& tenant) const {
+Depot Store::depot(Mover& mover, const record::TenantKeys& tenant) {
   return {layout_,
           *pool_,
           *index_,
+          tiers_,
+          mover,
           {tenant, options_.pack ? record::Codec::bfloat16 : record::Codec::none,
            options_.seal ? record::Cipher::chacha20_poly1305 : record::Cipher::none}};
 }
 
 Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
-  const auto keys = keys_.of("lookup", ring_.of("lookup", scope.tenant).naming, tokens, scope);
-  const auto lock = enter("lookup");
+  auto found = std::make_shared<Found>();
+  found->keys = keys_.of("lookup", ring_.of("lookup", scope.tenant).naming, tokens, scope);
+  {
+    const auto lock = enter("lookup");
+    found->pooled = index_->find(found->keys, Use::lookup);
+  }
+  // Without the lock, since this may wait for the network.
+  found->below = tiers_.find(found->keys, found->pooled->size());
   Hit hit;
-  hit.lease_ = index_->find(keys, Use::lookup);
   hit.tenant_ = scope.tenant;
-  hit.tokens_ = hit.lease_->size() * options_.chunk_tokens;
+  hit.tokens_ = found->below.end * options_.chunk_tokens;
+  hit.found_ = std::move(found);
   lookup_tokens_ += std::ssize(tokens);
   hit_tokens_ += hit.tokens_;
   return hit;
@@ -95,8 +110,8 @@ Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
 Transfer Store::load(const Hit& hit, std::span<const std::int32_t> page_ids,
                      const LoadOptions& options) {
   const auto lock = enter("load");
-  if (!hit.lease_) refuse("load", "the hit has been released");
-  if (!hit.lease_->from(*index_))
+  if (!hit.found_) refuse("load", "the hit has been released");
+  if (!hit.found_->pooled->from(*index_))
     refuse("load", "the hit is from another store, or from before reset");
   const std::int64_t start = options.start;
   const std::int64_t stop = options.stop.value_or(hit.tokens_);
@@ -110,13 +125,13 @@ Transfer Store::load(const Hit& hit, std::span<const std::int32_t> page_ids,
                  start % options_.chunk_tokens / options_.page_tokens};
   check_distinct(pages.ids, layout_.page_count);
 
-  // The job shares the lease, so the caller may release the hit at once.
-  return submit(loads_, options.stream,
-                [this, tenant = ring_.of("load", hit.tenant_), lease = hit.lease_,
+  const bool pooled = stop <= hit.found_->pooled->size() * options_.chunk_tokens;
+  // The job shares what was found, so the caller may release the hit at once.
+  return submit(pooled ? loads_ : fetches_, options.stream,
+                [this, &mover = pooled ? *loader_ : *fetcher_,
+                 tenant = ring_.of("load", hit.tenant_), found = hit.found_,
                  first = start / options_.chunk_tokens, pages = std::move(pages)](Job& job) {
-                  Shipment shipment(setting(tenant), pages, *lease, first);
-                  job.move(*loader_, shipment);
-                  shipment.report_failures(*lease, first);
+                  run_load(depot(mover, tenant), job, *found, first, pages);
                 });
 }
 
@@ -146,9 +161,10 @@ Transfer Store::submit(Lane& lane, Stream stream, Job::Body body) {
   return Transfer(std::move(job));
 }
 
-void Store::flush() {
+bool Store::flush() {
   enter("flush").unlock();
   if (const auto failure = saves_.drain("flush", options_.timeout)) std::rethrow_exception(failure);
+  return tiers_.flush("flush");
 }
 
 void Store::rebind(const Pages& pages) {
@@ -162,33 +178,39 @@ void Store::rebind(const Pages& pages) {
 void Store::reset() {
   const auto lock = enter("reset");
   drain("reset");
+  tiers_.flush("reset");  // Their writes read the pool.
   index_ = std::make_shared<Index>(pool_->bytes());
-  lookup_tokens_ = 0;
-  hit_tokens_ = 0;
+  saved_chunks_ = lookup_tokens_ = hit_tokens_ = 0;
+  tiers_.clear("reset");
 }
 
 KVStoreStats Store::stats() {
   const auto lock = enter("stats");
   const auto counts = index_->counts();
-  return {.pool_bytes = pool_->bytes(),
-          .raw_bytes = counts.chunks * layout_.chunk_raw_bytes,
-          .stored_bytes = counts.stored_bytes,
-          .staging_bytes = saver_->staging_bytes() + loader_->staging_bytes(),
-          .chunks = counts.chunks,
-          .leased_chunks = counts.leased,
-          .saved_chunks = counts.inserted,
-          .skipped_chunks = counts.refused,
-          .evicted_chunks = counts.evicted,
-          .lookup_tokens = lookup_tokens_,
-          .hit_tokens = hit_tokens_,
-          .pinned = pool_->pinned()};
+  KVStoreStats stats{.pool_bytes = pool_->bytes(),
+                     .raw_bytes = counts.chunks * layout_.chunk_raw_bytes,
+                     .stored_bytes = counts.stored_bytes,
+                     .staging_bytes = saver_->staging_bytes() + loader_->staging_bytes() +
+                                      (fetcher_ ? fetcher_->staging_bytes() : 0),
+                     .chunks = counts.chunks,
+                     .leased_chunks = counts.leased,
+                     .saved_chunks = saved_chunks_,
+                     .skipped_chunks = counts.refused,
+                     .evicted_chunks = counts.evicted,
+                     .lookup_tokens = lookup_tokens_,
+                     .hit_tokens = hit_tokens_,
+                     .pinned = pool_->pinned()};
+  tiers_.add_to(stats);
+  return stats;
 }
 
 void Store::close() {
   const std::scoped_lock lock(mutex_);
   const auto failure = drain("close");
+  tiers_.close("close");
   saver_.reset();
   loader_.reset();
+  fetcher_.reset();
   index_.reset();
   pool_.reset();
   if (failure) std::rethrow_exception(failure);
@@ -203,6 +225,7 @@ std::unique_lock<std::mutex> Store::enter(const char* operation) {
 /// Returns a failed save, which nobody may have waited for. A load's caller sees its own.
 std::exception_ptr Store::drain(const char* operation) {
   loads_.drain(operation, options_.timeout);
+  fetches_.drain(operation, options_.timeout);
   return saves_.drain(operation, options_.timeout);
 }
 

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
 
 #include "kv/chunk_keys.hpp"
-#include "kv/index.hpp"
+#include "kv/depot.hpp"
 #include "kv/lane.hpp"
 #include "kv/mover.hpp"
 #include "tokenferry/kv_store.hpp"
@@ -31,7 +32,7 @@ class Store {
                 const KeyScope& scope, Stream stream);
   Hit lookup(std::span<const std::int32_t> tokens, const KeyScope& scope);
   Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids, const LoadOptions& options);
-  void flush();
+  bool flush();
   void rebind(const Pages& pages);
   void reset();
   KVStoreStats stats();
@@ -44,9 +45,7 @@ class Store {
                                                        std::span<const std::int32_t> page_ids,
                                                        std::int64_t start, std::int64_t stop) const;
   Transfer submit(Lane& lane, Stream stream, Job::Body body);
-  void run_save(Job& job, const record::TenantKeys& tenant, std::span<const Key> keys,
-                std::span<const std::int32_t> page_ids);
-  [[nodiscard]] Shipment::Setting setting(const record::TenantKeys& tenant) const;
+  Depot depot(Mover& mover, const record::TenantKeys& tenant);
   std::exception_ptr drain(const char* operation);
 
   KVStoreOptions options_;
@@ -57,12 +56,16 @@ class Store {
   std::mutex mutex_;
   std::unique_ptr<Pool> pool_;  // Null once closed.
   std::shared_ptr<Index> index_;
+  Tiers tiers_;  // After the pool, which its writes read.
   std::unique_ptr<Mover> saver_;
   std::unique_ptr<Mover> loader_;
-  std::int64_t lookup_tokens_ = 0;
-  std::int64_t hit_tokens_ = 0;
+  std::unique_ptr<Mover> fetcher_;  // Null without lower tiers.
+  std::atomic<std::int64_t> saved_chunks_ = 0;
+  std::atomic<std::int64_t> lookup_tokens_ = 0;
+  std::atomic<std::int64_t> hit_tokens_ = 0;
   Lane saves_;  // Last, so that jobs end before what they use.
   Lane loads_;
+  Lane fetches_;  // Loads that need a lower tier, for which a hit in the pool should not wait.
 };
 
 }  // namespace tokenferry::kv

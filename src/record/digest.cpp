@@ -53,6 +53,25 @@ Digest hkdf_sha256(const Digest& key, const Digest& salt, std::string_view purpo
   return derived;
 }
 
+std::array<std::byte, 16> checksum(const Digest& key, std::span<const std::byte> bytes) {
+  std::array<std::byte, 16> sum{};
+  check_openssl(EVP_Q_mac(nullptr, "POLY1305", nullptr, nullptr, nullptr, key.data(), key.size(),
+                          letters(bytes.data()), bytes.size(), letters(sum.data()), sum.size(),
+                          nullptr) != nullptr,
+                "Poly1305");
+  return sum;
+}
+
+std::string to_hex(std::span<const std::byte> bytes) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string text;
+  for (const std::byte part : bytes) {
+    text += kDigits[std::to_integer<std::size_t>(part >> 4U)];
+    text += kDigits[std::to_integer<std::size_t>(part) % 16];
+  }
+  return text;
+}
+
 Digest random_key() {
   Digest key;
   check_openssl(RAND_priv_bytes(letters(key.data()), static_cast<int>(key.size())) == 1,

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 
 namespace tokenferry::record {
@@ -28,6 +29,11 @@ class Sha256 {
 Digest hmac_sha256(const Digest& key, std::span<const std::byte> message);
 
 Digest hkdf_sha256(const Digest& key, const Digest& salt, std::string_view purpose);
+
+/// Poly1305 under a key that is no secret: a fast check against accidents.
+std::array<std::byte, 16> checksum(const Digest& key, std::span<const std::byte> bytes);
+
+std::string to_hex(std::span<const std::byte> bytes);
 
 /// OpenSSL reseeds its generator in a forked child.
 Digest random_key();

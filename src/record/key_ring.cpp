@@ -6,7 +6,6 @@
 #include <cerrno>
 #include <charconv>
 #include <fstream>
-#include <iomanip>
 #include <iterator>
 #include <sstream>
 #include <utility>
@@ -35,19 +34,29 @@ std::optional<std::string> from_hex(const std::string& word) {
   return read && 2 * length == word.size() ? std::optional(bytes) : std::nullopt;
 }
 
-std::string to_hex(const Digest& key) {
-  std::ostringstream text;
-  for (const std::byte part : key)
-    text << std::hex << std::setfill('0') << std::setw(2) << static_cast<int>(part);
-  return text.str();
-}
-
 }  // namespace
 
 KeyRing KeyRing::random() {
   KeyRing ring;
   ring.tenants_[std::nullopt] = {random_key(), {{1, random_key()}}};
   return ring;
+}
+
+KeyRing KeyRing::blank() {
+  KeyRing ring;
+  ring.tenants_[std::nullopt] = {Digest(), {{1, Digest()}}};
+  return ring;
+}
+
+Digest KeyRing::id() const {
+  return hkdf_sha256(tenants_.begin()->second.naming.value_or(Digest()), {}, "tokenferry ring");
+}
+
+std::uint32_t KeyRing::newest_key() const {
+  std::uint32_t newest = 0;
+  for (const auto& [tenant, listed] : tenants_)
+    newest = std::max(newest, listed.sealing.rbegin()->first);
+  return newest;
 }
 
 const char* KeyRing::add(const std::string& line) {

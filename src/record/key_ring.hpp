@@ -20,12 +20,18 @@ class KeyRing {
  public:
   /// Fresh keys for every tenant.
   static KeyRing random();
+  /// Keys of zeros, so that every process gives unsealed chunks the same names.
+  static KeyRing blank();
   /// Throws InvalidArgument, with the line but nothing from it. `origin` starts the message.
   static KeyRing parse(std::string_view text, const std::string& origin);
   static KeyRing read(const char* operation, const std::string& path);
 
   /// Throws AccessDenied for a tenant without keys.
   [[nodiscard]] TenantKeys of(const char* operation, const std::string& tenant) const;
+  /// Tells rings apart, and reveals no key. Rotating a key does not change it.
+  [[nodiscard]] Digest id() const;
+  /// The highest id of any sealing key.
+  [[nodiscard]] std::uint32_t newest_key() const;
 
  private:
   struct Listed {

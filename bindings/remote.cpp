@@ -1,0 +1,69 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "areas.hpp"
+#include "kv/tiers/remote_queue.hpp"
+
+namespace tokenferry::python {
+
+void bind_remote(nanobind::module_& module) {
+  namespace nb = nanobind;
+  using namespace nb::literals;
+  using kv::RemoteQueue;
+  using Request = kv::RemoteRequest;
+  const nb::call_guard<nb::gil_scoped_release> no_gil;
+
+  nb::enum_<Request::Kind>(module, "RemoteKind")
+      .value("read", Request::Kind::read)
+      .value("write", Request::Kind::write)
+      .value("erase", Request::Kind::erase);
+
+  nb::class_<Request>(module, "RemoteRequest")
+      .def_ro("kind", &Request::kind)
+      .def("items",
+           [](const Request& self) {
+             std::vector<std::tuple<std::string, std::int64_t, std::int64_t>> items;
+             items.reserve(self.items.size());
+             for (const auto& item : self.items)
+               items.emplace_back(item.name, item.offset, item.bytes);
+             return items;
+           })
+      .def(
+          "data",
+          [](const Request& self) {
+            const auto bytes = static_cast<std::size_t>(
+                self.data ? self.items.back().offset + self.items.back().bytes : 0);
+            return nb::ndarray<nb::numpy, const std::uint8_t, nb::ndim<1>>(self.data.get(),
+                                                                           {bytes});
+          },
+          nb::rv_policy::reference_internal)
+      .def(
+          "finish",
+          [](Request& self, const std::vector<nb::bytes>& values) {
+            std::vector<kv::ByteView> views;
+            views.reserve(values.size());
+            for (const auto& value : values)
+              views.emplace_back(static_cast<const std::byte*>(value.data()), value.size());
+            const nb::gil_scoped_release released;
+            self.finish(views);
+          },
+          "values"_a)
+      .def("fail", &Request::fail, "cause"_a, no_gil);
+
+  nb::class_<RemoteQueue>(module, "RemoteQueue")
+      .def(
+          "__init__",
+          [](RemoteQueue* self, double timeout) {
+            check_timeout("KVStore: remote", Seconds(timeout));
+            new (self) RemoteQueue(Seconds(timeout));
+          },
+          "timeout"_a)
+      .def_static("threads", [] { return RemoteQueue::kClientThreads; })
+      .def("next", &RemoteQueue::next, no_gil, nb::sig("def next(self) -> RemoteRequest | None"))
+      .def("close", &RemoteQueue::close, no_gil);
+}
+
+}  // namespace tokenferry::python

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "kv/index.hpp"
+
+namespace tokenferry::kv {
+
+/// Room for the records of consecutive chunks. What is not committed goes back with it.
+class Reservation {
+ public:
+  Reservation(Index& index, std::int64_t chunks) : index_(index), records_(chunks) {}
+  Reservation(const Reservation&) = delete;
+  Reservation& operator=(const Reservation&) = delete;
+  ~Reservation() { keep(0); }
+
+  /// Their number shrinks when `place` runs out of room.
+  [[nodiscard]] const std::vector<Records>& records() const { return records_; }
+  [[nodiscard]] std::int64_t chunks() const { return std::ssize(records_); }
+
+  /// Finds room for one layer of the chunks from `first` on; layers come in order. Where there is
+  /// none, it gives up the last chunks and reuses their room.
+  void place(std::size_t layer, std::int64_t first, std::span<const std::uint32_t> sizes) {
+    for (auto chunk = first; chunk < first + std::ssize(sizes) && chunk < chunks();) {
+      if (const auto room = index_.reserve(sizes[chunk - first])) {
+        records_[chunk].resize(layer + 1);
+        records_[chunk++][layer] = *room;
+      } else {
+        keep(chunks() - 1);
+      }
+    }
+  }
+
+  /// Gives up all but the first `count` chunks.
+  void keep(std::int64_t count) {
+    for (; chunks() > count; records_.pop_back()) index_.give_back(records_.back());
+  }
+
+  /// Adds the chunks to the index, behind `prefix`.
+  void commit(Lease& prefix, std::span<const Key> keys) {
+    index_.insert(prefix, keys, std::exchange(records_, {}));
+  }
+
+ private:
+  Index& index_;
+  std::vector<Records> records_;
+};
+
+}  // namespace tokenferry::kv

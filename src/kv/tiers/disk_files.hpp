@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "core/file_descriptor.hpp"
+#include "kv/space.hpp"
+#include "tokenferry/errors.hpp"
+
+namespace tokenferry::kv {
+
+/// Offsets, sizes and addresses are multiples of this, as reading past the page cache needs.
+inline constexpr std::int64_t kDiskBlock = 4096;
+
+/// The file system, or a quota, has no room.
+class DiskFull : public Error {
+ public:
+  using Error::Error;
+};
+
+/// These throw Error, or DiskFull, and name `path`.
+void write_at(const FileDescriptor& file, const std::filesystem::path& path, std::int64_t offset,
+              std::span<const std::byte> bytes);
+/// Returns the number of bytes read, which is smaller only at the end of the file.
+std::int64_t read_at(const FileDescriptor& file, const std::filesystem::path& path,
+                     std::int64_t offset, std::span<std::byte> bytes);
+void sync_file(const FileDescriptor& file, const std::filesystem::path& path);
+
+/// One range of addresses, kept in large files that grow as they are written. They bypass the page
+/// cache where the file system allows: the pool is the cache. Any thread may call it.
+class DiskFiles {
+ public:
+  static constexpr std::int64_t kFileBytes = std::int64_t{16} << 30;
+
+  explicit DiskFiles(std::filesystem::path folder, std::int64_t file_bytes = kFileBytes);
+
+  /// The size of all files when this object was made.
+  [[nodiscard]] std::int64_t bytes_found() const;
+  /// Whether the files then reached over this extent.
+  [[nodiscard]] bool covered(Extent extent) const;
+
+  void write(std::int64_t offset, std::span<const std::byte> bytes);
+  void read(std::int64_t offset, std::span<std::byte> bytes);
+  void sync();
+  /// Frees all from `end` on.
+  void cut(std::int64_t end);
+  void close();
+
+ private:
+  [[nodiscard]] std::filesystem::path path_of(std::int64_t number) const;
+  [[nodiscard]] std::map<std::int64_t, std::int64_t> list() const;
+  std::shared_ptr<const FileDescriptor> open_file(std::int64_t number);
+
+  std::filesystem::path folder_;
+  std::int64_t file_bytes_;
+  std::map<std::int64_t, std::int64_t> found_;  // Sizes by number.
+  std::mutex mutex_;
+  std::map<std::int64_t, std::shared_ptr<const FileDescriptor>> open_;
+  bool closed_ = false;
+};
+
+}  // namespace tokenferry::kv

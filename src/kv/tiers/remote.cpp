@@ -1,0 +1,199 @@
+#include "kv/tiers/remote.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+namespace tokenferry::kv {
+namespace {
+
+using Kind = RemoteRequest::Kind;
+
+/// The queue, behind a pause after each failure, so that a server that is down costs one timeout
+/// now and then and not one a call. The pause doubles from a quarter of a second to eight.
+class RemoteLine {
+ public:
+  explicit RemoteLine(std::shared_ptr<RemoteQueue> queue) : queue_(std::move(queue)) {}
+
+  /// False, with nothing sent, during a pause.
+  bool run(const std::shared_ptr<RemoteRequest>& request, const Holding::Sink& sink = {}) {
+    std::unique_lock lock(mutex_);
+    if (!pause_.passed()) return false;
+    lock.unlock();
+    try {
+      queue_->run(request, sink);
+    } catch (const Error&) {
+      lock.lock();
+      if (pause_.passed()) {
+        length_ = std::clamp(2 * length_, Seconds(0.25), Seconds(8));
+        pause_ = Deadline(length_);
+      }
+      throw;
+    }
+    lock.lock();
+    length_ = {};
+    return true;
+  }
+
+ private:
+  std::shared_ptr<RemoteQueue> queue_;
+  std::mutex mutex_;
+  Seconds length_{};
+  Deadline pause_{Seconds(0)};
+};
+
+std::shared_ptr<RemoteRequest> request_to(Kind kind) {
+  auto request = std::make_shared<RemoteRequest>();
+  request->kind = kind;
+  return request;
+}
+
+class RemoteHolding final : public Holding {
+ public:
+  RemoteHolding(RemoteLine& line, std::int64_t first) : line_(line), first_(first) {}
+
+  void add(std::string name, std::vector<std::byte> table) {
+    names_.push_back(std::move(name));
+    tables_.push_back(std::move(table));
+  }
+
+  [[nodiscard]] std::int64_t end() const override { return first_ + std::ssize(names_); }
+
+  void read(std::span<const Range> ranges, const Sink& sink) const override {
+    if (ranges.front().offset == 0) {  // The tables came with the lookup.
+      for (std::size_t i = 0; i < ranges.size(); ++i) sink(i, tables_[ranges[i].chunk - first_]);
+      return;
+    }
+    const auto request = request_to(Kind::read);
+    for (const Range& range : ranges)
+      request->items.push_back({names_[range.chunk - first_], range.offset, range.bytes});
+    unreached_ += 1;
+    if (line_.run(request, sink)) unreached_ -= 1;
+  }
+
+  void drop(std::span<const std::int64_t> chunks) const override {
+    if (unreached_ > 0) return;  // The values may be sound, and other machines may want them.
+    const auto request = request_to(Kind::erase);
+    for (const std::int64_t chunk : chunks) request->items.push_back({names_[chunk - first_]});
+    line_.run(request);
+  }
+
+ private:
+  RemoteLine& line_;
+  std::int64_t first_;
+  std::vector<std::string> names_;
+  std::vector<std::vector<std::byte>> tables_;
+  mutable std::atomic<std::int64_t> unreached_ = 0;  // Reads that got no answer.
+};
+
+class Remote final : public Tier {
+ public:
+  Remote(const KVStoreOptions& options, const record::KeyRing& ring, const Parcels& parcels,
+         Tally& tally)
+      : Tier(parcels, tally),
+        queue_(options.remote),
+        reads_(queue_),
+        writes_(queue_),
+        newest_key_(ring.newest_key()),
+        stem_(options.seal ? "tokenferry:1:sealed:" : "tokenferry:1:plain:") {}
+
+  std::shared_ptr<const Holding> find(std::span<const Key> keys, std::int64_t from) override {
+    auto holding = std::make_shared<RemoteHolding>(reads_, from);
+    try {
+      scan(keys.subspan(from), [&](std::string name, ByteView bytes, const Parcels::Table& table) {
+        // Another machine may have rotated its keys before this one.
+        if (table.key_id > newest_key_) return false;
+        holding->add(std::move(name), {bytes.begin(), bytes.end()});
+        return true;
+      });
+    } catch (const Error& error) {
+      tally_.fault(error.what());
+    }
+    return holding;
+  }
+
+  void write(std::span<const Key> keys, const Pooled& source,
+             std::optional<std::int64_t>& held) override {
+    if (!held) {
+      held = 0;
+      if (!scan(keys, [&](const auto&...) { return ++*held > 0; })) return;
+    }
+    while (*held < source.end()) {
+      const auto request = request_to(Kind::write);
+      std::int64_t bytes = 0;
+      for (auto chunk = *held; chunk < source.end() && bytes < kWriteBytes; ++chunk) {
+        request->items.push_back({name_of(keys[chunk]), bytes, parcels_.bytes_of(source, chunk)});
+        bytes += request->items.back().bytes;
+      }
+      // A client that missed its deadline may still be sending the last one.
+      if (!buffer_)
+        buffer_ = std::make_shared_for_overwrite<std::byte[]>(kWriteBytes + parcels_.largest());
+      request->data = std::move(buffer_);
+      for (std::int64_t i = 0; i < std::ssize(request->items); ++i)
+        parcels_.write(source, *held + i, &request->data[request->items[i].offset]);
+      if (!writes_.run(request)) return;
+      buffer_ = request->data;
+      *held += std::ssize(request->items);
+      tally_.written += std::ssize(request->items);
+    }
+  }
+
+  /// Other machines may still want the values, and may write more of them.
+  void clear() override {
+    const std::scoped_lock lock(mutex_);
+    generation_ = record::to_hex(record::random_key()).substr(0, 16) + ":";
+  }
+
+  void close() override { queue_->close(); }
+
+ private:
+  static constexpr std::int64_t kWriteBytes = std::int64_t{1} << 20;
+
+  std::string name_of(const Key& key) {
+    const std::scoped_lock lock(mutex_);
+    return stem_ + generation_ + record::to_hex(key);
+  }
+
+  /// Gives `take` each chunk's name and table, until one is missing or it returns false. Most
+  /// lookups miss early, so requests start small. False during a pause.
+  template <class Take>
+  bool scan(std::span<const Key> keys, const Take& take) {
+    for (std::size_t most = 16; !keys.empty(); most = std::min<std::size_t>(4 * most, 1024)) {
+      const std::size_t count = std::min(most, keys.size());
+      // The last is asked for first, so that to the server a prefix is never the older.
+      const auto request = request_to(Kind::read);
+      for (std::size_t i = count; i-- > 0;)
+        request->items.push_back({name_of(keys[i]), 0, parcels_.table_bytes()});
+      std::vector<std::vector<std::byte>> values(count);
+      const auto keep = [&](std::size_t index, ByteView bytes) {
+        values[count - 1 - index].assign(bytes.begin(), bytes.end());
+      };
+      if (!reads_.run(request, keep)) return false;
+      for (std::size_t i = 0; i < count; ++i) {
+        const auto table = parcels_.read_table(keys[i], values[i]);
+        if (!table && !values[i].empty()) tally_.fault("the server holds a value that is damaged");
+        if (!table || !take(request->items[count - 1 - i].name, values[i], *table)) return true;
+      }
+      keys = keys.subspan(count);
+    }
+    return true;
+  }
+
+  std::shared_ptr<RemoteQueue> queue_;
+  RemoteLine reads_;
+  RemoteLine writes_;  // Apart, since a server that is full or read-only still serves hits.
+  std::uint32_t newest_key_;
+  std::string stem_;
+  std::mutex mutex_;
+  std::string generation_;
+  std::shared_ptr<std::byte[]> buffer_;
+};
+
+}  // namespace
+
+std::unique_ptr<Tier> open_remote(const KVStoreOptions& options, const record::KeyRing& ring,
+                                  const Parcels& parcels, Tally& tally) {
+  return std::make_unique<Remote>(options, ring, parcels, tally);
+}
+
+}  // namespace tokenferry::kv
