@@ -4,6 +4,8 @@
 #include <ranges>
 #include <utility>
 
+#include "kv/key_table.hpp"
+
 namespace tokenferry::kv {
 namespace {
 
@@ -236,26 +238,30 @@ void Eviction::restore(std::span<const Restored> chunks) {
     entry.kind_ = kind_of(entry.lookups_ == 1 ? kOpening : level_of(entry.lookups_), 0);
   }
   // A use of a chunk was a use of its prefix. Of equals, the later in the list is the older.
-  std::vector<std::pair<std::uint64_t, std::size_t>> order;
+  struct Ranked {
+    std::uint64_t stamp;
+    Entry* entry;
+    std::int64_t bytes;
+  };
+  std::vector<Ranked> order;
   order.reserve(chunks.size());
   std::int64_t newer_bytes = 0;
   for (const Restored& chunk : chunks | std::views::reverse) {
-    order.emplace_back(chunk.entry->stamp_, order.size());
+    order.push_back({chunk.entry->stamp_, chunk.entry, chunk.bytes});
     newer_bytes += chunk.bytes;
     if (chunk.before == nullptr) continue;
     chunk.before->stamp_ = std::max(chunk.before->stamp_, chunk.entry->stamp_);
     ++chunk.before->followers_;
   }
-  std::ranges::stable_sort(order, {}, &decltype(order)::value_type::first);
+  std::ranges::stable_sort(order, {}, &Ranked::stamp);
 
-  for (const auto& [stamp, from_end] : order) {
-    const Restored& chunk = chunks[chunks.size() - 1 - from_end];
-    Entry& entry = *chunk.entry;
-    newer_bytes -= chunk.bytes;
-    const auto age = newer_bytes / std::max<std::int64_t>(epoch_.least_bytes, 1);
-    entry.epoch_ = reuse_.now() - age;
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    __builtin_prefetch(&order[std::min(i + 16, order.size() - 1)].entry->stamp_);
+    Entry& entry = *order[i].entry;
+    newer_bytes -= order[i].bytes;
+    entry.epoch_ = reuse_.now() - (newer_bytes / std::max<std::int64_t>(epoch_.least_bytes, 1));
     reuse_.join(cohort(entry));
-    entry.stamp_ = stamp_ = std::max(stamp, stamp_ + 1);
+    entry.stamp_ = stamp_ = std::max(order[i].stamp, stamp_ + 1);
     entry.place_ = Place::recent;
     lru_.push(entry);
     mark_end(entry);

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <cstring>
 #include <map>
 #include <span>
 #include <unordered_map>
@@ -40,7 +39,7 @@ class Eviction {
     Entry* older_ = nullptr;
     Entry* newer_ = nullptr;
     Entry* before_ = nullptr;
-    std::uint64_t name_ = 0;
+    std::uint64_t name_ = 0;   // Two chunks with one name only mislead the policy.
     std::uint64_t stamp_ = 0;  // Unique, and above those of the idle chunks that follow it.
     std::int64_t epoch_ = 0;
     std::int32_t followers_ = 0;
@@ -57,13 +56,6 @@ class Eviction {
     std::int64_t bytes;
     std::uint64_t standing;
   };
-
-  /// Keys are keyed digests, so a part of one is a good name. A collision only misleads the policy.
-  static std::uint64_t name_of(const record::Digest& key) {
-    std::uint64_t name = 0;
-    std::memcpy(&name, key.data(), sizeof name);
-    return name;
-  }
 
   explicit Eviction(std::int64_t capacity);
   Eviction(const Eviction&) = delete;

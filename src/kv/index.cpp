@@ -32,9 +32,8 @@ std::shared_ptr<Lease> Index::find(std::span<const Key> keys, Use use) {
   Chunk* guess = nullptr;
   for (const Key& key : keys) {
     if (guess == nullptr || std::memcmp(guess->key.data(), key.data(), key.size()) != 0) {
-      const auto held = by_key_.find(key);
-      if (held == by_key_.end()) break;
-      guess = held->second;
+      guess = by_key_.find(key);
+      if (guess == nullptr) break;
     }
     chunks.push_back(guess);
     guess = guess->after;
@@ -93,11 +92,11 @@ void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records
     Chunk* before = prefix.chunks_.empty() ? nullptr : prefix.chunks_.back();
     // The prefix may have been dropped while these were saved.
     const bool orphan = before != nullptr && before->dropped;
-    if (const auto held = by_key_.find(keys[i]); !orphan && held != by_key_.end()) {
+    if (Chunk* held = by_key_.find(keys[i]); !orphan && held != nullptr) {
       for (const Extent extent : chunks[i]) space_.give_back(extent);
       forgotten_(tag);
-      prefix.chunks_.push_back(held->second);
-      lease(*held->second);
+      prefix.chunks_.push_back(held);
+      lease(*held);
       continue;
     }
     const auto bytes = bytes_of(chunks[i]);
@@ -110,8 +109,8 @@ void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records
       continue;
     }
     if (before != nullptr) before->after = &chunk;
-    by_key_.emplace(keys[i], &chunk);
-    eviction_.add(chunk, before, Eviction::name_of(keys[i]), bytes);
+    by_key_.insert(chunk);
+    eviction_.add(chunk, before, name_of(keys[i]), bytes);
     counts_.stored_bytes += bytes;
     ++counts_.inserted;
   }
@@ -148,16 +147,16 @@ void Index::restore(std::span<const Stored> chunks) {
     const Stored& stored = chunks[i];
     Chunk* before = stored.before < 0 ? nullptr : made[stored.before];
     const bool whole = fits[i] && (stored.before < 0 || before != nullptr);
-    const auto [slot, fresh] =
-        whole ? by_key_.try_emplace(stored.key) : std::pair{by_key_.end(), false};
-    if (!fresh) {
+    by_key_.prefetch(chunks[std::min(i + 8, chunks.size() - 1)].key);
+    if (!whole || by_key_.find(stored.key) != nullptr) {
       forgotten_(stored.tag);
       continue;
     }
-    slot->second = made[i] = &make(stored.key, before, {stored.extent}, stored.tag);
+    made[i] = &make(stored.key, before, {stored.extent}, stored.tag);
+    by_key_.insert(*made[i]);
     if (before != nullptr) before->after = made[i];
     restored.push_back(
-        {made[i], before, Eviction::name_of(stored.key), stored.extent.bytes, stored.standing});
+        {made[i], before, name_of(stored.key), stored.extent.bytes, stored.standing});
     counts_.stored_bytes += stored.extent.bytes;
   }
   eviction_.restore(restored);
@@ -212,7 +211,7 @@ void Index::drop(const Lease& lease, std::int64_t chunk) {
 void Index::forget(Chunk& chunk) {
   chunk.dropped = true;
   if (chunk.before != nullptr && chunk.before->after == &chunk) chunk.before->after = nullptr;
-  by_key_.erase(chunk.key);
+  by_key_.erase(chunk);
   forgotten_(chunk.tag);
   counts_.stored_bytes -= bytes_of(chunk.records);
 }
@@ -225,7 +224,7 @@ void Index::erase(Chunk& chunk) {
 Index::Counts Index::counts() const {
   const std::scoped_lock lock(mutex_);
   Counts counts = counts_;
-  counts.chunks = std::ssize(by_key_);
+  counts.chunks = by_key_.size();
   return counts;
 }
 

@@ -7,10 +7,10 @@
 #include <mutex>
 #include <optional>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "kv/eviction.hpp"
+#include "kv/key_table.hpp"
 #include "kv/space.hpp"
 #include "record/digest.hpp"
 
@@ -102,10 +102,6 @@ class Index : public std::enable_shared_from_this<Index> {
     std::list<Chunk>::iterator self;
   };
 
-  struct KeyHash {
-    std::size_t operator()(const Key& key) const noexcept { return Eviction::name_of(key); }
-  };
-
   Chunk& make(const Key& key, Chunk* before, Records records, std::int64_t tag);
   void lease(Chunk& chunk);
   void release(std::span<Chunk* const> chunks);
@@ -118,7 +114,7 @@ class Index : public std::enable_shared_from_this<Index> {
   Space space_;
   Eviction eviction_;
   std::list<Chunk> chunks_;  // Each lies behind the chunk before it.
-  std::unordered_map<Key, Chunk*, KeyHash> by_key_;
+  KeyTable<Chunk> by_key_;
   std::vector<Eviction::Entry*> found_;  // Of the lookup at hand.
   Counts counts_;
 };

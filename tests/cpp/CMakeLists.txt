@@ -12,6 +12,7 @@ add_executable(tokenferry_tests
   fabric/fabric_test.cpp
   fabric/network_test.cpp
   kv/chunk_keys_test.cpp
+  kv/eviction_test.cpp
   kv/index_test.cpp
   kv/records_test.cpp
   kv/store_test.cpp

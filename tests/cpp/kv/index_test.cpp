@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <map>
 #include <random>
 #include <set>
@@ -37,7 +38,7 @@ std::int64_t held(Index& index, const std::string& path) {
   return index.find(keys_of(path), Use::lookup)->size();
 }
 
-TEST(Index, EvictsTheLeastRecentlyUsedFromItsEnd) {
+TEST(Index, BeginsByEvictingTheLeastRecentlyUsedFromItsEnd) {
   const auto index = std::make_shared<Index>(6);
   store(*index, "abc");
   store(*index, "def");
@@ -68,6 +69,73 @@ TEST(Index, DropsAChunkWithAllThatFollowAndFreesThemAfterTheirLeases) {
   lease.reset();
   EXPECT_EQ(store(*index, "abcde")->size(), 5);
   EXPECT_EQ(index->counts().stored_bytes, 5);
+}
+
+TEST(Index, LeasesAChunkThatAnotherWriterAddedMeanwhile) {
+  std::vector<std::int64_t> forgotten;
+  const auto index =
+      std::make_shared<Index>(Extent{0, 2}, [&](std::int64_t tag) { forgotten.push_back(tag); });
+  const auto keys = keys_of("a");
+  const auto late = index->find(keys, Use::transfer);
+  const Extent room = index->reserve(1).value_or(Extent{});
+  store(*index, "a");
+  index->insert(*late, keys, {{room}}, std::array<std::int64_t, 1>{7});
+  EXPECT_EQ(forgotten, std::vector<std::int64_t>{7});
+  EXPECT_EQ(late->records(0)[0].offset, 1);
+  EXPECT_EQ(store(*index, "xy")->size(), 1);
+}
+
+/// The chunks of "ab", "cd" and "e", tagged from 0, with these standings.
+std::vector<Index::Stored> left_behind(const std::array<std::uint64_t, 5>& standings) {
+  std::vector<Index::Stored> chunks;
+  for (const std::string path : {"a", "ab", "c", "cd", "e"}) {
+    const auto i = std::ssize(chunks);
+    chunks.push_back(
+        {keys_of(path).back(), path.size() == 2 ? i - 1 : -1, {i, 1}, i, standings[i]});
+  }
+  return chunks;
+}
+
+std::vector<std::int64_t> eviction_order(const std::vector<Index::Stored>& chunks) {
+  std::vector<std::int64_t> tags;
+  const auto index =
+      std::make_shared<Index>(Extent{0, 5}, [&](std::int64_t tag) { tags.push_back(tag); });
+  index->restore(chunks);
+  EXPECT_TRUE(index->reserve(5));
+  return tags;
+}
+
+TEST(Index, RestoresTheOrderOfUseFromASurvey) {
+  const auto index = std::make_shared<Index>(5);
+  index->restore(left_behind({}));
+  for (const char* path : {"cd", "e", "ab", "c"}) EXPECT_GT(held(*index, path), 0);
+  std::array<std::uint64_t, 5> standings{};
+  for (const auto [tag, standing] : index->survey()) standings[tag] = standing;
+  EXPECT_EQ(eviction_order(left_behind(standings)), (std::vector<std::int64_t>{3, 4, 1, 0, 2}));
+}
+
+TEST(Index, RestoresAnyStandingsAndStillEvictsFromTheEnd) {
+  constexpr std::array<std::uint64_t, 5> kValues{0, 0x1ff, ~0ULL >> 1, 1ULL << 63, ~0ULL};
+  std::mt19937 random(4);
+  for (int round = 0; round < 100; ++round) {
+    std::array<std::uint64_t, 5> standings{};
+    for (auto& standing : standings) standing = kValues[random() % kValues.size()];
+    const auto tags = eviction_order(left_behind(standings));
+    ASSERT_EQ(tags.size(), 5U);
+    EXPECT_LT(std::ranges::find(tags, 1), std::ranges::find(tags, 0));
+    EXPECT_LT(std::ranges::find(tags, 3), std::ranges::find(tags, 2));
+  }
+}
+
+TEST(Index, LeavesOutOfARestoreWhatOverlapsOrRepeatsAndAllThatFollow) {
+  auto chunks = left_behind({});
+  chunks[2].extent.offset = 1;
+  chunks[4].key = chunks[0].key;
+  const auto index = std::make_shared<Index>(5);
+  index->restore(chunks);
+  EXPECT_EQ(index->counts().chunks, 2);
+  EXPECT_EQ(store(*index, "xyz")->size(), 3);
+  EXPECT_EQ(held(*index, "ab"), 2);
 }
 
 TEST(Space, JoinsGapsAndKeepsRecordsSideBySide) {
