@@ -47,6 +47,8 @@ class Hits:
         return answers
 
     def take(self, ticket: int) -> Hit:
+        if ticket not in self._held:
+            raise Error("the cache was reset after the lookup")
         return self._held.pop(ticket)
 
     def release(self, ticket: int) -> None:

@@ -11,13 +11,14 @@ from tokenferry.integrations.vllm._fingerprint import fingerprint, weight_files
 
 def identity(config: Any, layer_names: Iterable[str], labels: Iterable[str]) -> str:
     """The store's `model`, from a `VllmConfig`. It holds no path, so machines can share KV."""
-    cache, drafts = config.cache_config, config.speculative_config
+    cache = config.cache_config
+    drafts = config.speculative_config and config.speculative_config.draft_model_config
     layers = config.compilation_config.static_forward_context
     facts = {
         "labels": list(labels),
         "model": _model(config.model_config),
         "random weights": config.load_config.load_format == "dummy" and config.model_config.seed,
-        "drafts": drafts and drafts.uses_draft_kv_cache() and _model(drafts.draft_model_config),
+        "drafts": _model(drafts) if drafts and drafts is not config.model_config else None,
         "KV": [cache.cache_dtype, cache.kv_cache_dtype_skip_layers, cache.kv_cache_layout],
         # Back ends, and the CPU's instruction sets, order the inside of a page in their own ways.
         "layers": {

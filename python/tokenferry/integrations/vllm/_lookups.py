@@ -48,8 +48,10 @@ class Lookups:
         return min(lookup.answers) if lookup and len(lookup.answers) == self._workers else None
 
     def take(self, request: str) -> int:
-        """Hands the hit to a load, which releases it."""
-        return self._open.pop(request).ticket
+        """Hands the hit to a load, which releases it. vLLM may hold a load back for a step; if a
+        reset falls in between, the ticket is one that no worker knows, and the load fails."""
+        lookup = self._open.pop(request, None)
+        return lookup.ticket if lookup else next(self._tickets)
 
     def drop(self, request: str) -> None:
         self._expected.pop(request, None)

@@ -1,0 +1,195 @@
+"""The connector in a real `vllm serve`, through the OpenAI client.
+
+A restore is compared with a hit of the same length in vLLM's own cache, which runs the same kernels
+on the same bytes, so that even the log probabilities must be equal.
+"""
+
+import base64
+import io
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+pytestmark = pytest.mark.slow
+openai = pytest.importorskip("openai")
+
+import vllm_models  # noqa: E402
+from PIL import Image  # noqa: E402
+from vllm_server import DidNotStart, Server, cached_tokens, connector  # noqa: E402
+
+CHUNK = 256
+SMALL = ["--max-model-len=2048", "--kv-cache-memory-bytes=64M"]
+
+
+def prompt(seed, length=4 * CHUNK + 20):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+def assert_restores(server, tokens, cached=4 * CHUNK, **options):
+    assert server.complete(tokens, **options).cached == 0
+    own = server.complete(tokens, **options)
+    assert own.cached == cached
+    server.forget()
+    assert server.complete(tokens, **options) == own
+    return own
+
+
+def assert_close(answer, other):
+    """For answers that were computed in different batches or pieces."""
+    assert answer.tokens == other.tokens
+    assert answer.logprobs == pytest.approx(other.logprobs, abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return vllm_models.llama(tmp_path_factory.mktemp("llama"))
+
+
+class TestOneEngine:
+    @pytest.fixture(scope="class")
+    def server(self, llama, tmp_path_factory):
+        arguments = [*SMALL, "--dtype=float32", "--max-num-batched-tokens=384", "--block-size=32"]
+        arguments += ["--num-gpu-blocks-override=80", *connector(capacity="256MiB")]
+        with Server(llama, tmp_path_factory.mktemp("log") / "log", *arguments) as server:
+            yield server
+
+    def test_a_prompt_of_several_steps_comes_back(self, server):
+        before = server.metric("external_prefix_cache_hits_total")
+        assert_restores(server, prompt(1))
+        assert server.metric("external_prefix_cache_hits_total") - before == 4 * CHUNK
+
+    def test_a_hit_on_the_whole_prompt_leaves_the_last_block(self, server):
+        assert_restores(server, prompt(2, 4 * CHUNK), cached=4 * CHUNK - 32)
+
+    def test_it_adds_to_a_prefix_that_vllm_holds(self, server):
+        own = assert_restores(server, prompt(3))
+        server.forget()
+        assert server.complete(prompt(3)[: CHUNK + 70], count=1).cached == CHUNK
+        before = server.metric("external_prefix_cache_hits_total")
+        answer = server.complete(prompt(3))
+        assert server.metric("external_prefix_cache_hits_total") - before == 3 * CHUNK - 64
+        assert answer.cached == own.cached
+        assert_close(answer, own)
+
+    def test_the_next_turn_finds_what_was_generated(self, server):
+        start = prompt(4, CHUNK - 10)
+        turn = [*start, *server.complete(start, count=CHUNK + 20).tokens, 1, 2, 3]
+        own = server.complete(turn)
+        server.forget()
+        assert own.cached == 2 * CHUNK
+        assert server.complete(turn) == own
+
+    def test_salts_keep_requests_apart(self, server):
+        for salt in ({}, {"cache_salt": "one"}, {"cache_salt": "two"}):
+            assert_restores(server, prompt(5), **salt)
+
+    def test_prompt_logprobs_are_computed(self, server):
+        assert_restores(server, prompt(6))
+        server.forget()
+        assert server.complete(prompt(6), prompt_logprobs=0).cached == 0
+
+    def test_preempted_requests_resume_from_the_store(self, server):
+        prompts = [prompt(seed, 2 * CHUNK + 50) for seed in range(10, 14)]
+        alone = [server.complete(tokens, count=200, cache_salt="alone") for tokens in prompts]
+        before = server.metric("num_preemptions_total")
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            together = list(threads.map(lambda tokens: server.complete(tokens, count=200), prompts))
+        assert server.metric("num_preemptions_total") > before
+        server.forget()
+        for tokens, answer, wanted in zip(prompts, together, alone, strict=True):
+            assert_close(answer, wanted)
+            again = server.complete(tokens, count=200)
+            assert again.cached == 2 * CHUNK
+            assert_close(again, wanted)
+
+    def test_aborts_leak_no_block(self, server):
+        own = assert_restores(server, prompt(7))
+        for attempt in range(20):
+            server.forget()
+            hasty = server.client.with_options(timeout=0.002 * (attempt + 1))
+            with suppress(openai.APITimeoutError):
+                hasty.completions.create(model="model", prompt=prompt(7), max_tokens=500)
+        time.sleep(0.5)
+        server.forget()
+        assert server.complete(prompt(7)) == own
+
+    def test_a_reset_forgets(self, server):
+        assert_restores(server, prompt(8))
+        server.forget(external=True)
+        assert_restores(server, prompt(8))
+
+
+def test_adapters_are_told_apart_by_their_weights(llama, tmp_path):
+    arguments = [*SMALL, "--enable-lora", *connector(capacity="64MiB")]
+    loading = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with Server(llama, tmp_path / "log", *arguments, environment=loading) as server:
+        answers = [assert_restores(server, prompt(1))]
+        named = {"lora_name": "tuned", "lora_path": str(tmp_path / "adapter")}
+        for seed in (1, 2):
+            vllm_models.adapter(tmp_path / "adapter", seed)
+            server.call("/v1/load_lora_adapter", body=named)
+            answers.append(assert_restores(server, prompt(1), model="tuned"))
+            server.call("/v1/unload_lora_adapter", body=named)
+            server.forget()
+    assert len({tuple(answer.logprobs) for answer in answers}) == 3
+
+
+def test_an_image_is_keyed_at_its_position(tmp_path):
+    def ask(colour):
+        picture = io.BytesIO()
+        Image.new("RGB", (64, 64), colour).save(picture, "PNG")
+        url = "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
+        content = [
+            {"type": "text", "text": "a" * (CHUNK + 10)},
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": "b" * (2 * CHUNK - vllm_models.IMAGE_TOKENS)},
+        ]
+        response = server.client.chat.completions.create(
+            model="model",
+            messages=[{"role": "user", "content": content}],
+            max_tokens=4,
+            temperature=0,
+            logprobs=True,
+        )
+        return cached_tokens(response), [t.logprob for t in response.choices[0].logprobs.content]
+
+    model = vllm_models.llava(tmp_path / "llava")
+    with Server(model, tmp_path / "log", *SMALL, *connector(capacity="64MiB")) as server:
+        assert ask("red")[0] == 0
+        own = ask("red")
+        server.forget()
+        assert ask("red") == own
+        server.forget()
+        other = ask("blue")
+    assert (own[0], other[0]) == (3 * CHUNK, CHUNK)
+    assert own[1] != other[1]
+
+
+def test_each_rank_restores_its_own_heads(llama, tmp_path):
+    arguments = [*SMALL, "--tensor-parallel-size=2", *connector(capacity="64MiB")]
+    with Server(llama, tmp_path / "log", *arguments) as server:
+        assert_restores(server, prompt(1))
+        assert "tokenferry: shard 1 of 2" in server.log.read_text()
+
+
+def test_mla_is_stored_once(tmp_path):
+    model = vllm_models.mla(tmp_path / "mla")
+    arguments = [*SMALL, "--tensor-parallel-size=2", *connector(capacity="64MiB")]
+    with Server(model, tmp_path / "log", *arguments) as server:
+        # vLLM has no prefix cache for MLA on a CPU, so the reference is the computation.
+        computed = server.complete(prompt(1, 4 * CHUNK + 1), count=1)
+        server.complete(prompt(2, 2000), count=1)  # Overwrites the blocks on both ranks.
+        restored = server.complete(prompt(1, 4 * CHUNK + 1), count=1)
+        assert server.log.read_text().count("tokenferry: shard") == 1
+    assert (computed.cached, restored.cached) == (0, 4 * CHUNK)
+    assert restored.tokens == computed.tokens
+    assert restored.logprobs == pytest.approx(computed.logprobs, abs=0.05)
+
+
+def test_a_hybrid_model_is_refused(tmp_path):
+    model = vllm_models.hybrid(tmp_path / "hybrid")
+    with pytest.raises(DidNotStart, match="cannot serve a model with recurrent"):
+        Server(model, tmp_path / "log", *SMALL, *connector()).__enter__()

@@ -1,0 +1,112 @@
+"""Folders of small models with random weights, in shapes that vLLM's CPU kernels run."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+IMAGE_TOKENS = 256
+_VOCABULARY = 320
+_TEXT = {
+    "vocab_size": _VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": 257,
+    "pad_token_id": None,
+}
+_TEMPLATE = (
+    "{% for message in messages %}{% for part in message['content'] %}"
+    "{{ part['text'] if part['type'] == 'text' else '<image>' }}{% endfor %}{% endfor %}"
+)
+
+
+def _tokenizer():
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<image>", "<end>"]
+    symbols += [f"<{number}>" for number in range(len(symbols), _VOCABULARY)]
+    tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="<end>",
+        extra_special_tokens={"image_token": "<image>"},
+    )
+
+
+def _write(folder, kind, **settings):
+    torch.manual_seed(0)
+    kind(kind.config_class(**settings)).save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+    return folder
+
+
+def llama(folder):
+    return _write(folder, transformers.LlamaForCausalLM, **_TEXT)
+
+
+def mla(folder):
+    settings = _TEXT | {
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 2,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+    }
+    return _write(folder, transformers.DeepseekV3ForCausalLM, **settings)
+
+
+def hybrid(folder):
+    settings = _TEXT | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+    return _write(folder, transformers.JambaForCausalLM, **settings, num_experts_per_tok=1)
+
+
+def llava(folder):
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 64, "patch_size": 4}
+    _write(
+        folder,
+        transformers.LlavaForConditionalGeneration,
+        text_config=transformers.LlamaConfig(**_TEXT),
+        vision_config=transformers.CLIPVisionConfig(**vision),
+        image_token_index=256,
+        image_seq_length=IMAGE_TOKENS,
+    )
+    images = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 64}}
+    processor = {
+        "processor_class": "LlavaProcessor",
+        "image_processor": images | {"crop_size": {"height": 64, "width": 64}},
+        "patch_size": 4,
+        "num_additional_image_tokens": 1,
+        "vision_feature_select_strategy": "default",
+    }
+    (folder / "processor_config.json").write_text(json.dumps(processor))
+    (folder / "chat_template.jinja").write_text(_TEMPLATE)
+    return folder
+
+
+def adapter(folder, seed):
+    """A LoRA for `llama`, on its keys and values."""
+    random = torch.Generator().manual_seed(seed)
+    targets = ["k_proj", "v_proj"]
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.{target}.lora_{half}.weight": 0.1
+        * torch.randn(shape, generator=random)
+        for layer in range(_TEXT["num_hidden_layers"])
+        for target in targets
+        for half, shape in (("A", (8, 128)), ("B", (64, 8)))
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(weights, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return folder

@@ -1,0 +1,144 @@
+"""A real `vllm serve` on loopback, from the environment that scripts/vllm-env.sh makes."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+
+ENVIRONMENT = Path(
+    os.environ.get("TOKENFERRY_VLLM_ENV") or Path(__file__).parents[2] / "build/vllm"
+)
+_LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def connector(role="kv_both", **options):
+    config = {
+        "kv_connector": "TokenferryConnector",
+        "kv_connector_module_path": "tokenferry.integrations.vllm",
+        "kv_role": role,
+        "kv_connector_extra_config": options,
+    }
+    return ["--kv-transfer-config", json.dumps(config, default=str)]
+
+
+class DidNotStart(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: list[int]
+    logprobs: list[float]
+    cached: int
+
+
+class Server:
+    """Starts at once and in the background; entering it waits until it serves."""
+
+    def __init__(self, model, log, *arguments, environment=None):
+        if not (ENVIRONMENT / "bin/vllm").exists():
+            raise DidNotStart(f"{ENVIRONMENT} has no vLLM; scripts/vllm-env.sh installs one")
+        self.log = Path(log)
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        command = [ENVIRONMENT / "bin/vllm", "serve", model, "--host=127.0.0.1", f"--port={port}"]
+        command += [
+            "--served-model-name=model",
+            "--enable-prompt-tokens-details",
+            "--enforce-eager",
+        ]
+        variables = {
+            "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "OMP_NUM_THREADS": "1",
+        }
+        with self.log.open("w") as output:
+            self._process = subprocess.Popen(
+                [*command, *map(str, arguments)],
+                env=os.environ | variables | (environment or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        deadline = time.monotonic() + 600
+        try:
+            while self._process.poll() is None and time.monotonic() < deadline:
+                with suppress(OSError):
+                    self.call("/health", "GET")
+                    return self
+                time.sleep(0.25)
+            raise DidNotStart(self.log.read_text()[-30000:])
+        except BaseException:
+            self.stop()
+            raise
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def stop(self):
+        """As a service manager would."""
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(60)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def call(self, path, method="POST", body=None):
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        with _LOOPBACK.open(request, timeout=120) as response:
+            return response.read().decode()
+
+    def metric(self, name):
+        found = re.findall(rf"^vllm:{name}\S* (\S+)$", self.call("/metrics", "GET"), re.MULTILINE)
+        return sum(map(float, found))
+
+    def forget(self, external=False):
+        """Empties vLLM's own cache. It refuses while a save holds blocks, so this waits for them."""
+        deadline = time.monotonic() + 30
+        path = f"/reset_prefix_cache?reset_external={str(external).lower()}"
+        while not json.loads(self.call(path))["success"]:
+            if time.monotonic() > deadline:
+                raise TimeoutError("blocks are still held")
+            time.sleep(0.02)
+
+    def complete(self, prompt, count=8, model="model", **body):
+        response = self.client.completions.create(
+            model=model,
+            prompt=prompt,
+            max_tokens=count,
+            temperature=0,
+            logprobs=0,
+            extra_body={"ignore_eos": True, "return_token_ids": True} | body,
+        )
+        choice = response.choices[0]
+        return Answer(choice.token_ids, choice.logprobs.token_logprobs, cached_tokens(response))
+
+
+def cached_tokens(response):
+    details = response.usage.prompt_tokens_details
+    return details.cached_tokens if details else 0
