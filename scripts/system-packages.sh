@@ -11,6 +11,7 @@ command -v "${CXX:-g++}" >/dev/null || missing+=(g++)
 has_header openssl/evp.h || missing+=(libssl-dev)
 has_header gtest/gtest.h || missing+=(libgtest-dev)
 command -v ip >/dev/null || missing+=(iproute2)
+command -v valkey-server >/dev/null || command -v redis-server >/dev/null || missing+=(redis-server)
 "$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
 [ -e "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ] ||
   missing+=(python3-dev)

@@ -1,6 +1,8 @@
 """Checks the Python types of arguments. The engine checks their values."""
 
+import contextlib
 import operator
+import os
 import re
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -43,6 +45,13 @@ def utf8(operation: str, name: str, value: object) -> bytes:
         return typed(operation, name, value, str).encode()
     except UnicodeEncodeError:
         raise InvalidArgument(f"{operation}: {name} must be valid text, got {value!r}") from None
+
+
+def path(operation: str, name: str, value: Any) -> bytes:
+    with contextlib.suppress(TypeError, UnicodeEncodeError):
+        if b"\0" not in (encoded := os.fsencode(value)):
+            return encoded
+    raise InvalidArgument(f"{operation}: {name} must be a path, got {value!r}")
 
 
 def size(operation: str, name: str, value: int | str) -> int:

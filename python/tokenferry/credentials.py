@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenferry import _native
-from tokenferry._arguments import utf8
+from tokenferry._arguments import path, utf8
 from tokenferry.errors import InvalidArgument
 
 
@@ -33,15 +33,8 @@ class Credentials:
 
     def _to_native(self) -> _native.Credentials:
         return _native.Credentials(
-            _path("certificate", self.certificate),
-            _path("key", self.key),
-            _path("ca", self.ca),
+            path("Credentials", "certificate", self.certificate),
+            path("Credentials", "key", self.key),
+            path("Credentials", "ca", self.ca),
             [utf8("Credentials", "each of allowed_names", name) for name in self.allowed_names],
         )
-
-
-def _path(name: str, value: str | os.PathLike[str]) -> bytes:
-    try:
-        return os.fsencode(value)
-    except (TypeError, UnicodeEncodeError):
-        raise InvalidArgument(f"Credentials: {name} must be a path, got {value!r}") from None

@@ -1,16 +1,21 @@
-"""Keeps KV cache in host memory, and restores it layer by layer."""
+"""Keeps KV cache in host memory, on disk and on a server, and restores it layer by layer."""
 
+import logging
 import os
+import weakref
 from collections.abc import Mapping, Sequence
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from tokenferry import _native
-from tokenferry._arguments import integer, integers, size, typed, utf8
+from tokenferry._arguments import integer, integers, path, size, typed, utf8
 from tokenferry.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from tokenferry._remote import Remote
 
 _Integers: TypeAlias = Sequence[int] | NDArray[np.integer] | torch.Tensor
 _Pages: TypeAlias = Sequence[torch.Tensor | Sequence[torch.Tensor]]
@@ -69,7 +74,11 @@ class Transfer:
 
 
 class KVStore:
-    """A pool of host memory for the KV cache of one device. Any thread may call any method.
+    """A pool of host memory for the KV cache of one device, with an optional disk and remote tier
+    below it. Any thread may call any method.
+
+    A fault in a lower tier costs only misses. It is counted in `stats`, and logged to the logger
+    "tokenferry" by the next call.
 
     Args:
         pages: One entry a layer: a tensor, or a tuple of tensors, with pages along dimension 0 and
@@ -81,7 +90,11 @@ class KVStore:
         capacity: The size of the pool: bytes, or text such as "64GiB". It is allocated at once.
         pack: Packs BF16 without loss, so that more fits the pool and fewer bytes cross the link.
         seal: Encrypts and authenticates each record on the device.
-        key_file: From `tokenferry keygen`. Without one the keys are random, and die with the store.
+        disk: A folder that keeps all that is saved, across restarts. One store uses it at a time.
+        disk_capacity: The most that the folder takes. By default half of the free space.
+        remote: The URL of a Valkey or Redis server, or of one node of a cluster.
+        key_file: From `tokenferry keygen`. Without one the keys are random, and die with the store,
+            so a sealed disk or remote tier needs one.
     """
 
     def __init__(
@@ -95,6 +108,9 @@ class KVStore:
         capacity: int | str = "4GiB",
         pack: bool = True,
         seal: bool = True,
+        disk: str | os.PathLike[str] | None = None,
+        disk_capacity: int | str | None = None,
+        remote: str | None = None,
         key_file: str | os.PathLike[str] | None = None,
     ) -> None:
         operation = "KVStore"
@@ -109,12 +125,21 @@ class KVStore:
         options.pack = typed(operation, "pack", pack, bool)
         options.seal = typed(operation, "seal", seal, bool)
         if key_file is not None:
-            if not isinstance(key_file, str | os.PathLike) or b"\0" in os.fsencode(key_file):
-                raise InvalidArgument(
-                    f"KVStore: key_file must be a path, got {type(key_file).__name__}"
-                )
-            options.set_key_file(os.fsencode(key_file))
-        self._native = _native.KVStore(_layers(operation, pages), options)
+            options.set_key_file(path(operation, "key_file", key_file))
+        if disk is not None:
+            options.set_disk(path(operation, "disk", disk))
+        if disk_capacity is not None:
+            options.disk_capacity = size(operation, "disk_capacity", disk_capacity)
+        layers = _layers(operation, pages)
+        self._remote = None if remote is None else _connect(remote, options)
+        self._native = _native.KVStore(layers, options)
+        self._tiered = disk is not None or remote is not None
+        if self._remote is not None:
+            self._remote.start()
+        if self._tiered:
+            # A store that is dropped, or still open at exit, finishes its writes first.
+            weakref.finalize(self, _close_in, os.getpid(), self._native, self._remote)
+        self._log()
 
     def save(
         self,
@@ -126,7 +151,8 @@ class KVStore:
     ) -> Transfer:
         """Saves the whole chunks that the store lacks, behind the work on the current stream.
 
-        If the pool cannot hold them all, it keeps a prefix that fits.
+        If the pool cannot hold them all, it keeps a prefix that fits. The lower tiers take all, in
+        the background.
 
         Args:
             tokens: The sequence from its start.
@@ -135,6 +161,7 @@ class KVStore:
             extra: What else decides the KV: bytes (an adapter), or {token position: bytes} for what
                 starts partway (an image).
         """
+        self._log()
         return Transfer(
             self._native.save(
                 integers("save", "tokens", tokens),
@@ -145,14 +172,17 @@ class KVStore:
         )
 
     def lookup(self, tokens: _Integers, *, tenant: str = "default", extra: _Extra = b"") -> Hit:
-        """Finds and leases the longest cached prefix of `tokens`. Arguments are as in `save`."""
-        return Hit(
-            self._native.lookup(
-                integers("lookup", "tokens", tokens),
-                utf8("lookup", "tenant", tenant),
-                _positioned("lookup", extra),
-            )
+        """Finds and leases the longest cached prefix of `tokens`. Arguments are as in `save`.
+
+        With a remote tier it waits for the server, up to that tier's timeout.
+        """
+        found = self._native.lookup(
+            integers("lookup", "tokens", tokens),
+            utf8("lookup", "tenant", tenant),
+            _positioned("lookup", extra),
         )
+        self._log()
+        return Hit(found)
 
     def load(
         self, hit: Hit, page_ids: _Integers, *, start: int = 0, stop: int | None = None
@@ -174,34 +204,73 @@ class KVStore:
             )
         )
 
-    def flush(self) -> None:
-        """Waits for every save so far, and raises if one has failed."""
-        self._native.flush()
+    def flush(self) -> bool:
+        """Waits for every save so far, raises if one has failed, and makes them durable in the
+        lower tiers. False if a tier has failed to take a chunk since the last call."""
+        whole = self._native.flush()
+        self._log()
+        return whole
 
     def rebind(self, pages: _Pages) -> None:
         """Waits for all transfers, then uses other pages of the same layout on the same device."""
         self._native.rebind(_layers("rebind", pages))
 
     def reset(self) -> None:
-        """Waits for all transfers, then forgets everything. Earlier hits cannot be loaded."""
+        """Waits for all transfers, then forgets everything, on disk too. Earlier hits cannot be
+        loaded. A remote tier keeps its values for others; this store no longer shares any."""
         self._native.reset()
 
     def stats(self) -> dict[str, int]:
         """`pool_bytes`, the `raw_bytes` of KV in the pool and the `stored_bytes` that it takes,
         `staging_bytes` of device memory, `chunks`, `leased_chunks`, `pinned` (0 or 1), and since
         creation or `reset`: `saved_chunks`, `skipped_chunks` (no room), `evicted_chunks`,
-        `lookup_tokens` and `hit_tokens`."""
+        `lookup_tokens` and `hit_tokens`.
+
+        A lower tier adds, behind `disk_` or `remote_`: `written_chunks`, `unwritten_chunks`,
+        `loaded_chunks` and `errors`; the disk also `chunks`, `bytes` and `evicted_chunks`."""
+        self._log()
         return self._native.stats()
 
     def close(self) -> None:
-        """Waits for all transfers and frees the pool."""
-        self._native.close()
+        """Waits for all transfers, flushes and frees the pool."""
+        _close(self._native, self._remote)
+
+    def _log(self) -> None:
+        if self._tiered:
+            _log_faults(self._native)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _connect(url: str, options: _native.KVStoreOptions) -> "Remote":
+    from tokenferry._remote import Remote  # Its client is optional.
+
+    remote = Remote(typed("KVStore", "remote", url, str))
+    options.remote = remote.queue
+    return remote
+
+
+def _log_faults(store: _native.KVStore) -> None:
+    for line in store.take_warnings():
+        logging.getLogger("tokenferry").warning("%s", line.decode(errors="replace"))
+
+
+def _close(store: _native.KVStore, remote: "Remote | None") -> None:
+    try:
+        store.close()
+    finally:
+        _log_faults(store)
+        if remote is not None:
+            remote.close()
+
+
+def _close_in(process: int, store: _native.KVStore, remote: "Remote | None") -> None:
+    if os.getpid() == process:  # A forked child has none of the store's threads.
+        _close(store, remote)
 
 
 def _layers(operation: str, pages: _Pages) -> list[list[torch.Tensor]]:
