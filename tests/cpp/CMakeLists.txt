@@ -16,6 +16,8 @@ add_executable(tokenferry_tests
   kv/index_test.cpp
   kv/records_test.cpp
   kv/store_test.cpp
+  kv/tier_formats_test.cpp
+  kv/tiers_test.cpp
   plan/balance_test.cpp
   plan/cost_test.cpp
   record/aead_test.cpp

@@ -53,7 +53,7 @@ def main(folder, key_file, points):
         tight = point % 2 == 1
         options = {"disk": Path(folder) / str(tight), "key_file": key_file}
         # A tight folder has to evict. Its pool holds no whole prompt, so a hit leases the disk.
-        options |= {"disk_capacity": "250KB", "pool": 3} if tight else {"pool": 8}
+        options |= {"disk_capacity": "250KB", "pool": 2} if tight else {"pool": 8}
         flushed = kill_writer(options, point)
         with Engine(**options) as engine:
             found = [engine.restore(prompt((point, number), CHUNKS)) for number in range(100)]

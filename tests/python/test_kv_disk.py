@@ -169,7 +169,7 @@ def test_damage_costs_only_misses_and_the_next_save_mends_it(disk, tmp_path, cap
                 try:
                     engine.restore(tokens)
                 except IntegrityError as error:
-                    lost = sorted(error.pages)  # noqa: PT017
+                    lost = sorted(error.pages)
                     assert engine.restore(tokens) == lost[0] * PAGE // CHUNK
                 engine.save(tokens)
             errors += engine.stat("disk_errors")
