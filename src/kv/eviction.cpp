@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kv/key_table.hpp"
+#include "kv/radix_sort.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -253,10 +254,12 @@ void Eviction::restore(std::span<const Restored> chunks) {
     chunk.before->stamp_ = std::max(chunk.before->stamp_, chunk.entry->stamp_);
     ++chunk.before->followers_;
   }
-  std::ranges::stable_sort(order, {}, &Ranked::stamp);
+  radix_sort(order, &Ranked::stamp);
 
   for (std::size_t i = 0; i < order.size(); ++i) {
-    __builtin_prefetch(&order[std::min(i + 16, order.size() - 1)].entry->stamp_);
+    const Entry* soon = order[std::min(i + 16, order.size() - 1)].entry;
+    __builtin_prefetch(&soon->older_);
+    __builtin_prefetch(&soon->place_);
     Entry& entry = *order[i].entry;
     newer_bytes -= order[i].bytes;
     entry.epoch_ = reuse_.now() - (newer_bytes / std::max<std::int64_t>(epoch_.least_bytes, 1));

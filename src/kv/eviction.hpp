@@ -77,7 +77,8 @@ class Eviction {
   /// Takes out a chunk without a trace. Those that follow it must go too, before it is freed.
   void remove(Entry& entry);
 
-  /// The order of last use, above 8 bits that count the chunk's lookups.
+  /// Bits 0 to 7 count the chunk's lookups, and bits 8 to 62 are its place in the order of last
+  /// use. Disks keep it, so docs/formats.md fixes the encoding. `restore` takes any value.
   [[nodiscard]] std::uint64_t standing(const Entry& entry) const;
   /// Fills an empty policy with idle chunks, each listed after the one before it.
   void restore(std::span<const Restored> chunks);
@@ -116,7 +117,7 @@ class Eviction {
 
   static Reuse::Cohort cohort(const Entry& entry) { return {entry.epoch_, entry.kind_}; }
   std::int64_t find_ghosts(std::span<const record::Digest> lacking);
-  void learn(std::span<Entry* const> held, std::span<const record::Digest> lacking);
+  void learn(std::span<Entry* const> held, std::span<const record::Digest> unknown);
   [[nodiscard]] Entry* choose() const;
   void age_lru(std::int64_t room);
   void mark_end(Entry& entry);

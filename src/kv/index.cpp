@@ -5,6 +5,8 @@
 #include <iterator>
 #include <utility>
 
+#include "kv/radix_sort.hpp"
+
 namespace tokenferry::kv {
 namespace {
 
@@ -128,15 +130,25 @@ Index::Chunk& Index::make(const Key& key, Chunk* before, Records records, std::i
 
 void Index::restore(std::span<const Stored> chunks) {
   const std::scoped_lock lock(mutex_);
-  std::vector<std::pair<std::int64_t, std::size_t>> by_offset(chunks.size());
-  for (std::size_t i = 0; i < chunks.size(); ++i) by_offset[i] = {chunks[i].extent.offset, i};
-  std::ranges::sort(by_offset);
-  std::vector<bool> fits(chunks.size());
-  std::int64_t end = room_.offset;
-  for (const auto& [offset, i] : by_offset) {
-    const std::int64_t bytes = chunks[i].extent.bytes;
-    fits[i] = offset >= end && bytes > 0 && bytes <= room_.offset + room_.bytes - offset;
-    if (fits[i]) end = offset + bytes;
+  struct Placed {
+    std::uint64_t offset;
+    std::int64_t bytes;
+    std::size_t chunk;
+  };
+  std::vector<Placed> by_offset;
+  by_offset.reserve(chunks.size());
+  const std::int64_t room_end = room_.offset + room_.bytes;
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
+    const auto [offset, bytes] = chunks[i].extent;
+    if (offset >= room_.offset && bytes > 0 && bytes <= room_end - offset)
+      by_offset.push_back({static_cast<std::uint64_t>(offset), bytes, i});
+  }
+  radix_sort(by_offset, &Placed::offset);
+  std::vector<bool> kept(chunks.size());
+  std::uint64_t taken = 0;
+  for (const auto& [offset, bytes, i] : by_offset) {
+    kept[i] = offset >= taken;
+    if (kept[i]) taken = offset + bytes;
   }
 
   by_key_.reserve(chunks.size());
@@ -146,9 +158,10 @@ void Index::restore(std::span<const Stored> chunks) {
   for (std::size_t i = 0; i < chunks.size(); ++i) {
     const Stored& stored = chunks[i];
     Chunk* before = stored.before < 0 ? nullptr : made[stored.before];
-    const bool whole = fits[i] && (stored.before < 0 || before != nullptr);
+    const bool whole = kept[i] && (stored.before < 0 || before != nullptr);
     by_key_.prefetch(chunks[std::min(i + 8, chunks.size() - 1)].key);
     if (!whole || by_key_.find(stored.key) != nullptr) {
+      kept[i] = false;
       forgotten_(stored.tag);
       continue;
     }
@@ -162,13 +175,14 @@ void Index::restore(std::span<const Stored> chunks) {
   eviction_.restore(restored);
 
   space_ = Space(0);
-  end = room_.offset;
-  for (const auto& [offset, i] : by_offset) {
-    if (made[i] == nullptr) continue;
-    if (offset > end) space_.give_back({end, offset - end});
-    end = offset + chunks[i].extent.bytes;
+  std::int64_t end = room_.offset;
+  for (const Placed& placed : by_offset) {
+    if (!kept[placed.chunk]) continue;
+    const auto offset = static_cast<std::int64_t>(placed.offset);
+    space_.give_back({end, offset - end});
+    end = offset + placed.bytes;
   }
-  space_.give_back({end, room_.offset + room_.bytes - end});
+  space_.give_back({end, room_end - end});
 }
 
 std::vector<Index::Standing> Index::survey() const {

@@ -3,7 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
+#include <cstring>
+#include <limits>
 #include <map>
+#include <numeric>
 #include <random>
 #include <set>
 #include <string>
@@ -114,6 +118,38 @@ TEST(Index, RestoresTheOrderOfUseFromASurvey) {
   EXPECT_EQ(eviction_order(left_behind(standings)), (std::vector<std::int64_t>{3, 4, 1, 0, 2}));
 }
 
+TEST(Index, KeepsTheStoredEncodingOfAStanding) {
+  const auto index = std::make_shared<Index>(5);
+  index->restore(left_behind({0x2007, 0x1000, 0x30ff, 0x8000'0000'0000'9902, 0x4001}));
+  EXPECT_EQ(held(*index, "e"), 1);
+  std::array<std::uint64_t, 5> standings{};
+  for (const auto [tag, standing] : index->survey()) standings[tag] = standing;
+  EXPECT_EQ(standings, (std::array<std::uint64_t, 5>{0x2007, 0x1001, 0x30ff, 0x102, 0x4102}));
+}
+
+TEST(Index, RestoresManyChunksInTheirOrderOfUseAndFindsTheGapsBetween) {
+  constexpr std::int64_t kCount = 5000;
+  std::mt19937_64 random(5);
+  std::vector<std::int64_t> places(kCount);
+  std::iota(places.begin(), places.end(), 0);
+  std::ranges::shuffle(places, random);
+  std::vector<Index::Stored> chunks;
+  for (std::int64_t i = 0; i < kCount; ++i) {
+    chunks.push_back({{}, -1, {places[i] * 3, 2}, i, random() >> 1});
+    std::memcpy(chunks.back().key.data(), &i, sizeof i);
+  }
+  std::vector<std::uint64_t> evicted;
+  const auto index = std::make_shared<Index>(
+      Extent{0, kCount * 3}, [&](std::int64_t tag) { evicted.push_back(chunks[tag].standing); });
+  index->restore(chunks);
+  for (std::int64_t i = 0; i < kCount; ++i)
+    ASSERT_EQ(index->reserve(1).value_or(Extent{}).offset % 3, 2);
+  EXPECT_TRUE(evicted.empty());
+  EXPECT_FALSE(index->reserve(3));
+  EXPECT_EQ(std::ssize(evicted), kCount);
+  EXPECT_TRUE(std::ranges::is_sorted(evicted));
+}
+
 TEST(Index, RestoresAnyStandingsAndStillEvictsFromTheEnd) {
   constexpr std::array<std::uint64_t, 5> kValues{0, 0x1ff, ~0ULL >> 1, 1ULL << 63, ~0ULL};
   std::mt19937 random(4);
@@ -136,6 +172,18 @@ TEST(Index, LeavesOutOfARestoreWhatOverlapsOrRepeatsAndAllThatFollow) {
   EXPECT_EQ(index->counts().chunks, 2);
   EXPECT_EQ(store(*index, "xyz")->size(), 3);
   EXPECT_EQ(held(*index, "ab"), 2);
+}
+
+TEST(Index, LeavesOutOfARestoreWhatLiesOutsideItsRoom) {
+  constexpr auto kMost = std::numeric_limits<std::int64_t>::max();
+  for (const Extent extent : {Extent{-1, 1}, {5, 1}, {4, 2}, {4, 0}, {kMost, kMost}, {-kMost, 1}}) {
+    auto chunks = left_behind({});
+    chunks[4].extent = extent;
+    const auto index = std::make_shared<Index>(5);
+    index->restore(chunks);
+    EXPECT_EQ(index->reserve(1).value_or(Extent{}).offset, 4);
+    EXPECT_EQ(index->counts().chunks, 4);
+  }
 }
 
 TEST(Space, JoinsGapsAndKeepsRecordsSideBySide) {
