@@ -121,6 +121,8 @@ def test_a_trace_saved_another_way_gives_the_same_result(replay, content):
         ("[" * 100_000, "", "nested too deeply"),
         (LINES + "{}", "", 'line 4: a request must be an object with "hash_ids"'),
         ('[{"hash_ids": [1.5]}]', "", "request 1 of the list at line 1: hash_ids must be"),
+        ('{"hash_ids": [1, null]}', "", "integers or strings, got None"),
+        ('{"hash_ids": "1 2"}', "", "hash_ids must be a list"),
         ('{"hash_ids": [1]}', "", "input_length must be"),
         (LINES.replace(": 2,", ': "noon",'), "", "line 3: timestamp must be a number"),
         ('{"hash_ids": [1], "input_length": 5}', "", "no prompt with a whole block"),

@@ -1,6 +1,7 @@
 """`tokenferry replay`."""
 
 import re
+import sys
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -49,8 +50,11 @@ def replay(
         from tokenferry.bench.plot import check_target  # matplotlib takes a second to import.
 
         check_target(plot)
-    requests = read_requests(trace, block_tokens)
-    prompts = _native.Replay(requests.ids, requests.lengths)
+    # Only as a spinner, which leaves no line ahead of a refusal.
+    with output.progress(shown=sys.stderr.isatty()) as step:
+        step("Reading the trace")
+        requests = read_requests(trace, block_tokens)
+        prompts = _native.Replay(requests.ids, requests.lengths)
     sizes = given or _range(max(requests.lengths), prompts.distinct_chunks, block_tokens)
 
     def outcome(hits: int) -> dict[str, float]:

@@ -100,8 +100,11 @@ def _whole_blocks(request: Any, block_tokens: int) -> list[int | str]:
     if not isinstance(request, dict) or "hash_ids" not in request:
         raise ValueError(f'a request must be an object with "hash_ids", got {shown(request)}')
     ids = request["hash_ids"]
-    if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
-        raise ValueError(f"hash_ids must be a list of whole numbers or strings, got {shown(ids)}")
+    if not isinstance(ids, list):
+        raise ValueError(f"hash_ids must be a list, got {shown(ids)}")
+    if not set(map(type, ids)) <= {int, str}:
+        wrong = next(one for one in ids if type(one) not in (int, str))
+        raise ValueError(f"hash_ids must be integers or strings, got {shown(wrong)}")
     time = request.get("timestamp")
     if time is not None and (type(time) not in (int, float) or time != time):
         raise ValueError(f"timestamp must be a number, got {shown(time)}")
