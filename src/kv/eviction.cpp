@@ -258,8 +258,8 @@ void Eviction::restore(std::span<const Restored> chunks) {
 
   for (std::size_t i = 0; i < order.size(); ++i) {
     const Entry* soon = order[std::min(i + 16, order.size() - 1)].entry;
-    __builtin_prefetch(&soon->older_);
-    __builtin_prefetch(&soon->place_);
+    __builtin_prefetch(soon);
+    __builtin_prefetch(&soon->place_);  // It may lie on the next cache line.
     Entry& entry = *order[i].entry;
     newer_bytes -= order[i].bytes;
     entry.epoch_ = reuse_.now() - (newer_bytes / std::max<std::int64_t>(epoch_.least_bytes, 1));

@@ -108,7 +108,7 @@ def _whole_blocks(request: Any, block_tokens: int) -> list[int | str]:
     time = request.get("timestamp")
     if time is not None and (type(time) not in (int, float) or time != time):
         raise ValueError(f"timestamp must be a number, got {shown(time)}")
-    tokens = request.get("input_length")
+    tokens: Any = request.get("input_length")
     if type(tokens) not in (int, float) or not tokens >= 0 or tokens % 1 != 0:
         raise ValueError(f"input_length must be a whole number from 0 up, got {shown(tokens)}")
     whole, rest = divmod(int(tokens), block_tokens)
