@@ -1,4 +1,4 @@
-"""The training example, run as its first lines say."""
+"""The examples, run as their first lines say."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from redis_server import Server
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train_moe.py"
 
@@ -30,3 +31,18 @@ def test_the_loss_on_two_ranks_falls_and_follows_one_process(device, options):
     assert steps == (0, 5, 10, 15, 20)
     assert on_ranks[-1] < on_ranks[0] / 3
     assert on_ranks == pytest.approx(plain, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_context_passes_from_prefill_to_decode(tmp_path_factory, key_file):
+    def run(role, url, *prompt):
+        program, context = (EXAMPLE.with_name(n) for n in ("prefill_decode.py", "harbour.txt"))
+        command = [sys.executable, program, role, url, key_file, context, *prompt]
+        first, answer = subprocess.check_output(command, text=True).split("\n", 1)
+        return int(first.split()[1]), answer
+
+    with Server(tmp_path_factory.mktemp("r")) as server:
+        assert run("prefill", server.url)[0] == 0
+        restored, answer = run("decode", server.url, "--prompt", "The ferry for horses is")
+    assert restored > 600
+    assert len(answer) > 50

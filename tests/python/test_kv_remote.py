@@ -1,5 +1,6 @@
 """The remote tier, against real servers."""
 
+import json
 import os
 import random
 import signal
@@ -12,8 +13,9 @@ from pathlib import Path
 import pytest
 from redis_server import Relay, Server, cluster, wait_until
 from tiered import Engine, prompt
+from typer.testing import CliRunner
 
-from tokenferry import AccessDenied, IntegrityError, InvalidArgument, _native
+from tokenferry import AccessDenied, IntegrityError, InvalidArgument, _native, cli
 
 
 @pytest.fixture
@@ -76,7 +78,10 @@ def test_reset_leaves_the_values_to_others(server, key_file):
 
 def test_a_cluster_spreads_the_chunks_and_a_lost_node_costs_misses(tmp_path_factory, key_file):
     with cluster(tmp_path_factory.mktemp("r"), 3) as nodes:
-        hand_over(nodes[0].url, key_file)
+        rules = "on >secret ~tokenferry:* +getrange +set +unlink +cluster|slots +command"
+        for node in nodes:
+            node.admin.execute_command("ACL", "SETUSER", "kv", *rules.split())
+        hand_over(nodes[0].url.replace("//", "//kv:secret@"), key_file)
         assert all(node.admin.dbsize() > 0 for node in nodes)
         with Engine(remote=nodes[0].url + "?socket_timeout=0.5", key_file=key_file) as engine:
             nodes[2].stop()
@@ -245,3 +250,15 @@ def test_cancel_does_not_wait_for_a_slow_server(server, key_file):
         assert (engine.bits == 7).all()
         assert engine.restore(prompt(0, 4)) == 4
         engine.store.close()
+
+
+def test_the_benchmark_measures_both_tiers_and_leaves_nothing(server, tmp_path, key_file):
+    arguments = ["bench", "tiers", "--disk", str(tmp_path), "--remote", server.url, "--noise"]
+    arguments += ["--size", "1MB", "--seconds", "0", "--open-chunks", "200", "--device", "cpu"]
+    result = CliRunner().invoke(cli.app, [*arguments, "--json"])
+    figures = json.loads(result.stdout)
+    assert all(figures[tier]["rate_over_floor"] > 0 for tier in ("disk", "remote"))
+    assert (server.admin.dbsize(), list(tmp_path.iterdir())) == (0, [])
+    hand_over(server.url, key_file)
+    assert "holds a cache" in str(CliRunner().invoke(cli.app, arguments).exception)
+    assert server.admin.dbsize() == 40

@@ -187,3 +187,15 @@ def test_the_cache_refuses_what_it_cannot_hold():
     )
     with pytest.raises(InvalidArgument, match="only full or windowed attention"):
         StoredCache(transformers.Lfm2ForCausalLM(config), max_tokens=8)
+
+
+def test_a_context_outlives_the_cache_on_disk(device, tmp_path, key_file):
+    model, ids = make_model(MOE[0]).to(device), prompt(0, 30, device)
+    options = {"max_tokens": 99, "capacity": "1MiB", "chunk_tokens": 8, "key_file": key_file}
+    with pytest.raises(InvalidArgument, match="needs name"):
+        StoredCache(model, disk=tmp_path, **options)
+    for name, restored in (("tiny@1", 0), ("tiny@1", 24), ("tiny@2", 0)):
+        with StoredCache(model, disk=tmp_path, name=name, **options) as cache:
+            assert cache.restore(ids) == restored
+            assert_same(greedy(model, ids, cache), greedy(model, ids))
+            cache.save(ids)

@@ -1,6 +1,5 @@
 """The work of `tokenferry run`. Rank 0 runs the model, and the others only its experts."""
 
-import inspect
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -165,10 +164,8 @@ class _Asker:
 
 
 def _next_token(model: Any, cache: StoredCache, tokens: list[int]) -> int:
-    # Later releases of transformers renamed the argument.
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for piece in torch.tensor([tokens], device=model.device).split(_PREFILL_TOKENS, dim=1):
-        logits = model(piece, use_cache=True, logits_to_keep=1, **{name: cache}).logits
+        logits = model(piece, use_cache=True, logits_to_keep=1, **cache.as_argument(model)).logits
     return int(logits[0, -1].argmax())
 
 

@@ -2,12 +2,21 @@
 
 import typer
 
-from tokenferry.cli import bench_ep, bench_kv, bench_model, bench_overlap, bench_serve, bench_ttft
+from tokenferry.cli import (
+    bench_ep,
+    bench_kv,
+    bench_model,
+    bench_overlap,
+    bench_serve,
+    bench_tiers,
+    bench_ttft,
+)
 
 app = typer.Typer(help="Measure tokenferry, its baselines and the physical floor in one run.")
 app.command()(bench_ep.ep)
 app.command()(bench_kv.kv)
 app.command()(bench_ttft.ttft)
+app.command()(bench_tiers.tiers)
 app.command()(bench_serve.serve)
 app.command()(bench_overlap.overlap)
 app.command()(bench_model.model)

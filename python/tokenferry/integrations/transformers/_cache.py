@@ -1,6 +1,8 @@
 """A transformers cache whose tensors are also the pages of a KVStore."""
 
+import inspect
 import math
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -95,6 +97,10 @@ class StoredCache(Cache):
         chunk_tokens: Context is saved and found in whole chunks of this length.
         pack: As in `KVStore`.
         seal: As in `KVStore`.
+        disk: As in `KVStore`, like the next three. With a disk or remote tier, the model reads one
+            token here, to show the shape of its KV.
+        name: Names the weights, such as "name@revision". A disk or remote tier needs it, since
+            what is saved there may meet other weights.
     """
 
     def __init__(
@@ -106,12 +112,20 @@ class StoredCache(Cache):
         chunk_tokens: int = 256,
         pack: bool = True,
         seal: bool = True,
+        disk: str | os.PathLike[str] | None = None,
+        disk_capacity: int | str | None = None,
+        remote: str | None = None,
+        key_file: str | os.PathLike[str] | None = None,
+        name: str | None = None,
     ) -> None:
         operation = "StoredCache"
         config = typed(operation, "model", model, PreTrainedModel).config
-        for name, value in (("max_tokens", max_tokens), ("chunk_tokens", chunk_tokens)):
-            if integer(operation, name, value) < 1:
-                raise InvalidArgument(f"StoredCache: {name} must be positive, got {value}")
+        for option, value in (("max_tokens", max_tokens), ("chunk_tokens", chunk_tokens)):
+            if integer(operation, option, value) < 1:
+                raise InvalidArgument(f"StoredCache: {option} must be positive, got {value}")
+        tiered = disk is not None or remote is not None
+        if tiered and name is None:
+            raise InvalidArgument("StoredCache: a disk or remote tier needs name, for the weights")
         kinds = [type(layer) for layer in DynamicCache(config=config).layers]
         others = {kind.__name__ for kind in kinds} - {
             DynamicLayer.__name__,
@@ -122,17 +136,26 @@ class StoredCache(Cache):
                 "StoredCache: the model must be a decoder with only full or windowed attention,"
                 f" got {type(model).__name__} with {sorted(others) or 'an encoder'}"
             )
-        self._name = config.name_or_path or type(model).__name__
-        self._capacity = size(operation, "capacity", capacity)
-        self._chunk_tokens = chunk_tokens
-        self._pack = typed(operation, "pack", pack, bool)
-        self._seal = typed(operation, "seal", seal, bool)
+        self._options: dict[str, Any] = {
+            "model": name or config.name_or_path or type(model).__name__,
+            "capacity": size(operation, "capacity", capacity),
+            "chunk_tokens": chunk_tokens,
+            "pack": typed(operation, "pack", pack, bool),
+            "seal": typed(operation, "seal", seal, bool),
+            "disk": disk,
+            "disk_capacity": disk_capacity,
+            "remote": remote,
+            "key_file": key_file,
+        }
         self._page_tokens = math.gcd(chunk_tokens, 64)
         self._max_tokens = max_tokens
         self._layers = [_Layer(i, max_tokens, self._page_tokens) for i in range(len(kinds))]
         self._store: KVStore | None = None
         self._load: Transfer | None = None
+        self._saves: list[Transfer] = []
         super().__init__(layers=[*self._layers])
+        if tiered:
+            self._open_for(model)
 
     def save(
         self,
@@ -151,7 +174,8 @@ class StoredCache(Cache):
             raise InvalidArgument("save: the model must have run with this cache, but it is empty")
         tokens = _tokens("save", input_ids)[:held]
         self._await_layer(len(self._layers) - 1)
-        return self._open().save(tokens, self._page_ids(), tenant=tenant, extra=extra)
+        self._saves.append(self._open().save(tokens, self._page_ids(), tenant=tenant, extra=extra))
+        return self._saves[-1]
 
     def restore(
         self,
@@ -175,7 +199,7 @@ class StoredCache(Cache):
         if self._store is None:
             self.reset()
             return 0
-        self._store.flush()
+        self._await_saves()
         with self._store.lookup(tokens, tenant=tenant, extra=extra) as hit:
             self.reset()
             length = min(hit.tokens, len(tokens) - 1)
@@ -186,6 +210,11 @@ class StoredCache(Cache):
             layer.resize(length)
             layer.await_restore = partial(StoredCache._await_layer, weakref.proxy(self))
         return length
+
+    def as_argument(self, model: PreTrainedModel) -> dict[str, Any]:
+        """For `model(ids, **cache.as_argument(model))`, since transformers has renamed it."""
+        known = inspect.signature(model.forward).parameters
+        return {"cache" if "cache" in known else "past_key_values": self}
 
     def reset(self) -> None:
         """Empties the cache. What has been saved stays in the pool."""
@@ -204,8 +233,8 @@ class StoredCache(Cache):
         return {} if self._store is None else self._store.stats()
 
     def close(self) -> None:
-        """Frees the pool, and forgets what was saved."""
-        store, self._store = self._store, None
+        """Frees the pool, once the lower tiers have all that was saved."""
+        store, self._store, self._saves = self._store, None, []
         if store is not None:
             store.close()
 
@@ -232,9 +261,13 @@ class StoredCache(Cache):
                 self.reset()
                 raise
 
+    def _await_saves(self) -> None:
+        while self._saves:
+            self._saves.pop().wait()
+
     def _shorten(self, length: int) -> None:
-        if length < max(layer.length for layer in self._layers) and self._store is not None:
-            self._store.flush()  # A save may still be reading what will now be overwritten.
+        if length < max(layer.length for layer in self._layers):
+            self._await_saves()  # A save may still be reading what will now be overwritten.
         for layer in self._layers:
             if layer.is_initialized:
                 layer.resize(min(length, layer.length))
@@ -244,18 +277,19 @@ class StoredCache(Cache):
     def _page_ids(self) -> torch.Tensor:
         return torch.arange(self._max_tokens // self._page_tokens, dtype=torch.int32, device="cpu")
 
+    def _open_for(self, model: PreTrainedModel) -> None:
+        with torch.no_grad():
+            model(
+                torch.zeros(1, 1, dtype=torch.long, device=model.device), **self.as_argument(model)
+            )
+        self.reset()
+        self._open()
+
     def _open(self) -> KVStore:
         # Only a forward pass shows what shapes a model caches.
         if self._store is None:
-            self._store = KVStore(
-                [layer.pages() for layer in self._layers],
-                model=self._name,
-                page_tokens=self._page_tokens,
-                chunk_tokens=self._chunk_tokens,
-                capacity=self._capacity,
-                pack=self._pack,
-                seal=self._seal,
-            )
+            pages = [layer.pages() for layer in self._layers]
+            self._store = KVStore(pages, page_tokens=self._page_tokens, **self._options)
         return self._store
 
 
