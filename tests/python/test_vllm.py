@@ -17,6 +17,15 @@ RANKS = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _one_thread():
+    """The model's tensors are tiny, and PyTorch's idle threads would spin in the store's way."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def replay(device):
     made = []

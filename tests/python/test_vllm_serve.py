@@ -7,21 +7,27 @@ on the same bytes, so that even the log probabilities must be equal.
 import base64
 import io
 import random
+import shutil
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
-pytestmark = pytest.mark.slow
+# The client warns of the completions endpoint, which alone takes token ids.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 openai = pytest.importorskip("openai")
 
+import redis_server  # noqa: E402
 import vllm_models  # noqa: E402
 from PIL import Image  # noqa: E402
 from vllm_server import DidNotStart, Server, cached_tokens, connector  # noqa: E402
 
 CHUNK = 256
-SMALL = ["--max-model-len=2048", "--kv-cache-memory-bytes=64M"]
+SMALL = ["--max-model-len=2048", "--kv-cache-memory-bytes=64M", "--enforce-eager"]
+PRECISE = [*SMALL, "--dtype=float32"]
 
 
 def prompt(seed, length=4 * CHUNK + 20):
@@ -48,14 +54,22 @@ def llama(tmp_path_factory):
     return vllm_models.llama(tmp_path_factory.mktemp("llama"))
 
 
-class TestOneEngine:
-    @pytest.fixture(scope="class")
-    def server(self, llama, tmp_path_factory):
-        arguments = [*SMALL, "--dtype=float32", "--max-num-batched-tokens=384", "--block-size=32"]
-        arguments += ["--num-gpu-blocks-override=80", *connector(capacity="256MiB")]
-        with Server(llama, tmp_path_factory.mktemp("log") / "log", *arguments) as server:
-            yield server
+@pytest.fixture(scope="module")
+def key_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("keys") / "keys"
+    subprocess.run([sys.executable, "-m", "tokenferry", "keygen", path], check=True)
+    return path
 
+
+@pytest.fixture(scope="class")
+def server(llama, tmp_path_factory):
+    arguments = [*PRECISE, "--max-num-batched-tokens=384", "--block-size=32"]
+    arguments += ["--num-gpu-blocks-override=80", *connector(capacity="256MiB")]
+    with Server(llama, tmp_path_factory.mktemp("log") / "log", *arguments) as server:
+        yield server
+
+
+class TestOneEngine:
     def test_a_prompt_of_several_steps_comes_back(self, server):
         before = server.metric("external_prefix_cache_hits_total")
         assert_restores(server, prompt(1))
@@ -122,6 +136,68 @@ class TestOneEngine:
         assert_restores(server, prompt(8))
 
 
+@pytest.fixture(scope="module")
+def saved(llama, key_file, tmp_path_factory):
+    """The folder of a server that has ended, and its answers after hits in its own cache."""
+    folder = tmp_path_factory.mktemp("saved")
+    tier = connector(capacity="64MiB", disk=folder / "kv", key_file=key_file)
+    with Server(llama, folder / "log", *PRECISE, *tier) as server:
+        return folder / "kv", {seed: assert_restores(server, prompt(seed)) for seed in (1, 2)}
+
+
+# As on one GPU, the second has its worker in the scheduler's process.
+@pytest.mark.parametrize(
+    ("layerwise", "processes"), [(False, "1"), (True, "0")], ids=["background", "layerwise"]
+)
+def test_after_a_restart_the_disk_is_read_and_damage_is_recomputed(
+    llama, key_file, saved, tmp_path, layerwise, processes
+):
+    disk, own = shutil.copytree(saved[0], tmp_path / "kv"), saved[1]
+    moved = shutil.copytree(llama, tmp_path / "model")
+    tier = connector(capacity="64MiB", disk=disk, key_file=key_file, layerwise=layerwise)
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": processes}
+    log = tmp_path / "log"
+    with Server(moved, log, *PRECISE, *tier, environment=variables) as server:
+        assert server.complete(prompt(1)) == own[1]
+
+        (data,) = disk.rglob("tokenferry-data-*")
+        with data.open("r+b") as file:  # Within the third chunk of the second prompt.
+            file.seek(len(file.read().rstrip(b"\0")) * 13 // 16)
+            file.write(bytes(64))
+        assert_close(server.complete(prompt(2)), own[2])
+        assert "a load failed" in log.read_text()
+        assert_close(server.complete(prompt(2)), own[2])  # From vLLM's own cache.
+        server.forget()
+        again = server.complete(prompt(2))
+        assert again.cached == 4 * CHUNK
+        assert_close(again, own[2])
+
+
+def test_a_second_server_reads_through_a_remote_tier_and_outlives_it(llama, key_file, tmp_path):
+    def start(role):
+        tier = connector(role, capacity="64MiB", remote="$KV_URL", key_file=key_file)
+        return Server(llama, tmp_path / role, *SMALL, *tier, environment={"KV_URL": remote.url})
+
+    with (
+        redis_server.Server(tmp_path) as remote,
+        start("kv_producer") as first,
+        start("kv_consumer") as second,
+    ):
+        own = {}
+        for seed in (1, 2):
+            assert first.complete(prompt(seed)).cached == 0
+            own[seed] = first.complete(prompt(seed))
+        redis_server.wait_until(lambda: remote.admin.dbsize() >= 8)
+        assert own[1].cached == 4 * CHUNK
+        assert second.complete(prompt(1)) == own[1]
+
+        remote.stop()
+        for server in (first, second):
+            assert server.complete(prompt(3)).cached == 0
+        missed = second.complete(prompt(2), count=1)
+    assert (missed.cached, missed.tokens) == (0, own[2].tokens[:1])
+
+
 def test_adapters_are_told_apart_by_their_weights(llama, tmp_path):
     arguments = [*SMALL, "--enable-lora", *connector(capacity="64MiB")]
     loading = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
@@ -168,8 +244,12 @@ def test_an_image_is_keyed_at_its_position(tmp_path):
     assert own[1] != other[1]
 
 
-def test_each_rank_restores_its_own_heads(llama, tmp_path):
-    arguments = [*SMALL, "--tensor-parallel-size=2", *connector(capacity="64MiB")]
+@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+def test_each_rank_restores_its_own_part(llama, tmp_path, split):
+    # With a size in bytes, vLLM's CPU worker skips a warm-up that its pipeline needs.
+    arguments = ["--max-model-len=2048", "--enforce-eager", "--num-gpu-blocks-override=64"]
+    arguments += ["--gpu-memory-utilization=0.15", f"--{split}-parallel-size=2"]
+    arguments += connector(capacity="64MiB")
     with Server(llama, tmp_path / "log", *arguments) as server:
         assert_restores(server, prompt(1))
         assert "tokenferry: shard 1 of 2" in server.log.read_text()
@@ -187,6 +267,12 @@ def test_mla_is_stored_once(tmp_path):
     assert (computed.cached, restored.cached) == (0, 4 * CHUNK)
     assert restored.tokens == computed.tokens
     assert restored.logprobs == pytest.approx(computed.logprobs, abs=0.05)
+
+
+def test_windowed_layers_beside_full_ones_are_served(tmp_path):
+    model = vllm_models.windowed(tmp_path / "windowed")
+    with Server(model, tmp_path / "log", *SMALL, *connector(capacity="64MiB")) as server:
+        assert_restores(server, prompt(1))
 
 
 def test_a_hybrid_model_is_refused(tmp_path):

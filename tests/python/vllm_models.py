@@ -1,10 +1,11 @@
 """Folders of small models with random weights, in shapes that vLLM's CPU kernels run."""
 
 import json
+import re
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 IMAGE_TOKENS = 256
@@ -65,6 +66,11 @@ def mla(folder):
     return _write(folder, transformers.DeepseekV3ForCausalLM, **settings)
 
 
+def windowed(folder):
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}
+    return _write(folder, transformers.Gemma3ForCausalLM, **_TEXT, **layers, head_dim=32)
+
+
 def hybrid(folder):
     settings = _TEXT | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
     return _write(folder, transformers.JambaForCausalLM, **settings, num_experts_per_tok=1)
@@ -81,6 +87,14 @@ def llava(folder):
         image_token_index=256,
         image_seq_length=IMAGE_TOKENS,
     )
+    # vLLM expects the names in published checkpoints, which newer transformers shortens.
+    weights = {
+        re.sub(
+            r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name
+        ): tensor.clone()
+        for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    save_file(weights, folder / "model.safetensors")
     images = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 64}}
     processor = {
         "processor_class": "LlavaProcessor",

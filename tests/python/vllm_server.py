@@ -37,7 +37,14 @@ def connector(role="kv_both", **options):
 
 
 class DidNotStart(Exception):
-    pass
+    """Its message is the log."""
+
+    @property
+    def reason(self):
+        """The first error, since later ones only say that another process has failed."""
+        lines = [line for line in str(self).splitlines() if " WARNING " not in line]
+        found = re.search(r"\w*(Error|Exception|InvalidArgument): .*", "\n".join(lines))
+        return found[0] if found else "".join(lines[-1:])
 
 
 @dataclass(frozen=True)
@@ -47,55 +54,35 @@ class Answer:
     cached: int
 
 
-class Server:
-    """Starts at once and in the background; entering it waits until it serves."""
+class Process:
+    """A program that serves HTTP on `port`. It starts at once and in the background."""
 
-    def __init__(self, model, log, *arguments, environment=None):
-        if not (ENVIRONMENT / "bin/vllm").exists():
-            raise DidNotStart(f"{ENVIRONMENT} has no vLLM; scripts/vllm-env.sh installs one")
+    def __init__(self, command, log, variables, port):
         self.log = Path(log)
-        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        command = [ENVIRONMENT / "bin/vllm", "serve", model, "--host=127.0.0.1", f"--port={port}"]
-        command += [
-            "--served-model-name=model",
-            "--enable-prompt-tokens-details",
-            "--enforce-eager",
-        ]
-        variables = {
-            "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "OMP_NUM_THREADS": "1",
-        }
         with self.log.open("w") as output:
             self._process = subprocess.Popen(
-                [*command, *map(str, arguments)],
-                env=os.environ | variables | (environment or {}),
+                list(map(str, command)),
+                env=os.environ | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self.session = self._process.pid
 
-    def __enter__(self):
-        deadline = time.monotonic() + 600
+    def wait_for(self, path):
+        deadline = time.monotonic() + 800
         try:
             while self._process.poll() is None and time.monotonic() < deadline:
                 with suppress(OSError):
-                    self.call("/health", "GET")
-                    return self
+                    self.call(path, "GET")
+                    return
                 time.sleep(0.25)
-            raise DidNotStart(self.log.read_text()[-30000:])
+            raise DidNotStart(self.log.read_text())
         except BaseException:
             self.stop()
             raise
-
-    def __exit__(self, *exception):
-        self.stop()
 
     def stop(self):
         """As a service manager would."""
@@ -103,7 +90,7 @@ class Server:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(60)
         with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self.session, signal.SIGKILL)
         self._process.wait()
 
     def call(self, path, method="POST", body=None):
@@ -113,18 +100,47 @@ class Server:
         with _LOOPBACK.open(request, timeout=120) as response:
             return response.read().decode()
 
+
+class Server(Process):
+    """Entering it waits until it serves."""
+
+    def __init__(self, model, log, *arguments, environment=None):
+        if not (ENVIRONMENT / "bin/vllm").exists():
+            raise DidNotStart(f"{ENVIRONMENT} has no vLLM; scripts/vllm-env.sh installs one")
+        port = free_port()
+        command = [ENVIRONMENT / "bin/vllm", "serve", model, "--host=127.0.0.1", f"--port={port}"]
+        command += ["--served-model-name=model", "--enable-prompt-tokens-details"]
+        command += ["--shutdown-timeout=30", *arguments]  # Or vLLM would kill its workers.
+        variables = {
+            "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "OMP_NUM_THREADS": "1",
+        }
+        super().__init__(command, log, variables | (environment or {}), port)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def __enter__(self):
+        self.wait_for("/health")
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
     def metric(self, name):
         found = re.findall(rf"^vllm:{name}\S* (\S+)$", self.call("/metrics", "GET"), re.MULTILINE)
         return sum(map(float, found))
 
     def forget(self, external=False):
-        """Empties vLLM's own cache. It refuses while a save holds blocks, so this waits for them."""
+        """Empties vLLM's own cache. It refuses while a save holds blocks, so this waits."""
         deadline = time.monotonic() + 30
         path = f"/reset_prefix_cache?reset_external={str(external).lower()}"
         while not json.loads(self.call(path))["success"]:
             if time.monotonic() > deadline:
                 raise TimeoutError("blocks are still held")
-            time.sleep(0.02)
+            time.sleep(0.005)
 
     def complete(self, prompt, count=8, model="model", **body):
         response = self.client.completions.create(

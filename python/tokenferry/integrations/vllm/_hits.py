@@ -9,7 +9,8 @@ from tokenferry.integrations.vllm._messages import Prefix
 from tokenferry.kv import Hit, KVStore
 
 # Seconds after which a lookup that waits for the network, or behind others that do, is a miss.
-PATIENCE = 2.0
+# It exceeds the remote tier's timeout, after which a lookup still returns what this host holds.
+PATIENCE = 3.0
 _THREADS = 4
 
 _log = logging.getLogger("vllm.tokenferry")
