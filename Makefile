@@ -71,6 +71,8 @@ fuzz:
 bench: kv-sample
 	mpiexec -n 2 tokenferry bench ep --mpi --seconds 3
 	tokenferry bench kv --device cpu --seconds 5 --sample build/kv-sample.npy
+	tokenferry bench tiers --device cpu --disk build --sample build/kv-sample.npy
+	scripts/bench-eviction.py
 	tokenferry bench ttft --device cpu --sample build/kv-sample.npy --plot build/ttft.png
 
 gpu-check:

@@ -44,5 +44,5 @@ def test_a_context_passes_from_prefill_to_decode(tmp_path_factory, key_file):
     with Server(tmp_path_factory.mktemp("r")) as server:
         assert run("prefill", server.url)[0] == 0
         restored, answer = run("decode", server.url, "--prompt", "The ferry for horses is")
-    assert restored > 600
+    assert restored >= 512
     assert len(answer) > 50

@@ -13,9 +13,8 @@ from pathlib import Path
 import pytest
 from redis_server import Relay, Server, cluster, wait_until
 from tiered import Engine, prompt
-from typer.testing import CliRunner
 
-from tokenferry import AccessDenied, IntegrityError, InvalidArgument, _native, cli
+from tokenferry import AccessDenied, IntegrityError, InvalidArgument, _native
 
 
 @pytest.fixture
@@ -252,13 +251,14 @@ def test_cancel_does_not_wait_for_a_slow_server(server, key_file):
         engine.store.close()
 
 
+@pytest.mark.slow
 def test_the_benchmark_measures_both_tiers_and_leaves_nothing(server, tmp_path, key_file):
-    arguments = ["bench", "tiers", "--disk", str(tmp_path), "--remote", server.url, "--noise"]
-    arguments += ["--size", "1MB", "--seconds", "0", "--open-chunks", "200", "--device", "cpu"]
-    result = CliRunner().invoke(cli.app, [*arguments, "--json"])
-    figures = json.loads(result.stdout)
+    command = [sys.executable, "-m", "tokenferry", "bench", "tiers", "--remote", server.url]
+    command += ["--size", "1MB", "--seconds", "0", "--noise", "--device", "cpu", "--json"]
+    more = ["--disk", tmp_path, "--open-chunks", "200"]
+    figures = json.loads(subprocess.check_output(command + more))
     assert all(figures[tier]["rate_over_floor"] > 0 for tier in ("disk", "remote"))
     assert (server.admin.dbsize(), list(tmp_path.iterdir())) == (0, [])
     hand_over(server.url, key_file)
-    assert "holds a cache" in str(CliRunner().invoke(cli.app, arguments).exception)
+    assert b"holds a cache" in subprocess.run(command, capture_output=True, check=False).stderr
     assert server.admin.dbsize() == 40

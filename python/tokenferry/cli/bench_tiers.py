@@ -41,7 +41,7 @@ def tiers(
     json: output.JsonFlag = False,
     plot: PlotOption = None,
 ) -> None:
-    """Restore packed and sealed KV from a disk and from a server, into a store with an empty pool."""
+    """Restore packed and sealed KV from a disk and from a server, into an empty pool."""
     if disk is None and remote is None:
         raise InvalidArgument("give --disk, --remote or both")
     if (wanted := parse_size("bench tiers", "--size", size)) < 1:
