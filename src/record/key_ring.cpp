@@ -52,6 +52,10 @@ Digest KeyRing::id() const {
   return hkdf_sha256(tenants_.begin()->second.naming.value_or(Digest()), {}, "tokenferry ring");
 }
 
+Digest KeyRing::audit_key() const {
+  return hkdf_sha256(tenants_.begin()->second.naming.value_or(Digest()), {}, "tokenferry audit");
+}
+
 std::uint32_t KeyRing::newest_key() const {
   std::uint32_t newest = 0;
   for (const auto& [tenant, listed] : tenants_)

@@ -30,6 +30,9 @@ class KeyRing {
   [[nodiscard]] TenantKeys of(const char* operation, const std::string& tenant) const;
   /// Tells rings apart, and reveals no key. Rotating a key does not change it.
   [[nodiscard]] Digest id() const;
+  /// Keys the audit log and its pseudonyms, and reveals no other key. Every file that was issued
+  /// from one ring has the same, and no rotation or revocation changes it.
+  [[nodiscard]] Digest audit_key() const;
   /// The highest id of any sealing key.
   [[nodiscard]] std::uint32_t newest_key() const;
 
