@@ -1,5 +1,6 @@
 """The connector's logic under a replay of vLLM's calls, on vLLM's page layouts."""
 
+import json
 import random
 import threading
 
@@ -9,6 +10,8 @@ from test_sealing import map_new_pool, pools
 from vllm_replay import CHUNK, LAYOUTS, PAGE, Delayed, Replay, expected, prompt
 
 from tokenferry import Error, InvalidArgument, KVStore
+from tokenferry.bench import serve
+from tokenferry.cli import bench_serve, launch
 from tokenferry.integrations.vllm import _hits, _lookups, _pages, _saves
 
 MODES = pytest.mark.parametrize("layerwise", [False, True], ids=["background", "layerwise"])
@@ -347,3 +350,14 @@ def test_layers_are_ordered_by_number_and_shared_kv_counts_once():
     assert [layer.shape for layer in pages.layers] == [(4, 2, 1, 4, 2)] * 2
     with pytest.raises(InvalidArgument, match=r"3 blocks along dimension 0, got \[8, 1, 4, 2\]"):
         _pages.Pages({"layers.0": first}, blocks=3)
+
+
+def test_bench_serve_saves_every_chunk_beside_its_baseline(device, monkeypatch, capsys):
+    for size in ("SMALL", "FULL"):
+        monkeypatch.setattr(serve, size, serve.Workload(2, 32, 32, 1, 32, 2, 300, 2, 256))
+    bench_serve.serve(launch.DeviceChoice(device), seconds=0)
+    assert "packed_sealed" in capsys.readouterr().out
+    bench_serve.serve(launch.DeviceChoice(device), seconds=0, json=True)
+    result = json.loads(capsys.readouterr().out)
+    assert set(result["timings"]) == {"no_connector", *result["slowdown"]}
+    assert result["saved"] == {"plain": 1, "packed_sealed": 1}

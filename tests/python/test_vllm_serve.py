@@ -23,7 +23,7 @@ openai = pytest.importorskip("openai")
 import redis_server  # noqa: E402
 import vllm_models  # noqa: E402
 from PIL import Image  # noqa: E402
-from vllm_server import DidNotStart, Server, cached_tokens, connector  # noqa: E402
+from vllm_server import DidNotStart, Server, as_on_a_gpu, cached_tokens, connector  # noqa: E402
 
 CHUNK = 256
 SMALL = ["--max-model-len=2048", "--kv-cache-memory-bytes=64M", "--enforce-eager"]
@@ -61,11 +61,14 @@ def key_file(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="class")
-def server(llama, tmp_path_factory):
+@pytest.fixture(scope="class", params=[False, True], ids=["as_on_a_cpu", "as_on_a_gpu"])
+def server(request, llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
     arguments = [*PRECISE, "--max-num-batched-tokens=384", "--block-size=32"]
     arguments += ["--num-gpu-blocks-override=80", *connector(capacity="256MiB")]
-    with Server(llama, tmp_path_factory.mktemp("log") / "log", *arguments) as server:
+    variables = as_on_a_gpu(folder) if request.param else {}
+    with Server(llama, folder / "log", *arguments, environment=variables) as server:
+        assert server.schedules_ahead() == request.param
         yield server
 
 
@@ -145,17 +148,15 @@ def saved(llama, key_file, tmp_path_factory):
         return folder / "kv", {seed: assert_restores(server, prompt(seed)) for seed in (1, 2)}
 
 
-# As on one GPU, the second has its worker in the scheduler's process.
-@pytest.mark.parametrize(
-    ("layerwise", "processes"), [(False, "1"), (True, "0")], ids=["background", "layerwise"]
-)
+@pytest.mark.parametrize("ahead", [False, True], ids=["as_on_a_cpu", "as_on_a_gpu"])
+@pytest.mark.parametrize("layerwise", [False, True], ids=["background", "layerwise"])
 def test_after_a_restart_the_disk_is_read_and_damage_is_recomputed(
-    llama, key_file, saved, tmp_path, layerwise, processes
+    llama, key_file, saved, tmp_path, layerwise, ahead
 ):
     disk, own = shutil.copytree(saved[0], tmp_path / "kv"), saved[1]
     moved = shutil.copytree(llama, tmp_path / "model")
     tier = connector(capacity="64MiB", disk=disk, key_file=key_file, layerwise=layerwise)
-    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": processes}
+    variables = as_on_a_gpu(tmp_path) if ahead else {}
     log = tmp_path / "log"
     with Server(moved, log, *PRECISE, *tier, environment=variables) as server:
         assert server.complete(prompt(1)) == own[1]
@@ -246,10 +247,9 @@ def test_an_image_is_keyed_at_its_position(tmp_path):
 
 @pytest.mark.parametrize("split", ["tensor", "pipeline"])
 def test_each_rank_restores_its_own_part(llama, tmp_path, split):
-    # With a size in bytes, vLLM's CPU worker skips a warm-up that its pipeline needs.
-    arguments = ["--max-model-len=2048", "--enforce-eager", "--num-gpu-blocks-override=64"]
-    arguments += ["--gpu-memory-utilization=0.15", f"--{split}-parallel-size=2"]
-    arguments += connector(capacity="64MiB")
+    # On a CPU, vLLM sets its pipeline up only while it compiles the model.
+    compiled = ["--no-enforce-eager"] * (split == "pipeline")
+    arguments = [*SMALL, *compiled, f"--{split}-parallel-size=2", *connector(capacity="64MiB")]
     with Server(llama, tmp_path / "log", *arguments) as server:
         assert_restores(server, prompt(1))
         assert "tokenferry: shard 1 of 2" in server.log.read_text()

@@ -36,6 +36,29 @@ def connector(role="kv_both", **options):
     return ["--kv-transfer-config", json.dumps(config, default=str)]
 
 
+_AHEAD = """
+def install():
+    from vllm.platforms.cpu import CpuPlatform
+
+    def check(config, usual=CpuPlatform.check_and_update_config):
+        usual(config)
+        config.scheduler_config.async_scheduling = True
+
+    CpuPlatform.check_and_update_config = staticmethod(check)
+"""
+
+
+def as_on_a_gpu(folder):
+    """Variables that put the worker in the scheduler's process, and switch asynchronous scheduling
+    on. vLLM's CPU platform always switches that off, so this writes a plug-in into `folder`."""
+    (folder / "ahead.py").write_text(_AHEAD)
+    (info := folder / "ahead-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: ahead\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nahead = ahead:install\n")
+    paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(paths), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+
 class DidNotStart(Exception):
     """Its message is the log."""
 
@@ -128,6 +151,10 @@ class Server(Process):
 
     def __exit__(self, *exception):
         self.stop()
+
+    def schedules_ahead(self):
+        info = json.loads(self.call("/server_info?config_format=json", "GET"))
+        return info["vllm_config"]["scheduler_config"]["async_scheduling"]
 
     def metric(self, name):
         found = re.findall(rf"^vllm:{name}\S* (\S+)$", self.call("/metrics", "GET"), re.MULTILINE)
