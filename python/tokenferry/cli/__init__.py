@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tokenferry.cli import balance, plan, replay
+from tokenferry.cli import balance, plan, replay, report
 from tokenferry.cli.failure import report_failure
 from tokenferry.errors import Error
 
@@ -16,7 +16,7 @@ def _app(command: str) -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     # The planner's commands answer in less time than PyTorch takes to import.
-    if command not in ("plan", "balance", "replay"):
+    if command not in ("plan", "balance", "replay", "report"):
         from tokenferry.cli import bench, certs, doctor, keygen, run, tune
 
         app.command()(run.run)
@@ -28,6 +28,7 @@ def _app(command: str) -> typer.Typer:
     app.command()(plan.plan)
     app.command()(balance.balance)
     app.command()(replay.replay)
+    app.command()(report.report)
     return app
 
 

@@ -1,0 +1,80 @@
+"""Streams the events of a Chrome trace, plain or gzipped, as far as it is whole."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ijson
+
+from tokenferry.errors import InvalidArgument
+from tokenferry.report.model import text
+
+_BROKEN = (ijson.JSONError, ArithmeticError, ValueError, EOFError, zlib.error, gzip.BadGzipFile)
+_HEADER = ("distributedInfo", "host_name", "deviceProperties")
+
+
+class NotATrace(InvalidArgument):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"report: {text(path)} {reason}")
+        self.reason = reason
+
+
+class TraceFile:
+    """Iterates once. `advance` hears how many bytes of the file have been read."""
+
+    def __init__(self, path: Path, file: io.BufferedReader, advance: Callable[[int], None]) -> None:
+        self.path = path
+        self.header: dict[str, Any] = {}
+        self.flaw: str | None = None
+        """Why the events ended early."""
+        self._file, self._advance = file, advance
+        self._stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        try:
+            self._rewind()
+            self._prefix = self._read_header()
+            self._rewind()
+        except _BROKEN as error:
+            raise NotATrace(path, f"is not a trace in UTF-8 JSON: {_problem(error)}") from None
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            # Not `use_float`, with which an id of 64 bits is an error.
+            yield from ijson.items(self, self._prefix)
+        except _BROKEN as error:
+            if isinstance(error, EOFError) or "premature EOF" in _problem(error):
+                self.flaw = "is cut short"
+            else:
+                share = self._file.tell() / self.path.stat().st_size
+                self.flaw = f"is damaged within its first {share:.0%} ({_problem(error)})"
+
+    def read(self, size: int) -> bytes:
+        self._advance(self._file.tell())
+        # `read` would lose what it had unpacked when a gzip stream breaks off.
+        return self._stream.read1(size)
+
+    def _rewind(self) -> None:
+        self._stream.seek(0)
+        if self._stream.read(3) != codecs.BOM_UTF8:
+            self._stream.seek(0)
+
+    def _read_header(self) -> str:
+        """Keeps what precedes the events, and returns where they are."""
+        builders = {key: ijson.ObjectBuilder() for key in _HEADER}
+        for prefix, token, value in ijson.parse(self):
+            if token == "start_array" and prefix in ("", "traceEvents"):
+                self.header = {key: getattr(made, "value", None) for key, made in builders.items()}
+                return f"{prefix}.item".lstrip(".")
+            if builder := builders.get(prefix.partition(".")[0]):
+                builder.event(token, value)
+        raise ValueError("it has no list of traceEvents")
+
+
+def _problem(error: BaseException) -> str:
+    """The parser's first line. The others quote the file."""
+    first = error.args[0] if error.args else ""
+    message = first.decode(errors="replace") if isinstance(first, bytes) else str(error)
+    return text(message.partition("\n")[0].rstrip("."))

@@ -1,0 +1,104 @@
+"""What is kept of a trace, whichever program wrote it."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokenferry.report.spans import Floats, Spans
+
+ALLTOALL, TRANSFERS, COLLECTIVES = "alltoall", "host_transfers", "other_collectives"
+KINDS = {ALLTOALL: "AllToAll", TRANSFERS: "Host transfers", COLLECTIVES: "Other collectives"}
+
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What reading an event raises when a field is missing or is of another type."""
+
+
+def quantity(value: Any) -> float:
+    number = float(value)
+    if not 0 <= number < 1e19:
+        raise ValueError("not a quantity")
+    return number
+
+
+def whole(value: Any) -> int:
+    return int(quantity(value))
+
+
+def text(value: object) -> str:
+    """A name from a file as one short line, with nothing that a terminal would act on."""
+    name = str(value)
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name[:200])
+    return shown + "..." * (len(name) > 200)
+
+
+@dataclass
+class Flow:
+    """What one rank moved over one link, and the time that the link was at it."""
+
+    bytes: float = 0
+    us: float = 0
+    count: int = 0
+
+    def add(self, size: float, us: float, count: int = 1) -> None:
+        self.bytes += size
+        self.us += us
+        self.count += count
+
+
+@dataclass(frozen=True)
+class Calls:
+    """One rank's part in a series of collective calls, in order."""
+
+    numbers: Floats | None
+    """Alike on all ranks. None where only their order tells the calls apart."""
+    starts: Floats
+    waits: Floats
+    """From each start to a moment that all ranks share: the last one's start, or else the end."""
+    exact: bool
+    """Whether that moment is the last one's start."""
+
+
+@dataclass
+class Group:
+    """An ExpertGroup, as one of its ranks saw it."""
+
+    rank: int | None = None
+    hosts: list[list[int]] = field(default_factory=list)
+    through_host: bool = False
+    received: list[float] = field(default_factory=list)
+    slots: list[float] = field(default_factory=list)
+    dispatches: int = 0
+    tokens: float = 0
+
+
+@dataclass
+class Process:
+    """One rank on one device. Times count from the start of its own recording."""
+
+    path: Path
+    profiled: bool
+    """Whether the PyTorch profiler wrote the trace."""
+    rank: int | None = None
+    label: str = ""
+    host: str = ""
+    device: str = ""
+    world: int | None = None
+    neighbours: int | None = None
+    """The ranks of its host, itself included."""
+    length: float = 0
+    busy: dict[str, Spans] = field(default_factory=dict)
+    exposed: dict[str, Spans] = field(default_factory=dict)
+    compute: Spans | None = None
+    causes: dict[tuple[str, str], tuple[int, float]] = field(default_factory=dict)
+    """Count and exposed time, by kind and name."""
+    calls: dict[tuple[str, str], Calls] = field(default_factory=dict)
+    flows: defaultdict[str, Flow] = field(default_factory=lambda: defaultdict(Flow))
+    sent: dict[int, float] = field(default_factory=dict)
+    """Bytes to each rank. A tokenferry trace has them in its groups."""
+    groups: dict[str, Group] = field(default_factory=dict)
+    cache: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    tenants: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    incidents: Counter[tuple[str, str]] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+    complete: bool = True

@@ -1,0 +1,222 @@
+"""Reads the PyTorch profiler's traces. Communication is exposed while nothing computes."""
+
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tokenferry.report import messages
+from tokenferry.report.kernels import COMPUTE, Kernel, classify
+from tokenferry.report.model import (
+    ALLTOALL,
+    KINDS,
+    TRANSFERS,
+    Calls,
+    Flow,
+    Process,
+    quantity,
+    text,
+)
+from tokenferry.report.spans import SpanLog, Spans, union
+
+Event: TypeAlias = dict[str, Any]
+
+# Other operators, such as an autograd function, may only be waiting for a collective inside them.
+_ARITHMETIC = ("aten::", "mkldnn::", "mkl::", "onednn::", "quantized::", "graph_", "cpp_fused")
+_NPU_COMPUTE = re.compile(r"AI_?(CORE|CPU|VEC)|MIX_AI|FFTS")
+
+
+class _Series:
+    """The runs of one kernel in one group."""
+
+    def __init__(self) -> None:
+        self.log = SpanLog()
+        self.numbers = array("d")
+
+
+class _Lane:
+    """What a device did, or the host."""
+
+    def __init__(self) -> None:
+        self.compute = SpanLog()
+        self.series: defaultdict[tuple[Kernel, str], _Series] = defaultdict(_Series)
+        self.flows: defaultdict[str, Flow] = defaultdict(Flow)
+        self.sent: defaultdict[int, float] = defaultdict(float)
+
+    def logs(self) -> list[SpanLog]:
+        return [log for log in (self.compute, *(s.log for s in self.series.values())) if log]
+
+    def send(self, sizes: dict[int, float], us: float) -> None:
+        if sizes:
+            self.flows["ranks"].add(0, us)
+        for rank, size in sizes.items():
+            self.sent[rank] += size
+
+
+class ProfiledReader:
+    def __init__(self, path: Path, header: dict[str, Any]) -> None:
+        self._path, self._header = path, header
+        about = header.get("distributedInfo")
+        counts = about.items() if isinstance(about, dict) else ()
+        self._about: dict[str, int] = {k: v for k, v in counts if type(v) is int and v >= 0}
+        self._host = _Lane()
+        self._devices: defaultdict[str, _Lane] = defaultdict(_Lane)
+        self._arithmetic: defaultdict[Any, SpanLog] = defaultdict(SpanLog)
+        self._operators = SpanLog()
+        self._launches = SpanLog()
+        self._callers: set[Any] = set()
+        self._workers: set[Any] = set()
+        self._notes: dict[str, None] = {}
+        self._offloaded = False
+        # The names with a capital are those of PyTorch 1.
+        self._readers: dict[str, Callable[[Event], None]] = {
+            **dict.fromkeys(("kernel", "Kernel"), self._kernel),
+            **dict.fromkeys(("gpu_memcpy", "Memcpy"), self._copy),
+            **dict.fromkeys(("cpu_op", "Operator", "user_annotation"), self._operator),
+            "": self._npu_task,
+        }
+
+    def read(self, event: Event) -> None:
+        if event.get("ph") == "X" and (reader := self._readers.get(event.get("cat", ""))):
+            reader(event)
+
+    def _kernel(self, event: Event) -> None:
+        self._run(self._devices[str(event["pid"])], event)
+
+    def _npu_task(self, event: Event) -> None:
+        task = event.get("args", {}).get("Task Type", "")
+        # A collective shows twice: on HCCL's own line, and as a task of the device.
+        if bool(_NPU_COMPUTE.search(task)) if task else event["name"].startswith("hcom_"):
+            self._run(self._devices["npu"], event)
+
+    def _run(self, lane: _Lane, event: Event) -> None:
+        args = event.get("args") or {}
+        kernel = classify(event["name"], args.get("Collective name", ""))
+        if kernel is None:
+            return
+        if kernel.kind == COMPUTE:
+            lane.compute.add(event)
+            if kernel.name:
+                self._notes["counts tokenferry's kernels as compute; observe() traces those"] = None
+            return
+        group = f"{args.get('Process Group Name', '')} {args.get('Process Group Ranks', '')}"
+        series = lane.series[kernel, group if kernel.together else ""]
+        length = series.log.add(event)
+        if kernel.together:
+            if "Seq" in args:
+                series.numbers.append(quantity(args["Seq"]))
+            lane.send(messages.of_kernel(args, self._about.get("world_size")), length)
+
+    def _copy(self, event: Event) -> None:
+        name = event["name"]
+        if link := "to_device" if "HtoD" in name else "to_host" if "DtoH" in name else None:
+            lane = self._devices[str(event["pid"])]
+            length = lane.series[Kernel(TRANSFERS, name), ""].log.add(event)
+            if size := event.get("args", {}).get("bytes"):
+                lane.flows[link + "_pageable" * ("Pageable" in name)].add(quantity(size), length)
+
+    def _operator(self, event: Event) -> None:
+        name = event["name"]
+        if name.startswith(_ARITHMETIC):
+            self._arithmetic[event["tid"]].add(event)
+            return
+        self._operators.add(event)
+        if name.startswith(("gloo:", "mpi:")):
+            self._workers.add(event["tid"])
+            self._run(self._host, event)
+        elif name.startswith("c10d::"):
+            self._callers.add(event["tid"])
+            if name.startswith("c10d::alltoall"):
+                self._launches.add(event)
+            if name == "c10d::alltoall_base_" and self._about.get("pg_count") == 1:
+                world = self._about.get("world_size", 0)
+                self._host.send(messages.of_operator(event.get("args", {}), world), 0)
+        elif name.startswith(("nccl:", "Hccl")):
+            self._offloaded = True
+
+    def finish(self) -> list[Process]:
+        lanes = {name: lane for name, lane in self._devices.items() if lane.logs()}
+        # A rank may touch a device that is not its own, to copy a tensor.
+        lanes = {name: lane for name, lane in lanes.items() if lane.compute} or lanes
+        if not lanes:
+            return self._on_the_host()
+        found = []
+        for name, lane in lanes.items():
+            lane.series.update(self._host.series)
+            origin, process = self._process(lane.logs(), self._device_name(name))
+            process.label = f"device {text(name)}" * (len(lanes) > 1)
+            found.append(self._filled(process, lane, origin, lane.compute.spans(origin)))
+        return found
+
+    def _on_the_host(self) -> list[Process]:
+        if not (logs := [log for log in (self._operators, *self._arithmetic.values()) if log]):
+            return []
+        if self._offloaded or self._header.get("deviceProperties"):
+            self._notes[
+                "has no GPU or NPU kernels, so only the host's work is counted; a device's needs"
+                " ProfilerActivity.CUDA"
+            ] = None
+        origin, process = self._process(logs, "cpu")
+        if any(kernel.together for kernel, _ in self._host.series):
+            self._host.series[Kernel(ALLTOALL, "c10d::alltoall"), ""].log = self._launches
+        # Gloo's own threads copy tensors too. A send or a receive runs on the caller's.
+        others = self._workers - self._callers if self._callers else set()
+        work = (log.spans(origin) for tid, log in self._arithmetic.items() if tid not in others)
+        return [self._filled(process, self._host, origin, union(*work))]
+
+    def _process(self, logs: list[SpanLog], device: str) -> tuple[float, Process]:
+        bounds = [log.bounds() for log in logs]
+        origin = min(start for start, _ in bounds)
+        named = re.search(r"rank[-_]?(\d{1,6})", self._path.name, re.IGNORECASE)
+        return origin, Process(
+            self._path,
+            True,
+            self._about.get("rank", int(named[1]) if named else None),
+            host=text(self._header.get("host_name") or ""),
+            device=device,
+            world=self._about.get("world_size"),
+            length=max(end for _, end in bounds) - origin,
+            notes=list(self._notes),
+        )
+
+    def _device_name(self, lane: str) -> str:
+        listed = self._header.get("deviceProperties")
+        for device in listed if isinstance(listed, list) else []:
+            if isinstance(device, dict) and str(device.get("id")) == lane and device.get("name"):
+                return text(device["name"])
+        return "npu" if lane == "npu" else "gpu"
+
+    def _filled(self, process: Process, lane: _Lane, origin: float, compute: Spans) -> Process:
+        named: defaultdict[tuple[str, str], list[SpanLog]] = defaultdict(list)
+        for (kernel, group), series in lane.series.items():
+            if series.log:
+                named[kernel.kind, text(kernel.name)].append(series.log)
+                if kernel.together:
+                    process.calls[group, kernel.name] = _in_order(series, origin)
+        sets = {key: union(*(log.spans(origin) for log in logs)) for key, logs in named.items()}
+        for key, spans in sets.items():
+            hidden = (compute.before(spans.ends) - compute.before(spans.starts)).sum()
+            process.causes[key] = (sum(map(len, named[key])), max(spans.total() - float(hidden), 0))
+        for kind in KINDS:
+            process.busy[kind] = union(*(spans for key, spans in sets.items() if key[0] == kind))
+            process.exposed[kind] = process.busy[kind] - compute
+        process.compute, process.flows = compute, lane.flows
+        process.sent = dict(lane.sent or self._host.sent)
+        if process.sent and not process.flows["ranks"].us:
+            count = self._host.flows["ranks"].count
+            process.flows["ranks"] = Flow(0, process.busy[ALLTOALL].total(), count)
+        return process
+
+
+def _in_order(series: _Series, origin: float) -> Calls:
+    starts = np.asarray(series.log.starts) - origin
+    numbers, order = np.unique(series.numbers, return_index=True)
+    numbered = len(numbers) == len(starts)
+    if not numbered:
+        order = np.argsort(starts)
+    lengths = np.asarray(series.log.lengths)[order]
+    return Calls(numbers if numbered else None, starts[order], lengths, exact=False)

@@ -1,0 +1,135 @@
+"""Who waits for whom. It compares only lengths of time, since hosts' clocks may disagree."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+
+from tokenferry.report.model import Calls, Process
+from tokenferry.report.spans import Floats
+
+_LEAST_SHARE = 0.01
+_CALLS_TO_ALIGN = 15
+
+
+@dataclass
+class Lateness:
+    rank: str
+    calls: int = 0
+    """Those that it shares with another traced rank."""
+    last_in: int = 0
+    waited_seconds: float = 0
+    caused_seconds: float = 0
+    """What each other rank of its group waited, in the calls that it came to last."""
+    caused_share: float = 0
+    longest_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Waiting:
+    straggler: Lateness | None
+    ranks: list[Lateness]
+    waited_share: float
+    untraced_share: float
+    """Waiting for ranks whose trace is missing."""
+    estimated: bool
+    """Whether waits are inferred from the lengths of the calls."""
+
+
+@dataclass(frozen=True)
+class _Series:
+    """The calls that all traced ranks of a group have. Arrays have a row for each rank."""
+
+    members: list[int]
+    starts: Floats
+    waits: Floats
+    exact: bool
+    partial: bool
+
+
+def find(processes: Sequence[Process]) -> Waiting | None:
+    """None where no two ranks can be compared, and none says what it waited."""
+    ranks = [Lateness(process.label) for process in processes]
+    untraced, estimated, found = 0.0, False, False
+    for series in _matched(processes):
+        least = series.waits.min(axis=0)
+        if series.exact and series.partial:
+            untraced += float(least.sum()) * len(series.members)
+        elif len(series.members) == 1:
+            continue
+        found, estimated = True, estimated or not series.exact
+        excess = (series.waits - least) / 1e6
+        cost = excess.sum(axis=0) / max(len(series.members) - 1, 1)
+        last = series.waits.argmin(axis=0)
+        for row, member in enumerate(series.members):
+            rank, own = ranks[member], cost[(last == row) & (cost > 0)]
+            waits = series.waits[row] / 1e6 if series.exact else excess[row]
+            rank.calls += len(cost) * (len(series.members) > 1)
+            rank.last_in += len(own)
+            rank.waited_seconds += float(waits.sum())
+            rank.caused_seconds += float(own.sum())
+            rank.longest_seconds = max(rank.longest_seconds, float(own.max(initial=0)))
+    if not found:
+        return None
+    length = sum(process.length for process in processes)
+    for rank in ranks:
+        rank.caused_share = rank.caused_seconds * 1e6 * len(ranks) / length
+    waited = sum(rank.waited_seconds for rank in ranks) * 1e6
+    return Waiting(_straggler(ranks), ranks, waited / length, untraced / length, estimated)
+
+
+def _straggler(ranks: list[Lateness]) -> Lateness | None:
+    """Some rank is last in every call, so one must stand out from the others."""
+    worst = max(ranks, key=lambda rank: rank.caused_share)
+    others = [rank.caused_share for rank in ranks if rank.calls and rank is not worst]
+    bar = max(_LEAST_SHARE, 3 * sum(others) / max(len(others), 1), sum(others) / 3)
+    return worst if worst.caused_share >= bar else None
+
+
+def offsets(processes: Sequence[Process], reference: int, moment: float) -> list[float]:
+    """What to add to each process's times for those of `reference`, near a `moment` of that one.
+
+    Clocks drift, so it goes by the nearest calls. A process that shares none gets 0.
+    """
+    found: dict[int, tuple[float, float]] = {}
+    for series in _matched(processes):
+        if reference in series.members:
+            shared = series.starts + series.waits
+            own = shared[series.members.index(reference)]
+            near = np.argsort(abs(own - moment))[:_CALLS_TO_ALIGN]
+            distance = float(abs(own[near] - moment).mean())
+            for member, times in zip(series.members, shared, strict=True):
+                candidate = (distance, float(np.median(own[near] - times[near])))
+                found[member] = min(found.get(member, candidate), candidate)
+    return [found.get(index, (0, 0))[1] for index in range(len(processes))]
+
+
+def _matched(processes: Sequence[Process]) -> Iterator[_Series]:
+    ranks = Counter(rank for rank, _ in {(p.rank, p.path) for p in processes} if rank is not None)
+    if processes[0].profiled and max(ranks.values(), default=1) > 1:
+        return  # The profiler's groups have the same names in every run.
+    shared: defaultdict[tuple[str, str], dict[int, Calls]] = defaultdict(dict)
+    for index, process in enumerate(processes):
+        for key, calls in process.calls.items():
+            shared[key][index] = calls
+    for (name, _), members in shared.items():
+        parts = list(members.values())
+        numbers = [part.numbers for part in parts if part.numbers is not None]
+        if len(numbers) == len(parts):
+            common = reduce(partial(np.intersect1d, assume_unique=True), numbers)
+            picks = [np.searchsorted(own, common) for own in numbers]
+        elif len({len(part.starts) for part in parts}) == 1:
+            picks = [np.arange(len(parts[0].starts))] * len(parts)
+        else:
+            continue
+        if len(picks[0]):
+            group = processes[next(iter(members))].groups.get(name)
+            yield _Series(
+                list(members),
+                np.stack([part.starts[pick] for part, pick in zip(parts, picks, strict=True)]),
+                np.stack([part.waits[pick] for part, pick in zip(parts, picks, strict=True)]),
+                all(part.exact for part in parts),
+                group is not None and sum(map(len, group.hosts)) > len(parts),
+            )
