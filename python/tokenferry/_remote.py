@@ -42,7 +42,7 @@ class Remote:
             for _ in range(self.queue.threads())
         ]
         try:
-            self._connected()
+            self.client()
         except Exception as error:
             _raise_if_lasting(error)
             logging.getLogger("tokenferry").warning(
@@ -61,7 +61,7 @@ class Remote:
         if self._client is not None:
             self._client.close()
 
-    def _connected(self) -> _Client:
+    def client(self) -> _Client:
         with self._connecting:
             if self._client is None:
                 self._client = self._connect()
@@ -95,7 +95,7 @@ class Remote:
                 request.fail(_cause(error))
 
     def _answer(self, request: _native.RemoteRequest) -> list[bytes]:
-        pipeline = self._connected().pipeline(transaction=False)
+        pipeline = self.client().pipeline(transaction=False)
         data = request.data().data
         for name, offset, size in request.items():
             if request.kind == _native.RemoteKind.read:
