@@ -65,14 +65,17 @@ def draw(path: Path, title: str, processes: Sequence[Process], summary: Summary)
     if detail:
         whole.axvspan(detail[0] / 1e6, detail[1] / 1e6, fill=False, edgecolor="black", lw=0.8)
         timeline(panels[1].subplots(), detail, "The framed part")
-    keys = [Patch(color=_COMPUTE, label="Compute")] * processes[0].profiled
+    keys = []
     for kind in kinds:
         keys += [
             Patch(color=colour, label=f"{KINDS[kind]}, {state}")
             for colour, state in zip(_COLOURS[kind], ("exposed", "hidden"), strict=True)
         ]
-    if keys:
-        figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    keys += [Patch(color=_COMPUTE, label="Compute")] * processes[0].profiled
+    if columns := (len(keys) + 1) // 2:
+        figure.legend(
+            handles=keys, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
+        )
     if below:
         grid = panels[-1].subplots(1, bool(summary.traffic) + bool(summary.experts), squeeze=False)
         if summary.traffic:
@@ -127,6 +130,7 @@ def _traffic(axes: Axes, traffic: Traffic) -> None:
     sizes = np.array(traffic.bytes, dtype=float)
     own = np.equal.outer(traffic.senders, traffic.receivers)
     image = axes.imshow(np.where(own, np.nan, sizes), cmap="Blues", vmin=0, aspect="auto")
+    axes.set_box_aspect(np.clip(len(traffic.senders) / len(traffic.receivers), 0.2, 1))
     axes.set_facecolor(_UNRECORDED)
     unit = EngFormatter(unit="B")
     axes.figure.colorbar(image, ax=axes, format=unit)
@@ -137,7 +141,7 @@ def _traffic(axes: Axes, traffic: Traffic) -> None:
         for (row, column), size in np.ndenumerate(sizes):
             dark = not own[row, column] and size > 0.6 * sizes[~own].max()
             label = unit(float(f"{size:.3g}")) + "\nits own" * int(own[row, column])
-            axes.text(column, row, label, ha="center", va="center", color="w" if dark else "k")
+            axes.text(column, row, label, ha="center", va="center", size=8, c="w" if dark else "k")
     axes.set(xlabel="to rank", ylabel="from rank")
     axes.set_title("Traffic", loc="left", fontsize=10)
 

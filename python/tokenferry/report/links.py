@@ -96,7 +96,7 @@ def _flows(process: Process, topology: _native.Topology | None) -> dict[str, Flo
 def _link(link: str, users: list[tuple[Process, Flow]], topology: _native.Topology | None) -> Link:
     size, us = sum(flow.bytes for _, flow in users), sum(flow.us for _, flow in users)
     rate, limit = size / us / 1e3, None
-    limits = [topology and _limit(link, process, topology) for process, _ in users]
+    limits = [_limit(link, process, topology) if topology else None for process, _ in users]
     if all(limits):
         limit = sum((most or 0) * f.us for most, (_, f) in zip(limits, users, strict=True)) / us
     ranks = {process.label: flow.bytes / flow.us / 1e3 for process, flow in users}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from tokenferry.errors import InvalidArgument
 from tokenferry.report.events import NotATrace, TraceFile
@@ -78,7 +79,7 @@ def _read(path: Path, advance: Callable[[int], None]) -> list[Process]:
     with path.open("rb") as file:
         trace = TraceFile(path, file, advance)
         events = iter(trace)
-        first = next(events, {})
+        first: Any = next(events, {})
         reader: RecordedReader | ProfiledReader
         if isinstance(first, dict) and (first.get("ph"), first.get("name")) == ("M", "tokenferry"):
             reader = RecordedReader(path, first)

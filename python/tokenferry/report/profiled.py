@@ -77,6 +77,7 @@ class ProfiledReader:
             **dict.fromkeys(("kernel", "Kernel"), self._kernel),
             **dict.fromkeys(("gpu_memcpy", "Memcpy"), self._copy),
             **dict.fromkeys(("cpu_op", "Operator", "user_annotation"), self._operator),
+            **dict.fromkeys(("cuda_runtime", "mtia_runtime", "xpu_runtime"), self._runtime),
             "": self._npu_task,
         }
 
@@ -86,6 +87,9 @@ class ProfiledReader:
 
     def _kernel(self, event: Event) -> None:
         self._run(self._devices[str(event["pid"])], event)
+
+    def _runtime(self, _: Event) -> None:
+        self._offloaded = True
 
     def _npu_task(self, event: Event) -> None:
         task = event.get("args", {}).get("Task Type", "")
@@ -157,8 +161,8 @@ class ProfiledReader:
             return []
         if self._offloaded or self._header.get("deviceProperties"):
             self._notes[
-                "has no GPU or NPU kernels, so only the host's work is counted; a device's needs"
-                " ProfilerActivity.CUDA"
+                "has no GPU or NPU kernels, so only the host's work is counted; on a GPU, record"
+                " with ProfilerActivity.CUDA"
             ] = None
         origin, process = self._process(logs, "cpu")
         if any(kernel.together for kernel, _ in self._host.series):

@@ -50,10 +50,10 @@ def traffic(processes: Sequence[Process]) -> Traffic | None:
                 cells[process.rank, rank] += size
     for members in _groups(processes).values():
         ranks = _ranks(members)
-        for process, group in members:
+        for _, group in members:
             for sender, size in enumerate(group.received):
-                if process.rank is not None and sender in ranks:
-                    cells[ranks[sender], process.rank] += size
+                if group.rank in ranks and sender in ranks:
+                    cells[ranks[sender], ranks[group.rank]] += size
     if not any(size for (sender, receiver), size in cells.items() if sender != receiver):
         return None
     senders, receivers = (sorted(set(side)) for side in zip(*cells, strict=True))
@@ -111,6 +111,8 @@ def _groups(processes: Sequence[Process]) -> dict[str, list[tuple[Process, Group
 def _ranks(members: list[tuple[Process, Group]]) -> dict[int, int]:
     """From a group's ranks to the processes'. One without a trace is known only if they agree."""
     known = {g.rank: p.rank for p, g in members if g.rank is not None and p.rank is not None}
-    if all(inner == outer for inner, outer in known.items()):
+    # Processes that were not started as ranks all call themselves 0.
+    alike = len(set(known.values())) < len(known)
+    if alike or all(inner == outer for inner, outer in known.items()):
         return {rank: rank for _, group in members for host in group.hosts for rank in host}
     return known

@@ -1,0 +1,194 @@
+"""`tokenferry report` on tokenferry's own traces."""
+
+import random
+import socket
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from report_traces import advice, links, mark, printed, report, span, write_ranks, write_recorded
+
+from tokenferry import _native
+from tokenferry.report import loading, waiting
+
+
+def punctual(call, rank):
+    return 0
+
+
+def third_is_late(call, rank):
+    return 400 if rank == 2 else 0
+
+
+def load(ts, dur, name="load", **args):
+    sizes = {"bytes": 4 * 10**7, "stored_bytes": 3 * 10**7, "device": "cuda:0", "tenant": "a"}
+    return span("transfer", name, ts, dur, **sizes | args)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_shares_are_those_of_a_count_of_each_microsecond(tmp_path, seed):
+    rng, events = random.Random(seed), []
+    covered = {key: np.zeros(10_000, bool) for key in ("exchange", "finish", "transfer", "wait")}
+    for call in range(120):
+        key, ts, dur = rng.choice(list(covered)), rng.randrange(9_700), rng.randrange(300)
+        covered[key][ts : ts + dur] = True
+        events.append(
+            {
+                "exchange": span("exchange", "combine", ts, dur, group="g", call=call),
+                "finish": span("exposed", "combine finish", ts, dur),
+                "transfer": load(ts, dur),
+                "wait": span("exposed", "load wait", ts, dur),
+            }[key]
+        )
+    time = report(write_recorded(tmp_path / "run.json", events, 10_000))["time"]
+    exchange, finish, transfer, wait = covered.values()
+    expected = {
+        "alltoall": (exchange | finish, finish),
+        "host_transfers": (transfer | wait, wait),
+        "all": (exchange | finish | transfer | wait, finish | wait),
+    }
+    for kind, (busy, exposed) in expected.items():
+        assert time[kind]["share"] == pytest.approx(busy.mean())
+        assert time[kind]["exposed_share"] == pytest.approx(exposed.mean())
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_the_late_rank_is_found_whatever_the_clocks_say(tmp_path, static):
+    figures = report(write_ranks(tmp_path, third_is_late, static=static))
+    late = figures["waiting"]["straggler"]
+    assert (late["rank"], late["last_in"], late["calls"]) == ("2", 10, 10)
+    assert late["caused_share"] == pytest.approx(0.4)
+    assert figures["waiting"]["estimated"] == static
+    exposed = [rank["time"]["all"]["exposed_share"] for rank in figures["ranks"]]
+    assert exposed == pytest.approx([0.5, 0.5, 0.1, 0.5])
+    assert figures["next"][0]["text"].startswith("Look at rank 2")
+    assert "The others wait for rank 2, for 40.0%" in printed(tmp_path)
+
+
+def test_ranks_that_take_turns_are_not_blamed(tmp_path):
+    figures = report(write_ranks(tmp_path, lambda call, rank: 400 * (call % 4 == rank)))
+    assert figures["waiting"]["straggler"] is None
+    assert "take turns" in advice(figures, "waiting")
+
+
+def test_one_stall_is_told_from_a_slow_rank(tmp_path):
+    figures = report(write_ranks(tmp_path, lambda call, rank: 800 * (call == rank == 1)))
+    assert "Rank 1 stalled once, for 0.8 ms" in advice(figures, "waiting")
+
+
+def test_a_rank_without_a_trace_gets_the_blame(tmp_path):
+    write_ranks(tmp_path, third_is_late)
+    (tmp_path / "run.rank2.json").write_bytes(b"")
+    figures = report(tmp_path / "run.json")
+    assert figures["waiting"]["straggler"] is None
+    assert figures["waiting"]["untraced_share"] == pytest.approx(0.4)
+    assert "other ranks' traces" in advice(figures, "waiting")
+    assert "run.rank2.json is left out" in figures["notes"][0]
+    assert "3 of 4 ranks" in figures["notes"][1]
+
+
+def test_a_late_rank_with_more_tokens_is_told_so(tmp_path):
+    figures = report(write_ranks(tmp_path, third_is_late, tokens=[500, 500, 2000, 500]))
+    assert "2,000 tokens a dispatch, and they have 500" in advice(figures, "waiting")
+
+
+def test_hot_experts_are_counted_once_and_balanced(tmp_path):
+    slots = [10, 10, 10, 10, 80, 20, 10, 10]
+    figures = report(write_ranks(tmp_path, third_is_late, slots=slots))
+    (group,) = figures["experts"]
+    assert group["slots"] == [10 * count for count in slots]
+    assert group["hot"][0] == {"expert": 4, "share": 0.5, "over_mean": 4}
+    assert (group["hottest_rank"], group["contiguous_hottest_over_mean"]) == ("2", 2.5)
+    assert group["balanced_hottest_over_mean"] < 1.2
+    assert "hottest experts" in advice(figures, "waiting")
+    assert "2.50 times the mean" in advice(figures, "balance")
+
+
+def test_ranks_are_aligned_by_their_calls(tmp_path):
+    for rank, (start, waited) in enumerate([(100, 400), (5000, 0)]):
+        call = span("exchange", "combine", start, 500, group="g", call=7, waited_us=waited)
+        write_recorded(tmp_path / f"{rank}.json", [call], 9000, rank, clock=rank * 10**12)
+    run = loading.load(loading.find([tmp_path]), lambda step: None)
+    assert waiting.offsets(run.processes, 0, 0) == [0, -4500]
+
+
+def test_links_and_traffic(tmp_path):
+    figures = report(write_ranks(tmp_path, punctual), "--platform", "h800")
+    assert figures["traffic"]["bytes"] == [[(sender + 1) * 10**7] * 4 for sender in range(4)]
+    local, network = links(figures)["local"], links(figures)["network"]
+    assert local["rank_gb_s"] == pytest.approx({"0": 80, "1": 40, "2": 160, "3": 120})
+    assert (local["gb_s"], local["limit_gb_s"]) == pytest.approx((100, 200))
+    assert (network["gb_s"], network["share_of_limit"]) == pytest.approx((40, 0.8))
+    assert "80% of its limit, so send fewer bytes" in advice(figures, "link")
+    assert "wait=False" in advice(figures, "overlap")
+
+
+def test_limits_of_a_mesh_and_of_a_shared_card(tmp_path):
+    platform = tmp_path / "ours.toml"
+    platform.write_text('base = "ascend-950"\nnetwork = { gb_s = 30, shared_by = 0 }')
+    write_ranks(tmp_path, punctual, hosts=((0, 2, 4), (1, 3, 5)))
+    found = links(report(tmp_path, "--platform", platform))
+    assert (found["local"]["limit_gb_s"], found["network"]["limit_gb_s"]) == (96, 10)
+    assert "A rate is above its limit" in " ".join(
+        printed(tmp_path, "--platform", platform).split()
+    )
+
+
+def test_only_a_trace_of_this_host_gets_its_limits(tmp_path, monkeypatch):
+    gpu = SimpleNamespace(name="Some GPU", pci_address="none", peers=[])
+    monkeypatch.setattr(_native, "cuda_info", lambda: SimpleNamespace(gpus=[gpu]))
+
+    def limit(host, device):
+        path = write_recorded(
+            tmp_path / "run.json", [load(0, 1000, device=device)], 2000, host=host
+        )
+        return links(report(path))["to_device"]["limit_gb_s"]
+
+    assert limit(socket.gethostname(), "cuda:0") == 24
+    assert limit(socket.gethostname(), "cpu") is None
+    assert limit("elsewhere", "cuda:0") is None
+    assert "No limits are known" in printed(tmp_path)
+
+
+def test_a_group_of_some_ranks_is_shown_by_their_own_numbers(tmp_path):
+    for inner, rank in enumerate([5, 3]):
+        events = [
+            mark("group", "join", 0, group="g", rank=inner, hosts=[[0, 1]], device="cpu"),
+            span("exchange", "combine", 0, 10, group="g", call=1, received=[rank, 10 * rank]),
+        ]
+        write_recorded(tmp_path / f"{rank}.json", events, 100, rank)
+    traffic = report(tmp_path)["traffic"]
+    assert traffic == {"senders": [3, 5], "receivers": [3, 5], "bytes": [[30, 50], [3, 5]]}
+
+
+def test_transfers_by_link_and_tenant(tmp_path):
+    events = [
+        load(0, 1000),
+        span("exposed", "load wait", 200, 800),
+        load(1000, 3000, "save", tenant="b"),
+        load(4000, 5000, disk_bytes=10**7),
+        span("exposed", "load wait", 5000, 4000),
+        load(9000, 1, error="IntegrityError"),
+        span("exposed", "lookup", 9500, 10, tokens=400, hit_tokens=100),
+    ]
+    path = write_recorded(tmp_path / "run.json", events, 10_000, dropped=3)
+    figures = report(path, "--platform", "h100")
+    rates = {name: (link["gb_s"], link["limit_gb_s"]) for name, link in links(figures).items()}
+    assert rates == {"to_device": (30, 47.5), "to_host": (10, 47.5), "disk": (6, None)}
+    assert figures["cache"]["hit_share"] == 0.25
+    assert figures["cache"]["tenants"] == [["a", 6 * 10**7], ["b", 3 * 10**7]]
+    assert figures["incidents"][0]["kind"] == "load failed"
+    assert "48.0% of the time" in advice(figures, "cache")
+    assert advice(figures, "link").startswith("Loads from disk")
+    assert "lost 3 events" in figures["notes"][0]
+
+
+def test_a_long_start_is_set_apart(tmp_path):
+    events = [span("exposed", "combine finish", ts, 100) for ts in (99_000, 99_900)]
+    text = " ".join(printed(write_recorded(tmp_path / "run.json", events, 100_000)).split())
+    assert "1% of the recording, and 20.0% of that is exposed" in text
+    assert "Try next" in text
+
+
+def test_an_idle_recording_has_nothing_to_try(tmp_path):
+    assert "Nothing to try" in printed(write_recorded(tmp_path / "run.json", [], 1000))

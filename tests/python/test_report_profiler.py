@@ -1,0 +1,168 @@
+"""`tokenferry report` on traces of the PyTorch profiler."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from report_traces import advice, links, report, span, write_profiled
+
+from tokenferry.report.kernels import classify
+
+SEND_RECV = "ncclDevKernel_SendRecv(ncclDevKernelArgsStorage<4096ul>)"
+GEMM = "sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n"
+
+
+def shares(figures, kind):
+    return figures["time"][kind]["share"], figures["time"][kind]["exposed_share"]
+
+
+@pytest.mark.parametrize(
+    ("name", "collective", "kind"),
+    [
+        (SEND_RECV, "", "alltoall"),
+        (SEND_RECV, "all_to_allv", "alltoall"),
+        (SEND_RECV, "recv", "alltoall"),
+        (SEND_RECV, "gather", "other_collectives"),
+        ("ncclKernel_AllReduce_RING_LL_Sum_float(ncclWorkElem)", "", "other_collectives"),
+        ("void deep_ep::internode_ll::dispatch<true, 7168>(void*)", "", "alltoall"),
+        ("void dpsk::ep::internode::cached_notify<false>(int)", "", "alltoall"),
+        ("void vllm::cross_device_reduce_1stage<__half, 8>(int)", "", "other_collectives"),
+        ("gloo:all_to_all", "", "alltoall"),
+        ("gloo:barrier", "", "other_collectives"),
+        ("hcom_alltoallv__123_4_1", "", "alltoall"),
+        ("hcom_allReduce__123_5_1", "", "other_collectives"),
+        ("MoeDistributeDispatchV2", "", "alltoall"),
+        ("MatmulAllReduce", "", "compute"),
+        ("void cub::DeviceReduceByKeyKernel<cub::DispatchReduceByKey<long*>>(int)", "", "compute"),
+        ("void flash::flash_fwd_splitkv_combine_kernel<alltoall>(int)", "", "compute"),
+    ],
+)
+def test_kernels_are_told_apart(name, collective, kind):
+    assert classify(name, collective).kind == kind
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_exposed_is_what_no_kernel_covers(tmp_path, seed):
+    rng = random.Random(seed)
+    names = {GEMM: "kernel", SEND_RECV: "kernel", "Memcpy HtoD (Pinned -> Device)": "gpu_memcpy"}
+    covered = {name: np.zeros(10_000, bool) for name in names}
+    events = [span("kernel", GEMM, ts, 0) for ts in (0, 10_000)]
+    events.append(span("cpu_op", "aten::mm", -5000, 20_000))  # The host's work hides nothing.
+    for _ in range(90):
+        name, ts, dur = rng.choice(list(names)), rng.randrange(9_700), rng.randrange(300)
+        covered[name][ts : ts + dur] = True
+        events.append(span(names[name], name, ts, dur))
+    figures = report(write_profiled(tmp_path / "trace.json", events))
+    compute, rows, copies = covered.values()
+    for kind, busy in {"alltoall": rows, "host_transfers": copies, "all": rows | copies}.items():
+        assert shares(figures, kind) == pytest.approx((busy.mean(), (busy & ~compute).mean()))
+    causes = {cause["kind"]: cause["exposed_share"] for cause in figures["causes"]}
+    assert causes["alltoall"] == pytest.approx((rows & ~compute).mean())
+    assert figures["compute_share"] == pytest.approx(compute.mean())
+
+
+@pytest.mark.parametrize("numbered", [False, True])
+def test_ranks_bytes_and_limits(tmp_path, numbered):
+    about = {"Collective name": "all_to_allv", "In msg nelems": 4 * 10**6, "dtype": "BFloat16"}
+    about |= {"In split size": "[1, 3]", "Group size": 2, "Process Group Ranks": "[0, 1]"}
+    about["Comms Id"] = 2**64 - 1
+    for rank, work in enumerate([100, 400]):
+        events = []
+        # With numbers, calls match although one rank began to record later.
+        for call in range(rank * numbered, 4):
+            ts, more = rank * 10**9 + 500 * call, {"Seq": call} if numbered else {}
+            events.append(span("kernel", GEMM, ts, work))
+            events.append(span("kernel", SEND_RECV, ts + work, 500 - work, **about | more))
+        write_profiled(tmp_path / f"{rank}.json", events, rank, 2, "NVIDIA H800")
+    figures = report(tmp_path)
+    late = figures["waiting"]["straggler"]
+    assert (late["rank"], late["calls"]) == ("1", 4 - numbered)
+    assert late["caused_seconds"] == pytest.approx(300e-6 * (4 - numbered))
+    assert "It computes for" in advice(figures, "waiting")
+    assert figures["traffic"]["bytes"][0] == [8 * 10**6, 24 * 10**6]
+    assert links(figures)["local"]["rank_gb_s"] == pytest.approx({"0": 15, "1": 20})
+    assert links(figures)["local"]["limit_gb_s"] == 200
+
+
+def test_the_gain_is_bounded_by_the_compute_to_hide_behind(tmp_path):
+    events = [span("kernel", GEMM, 0, 200), span("kernel", SEND_RECV, 200, 800)]
+    figures = report(write_profiled(tmp_path / "trace.json", events))
+    assert "at most 20.0% more of the time, for 1.25 times" in advice(figures, "overlap")
+
+
+def test_pageable_copies_are_named(tmp_path):
+    events = [
+        span("Kernel", GEMM, 0, 500),
+        span("Memcpy", "Memcpy HtoD (Pageable -> Device)", 500, 500, bytes=10**6),
+        span("Memcpy", "Memcpy DtoD (Device -> Device)", 500, 500, bytes=10**9),
+    ]
+    figures = report(write_profiled(tmp_path / "trace.json", events, device="NVIDIA H100 PCIe"))
+    (link,) = figures["links"]
+    assert (link["link"], link["gb_s"], link["limit_gb_s"]) == ("to_device_pageable", 2, None)
+    assert "Pin that memory" in advice(figures, "link")
+    assert "50.0%" in advice(figures, "copies")
+
+
+def test_one_device_hides_nothing_of_another(tmp_path):
+    events = [span("kernel", GEMM, 0, 100), span("kernel", SEND_RECV, 100, 100)]
+    events.append(span("kernel", GEMM, 0, 200, pid=1))
+    ranks = report(write_profiled(tmp_path / "trace.json", events))["ranks"]
+    exposed = {rank["rank"]: rank["time"]["all"]["exposed_share"] for rank in ranks}
+    assert exposed == {"0 device 0": 0.5, "0 device 1": 0}
+
+
+def test_on_a_cpu_only_the_programs_arithmetic_hides(tmp_path):
+    shapes = {"Input Dims": [[8, 100], [8, 100]], "Input type": ["float", "float"]}
+    shapes["Concrete Inputs"] = ["", "", "", "[]", "[6, 2]"]
+    events = [
+        span("cpu_op", "_AllToAllBackward", 0, 1000),
+        span("cpu_op", "c10d::alltoall_base_", 0, 10, **shapes),
+        span("user_annotation", "gloo:all_to_all", 10, 790, tid=1),
+        span("cpu_op", "aten::copy_", 20, 100, tid=1),
+        span("cpu_op", "aten::mm", 500, 200),
+    ]
+    figures = report(write_profiled(tmp_path / "trace.json", events, world=2))
+    assert shares(figures, "alltoall") == pytest.approx((0.8, 0.6))
+    assert figures["traffic"] == {"senders": [0], "receivers": [0, 1], "bytes": [[2400, 800]]}
+
+
+def test_a_gpu_program_traced_without_its_gpu_says_so(tmp_path):
+    events = [span("user_annotation", "nccl:all_to_all", 0, 10)]
+    assert (
+        "ProfilerActivity.CUDA" in report(write_profiled(tmp_path / "t.json", events))["notes"][0]
+    )
+
+
+def test_ascend_tasks(tmp_path):
+    tasks = [
+        ("aclnnMatmul", "0", 400, {"Task Type": "AI_CORE"}),
+        ("hcom_alltoallv__1_0_1", "300.0", 700, {}),
+        ("hcom_alltoallv__1_0_1", "300.0", 700, {"Task Type": "COMMUNICATION"}),
+        ("HcclLaunchAicpuKernel", "300.0", 700, {"Task Type": "AI_CPU"}),
+        ("EVENT_WAIT", "400", 600, {"Task Type": "EVENT_WAIT"}),
+    ]
+    events = [
+        {"ph": "X", "name": name, "ts": ts, "dur": dur, "args": args}
+        for name, ts, dur, args in tasks
+    ]
+    (tmp_path / "trace_view.json").write_text(json.dumps(events))
+    figures = report(tmp_path)
+    assert shares(figures, "alltoall") == pytest.approx((0.7, 0.6))
+    assert [(cause["name"], cause["count"]) for cause in figures["causes"]] == [
+        ("hcom_alltoallv", 1)
+    ]
+
+
+def test_a_trace_that_this_pytorch_writes(tmp_path):
+    square = torch.ones(200, 200)
+    with torch.autograd.profiler.profile(use_kineto=True) as profile:
+        for _ in range(3):
+            torch.mm(square, square)
+            with torch.profiler.record_function("gloo:all_to_all"):
+                sum(range(50_000))
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    known = sum(e.cpu_time_total for e in profile.function_events if e.name == "gloo:all_to_all")
+    exposed = report(tmp_path)["time"]["alltoall"]["exposed_seconds"]
+    assert exposed == pytest.approx(known / 1e6, rel=0.01)
