@@ -51,6 +51,7 @@ Memory map_aligned(std::int64_t bytes, int file) {
     fail_system(errno, "cannot map ", bytes, " bytes of host memory");
   }
   madvise(memory.get(), bytes, MADV_HUGEPAGE);
+  if (file >= 0) madvise(memory.get(), bytes, MADV_DONTDUMP);
   return memory;
 }
 

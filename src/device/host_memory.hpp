@@ -14,7 +14,7 @@ std::int64_t available_host_bytes();
 Memory map_private(std::int64_t bytes);
 
 /// Memory that other processes of this user can map. It has no name in any file system, so it goes
-/// with the last process that holds it, however that one ends.
+/// with the last process that holds it, however that one ends. Core dumps leave it out.
 class SharedMemory {
  public:
   /// Plain bytes, to be sent to a peer. It works while the creator holds the memory.

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "core/check.hpp"
+#include "core/secret_memory.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -62,6 +63,12 @@ ChunkKeys::ChunkKeys(const KVStoreOptions& options, const Layout& layout)
 
 std::vector<Key> ChunkKeys::of(const char* operation, const record::Digest& naming_key,
                                std::span<const std::int32_t> tokens, const KeyScope& scope) const {
+  return with_wiped_stack([&] { return chain(operation, naming_key, tokens, scope); });
+}
+
+std::vector<Key> ChunkKeys::chain(const char* operation, const record::Digest& naming_key,
+                                  std::span<const std::int32_t> tokens,
+                                  const KeyScope& scope) const {
   auto extra = scope.extra.begin();
   if (extra != scope.extra.end() && extra->first < 0) {
     refuse(operation, "positions in extra must not be negative, got ", extra->first);

@@ -30,6 +30,10 @@ class ChunkKeys {
                                     const KeyScope& scope) const;
 
  private:
+  [[nodiscard]] std::vector<Key> chain(const char* operation, const record::Digest& naming_key,
+                                       std::span<const std::int32_t> tokens,
+                                       const KeyScope& scope) const;
+
   std::int64_t chunk_tokens_;
   std::vector<std::byte> common_;  // The root's fields before the tenant.
 };

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <utility>
 
+#include "core/secret_memory.hpp"
 #include "core/task_queue.hpp"
 #include "kv/job.hpp"
 
@@ -15,7 +16,7 @@ class Lane {
  public:
   void submit(std::shared_ptr<Job> job) {
     queue_.submit([this, job = std::move(job)] {
-      const auto failure = job->run();
+      const auto failure = with_wiped_stack([&] { return job->run(); });
       const std::scoped_lock lock(mutex_);
       if (!failure_) failure_ = failure;
     });

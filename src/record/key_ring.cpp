@@ -1,158 +1,155 @@
 #include "record/key_ring.hpp"
 
-#include <openssl/crypto.h>
+#include <limits>
 
-#include <algorithm>
-#include <cerrno>
-#include <charconv>
-#include <fstream>
-#include <iterator>
-#include <sstream>
-#include <utility>
-#include <vector>
-
-#include "core/new_file.hpp"
-#include "record/openssl.hpp"
-#include "tokenferry/keys.hpp"
+#include "core/check.hpp"
 
 namespace tokenferry::record {
 namespace {
 
-constexpr std::size_t kLargestFile = std::size_t{16} << 20;
-
-std::vector<std::string> words_of(const std::string& line) {
-  std::istringstream text(line.substr(0, line.find('#')));
-  return {std::istream_iterator<std::string>(text), {}};
+SecretKey fresh_secret() {
+  return with_wiped_stack([] { return SecretKey(random_key()); });
 }
 
-std::optional<std::string> from_hex(const std::string& word) {
-  std::string bytes(word.size() / 2, '\0');
-  std::size_t length = 0;
-  const bool read =
-      OPENSSL_hexstr2buf_ex(letters(bytes.data()), bytes.size(), &length, word.c_str(), '\0') == 1;
-  ERR_clear_error();
-  return read && 2 * length == word.size() ? std::optional(bytes) : std::nullopt;
+SecretKey derived_secret(const SecretKey& key, const Digest& salt, std::string_view purpose) {
+  return with_wiped_stack([&] { return SecretKey(hkdf_sha256(key, salt, purpose)); });
+}
+
+TenantKeys fresh_tenant(std::uint32_t id) { return {fresh_secret(), {{id, fresh_secret()}}}; }
+
+const KeyRing::Tenants& at_least_one(const char* operation, const KeyRing::Tenants& tenants) {
+  if (tenants.empty()) refuse(operation, "tenants must name at least one, got none");
+  return tenants;
 }
 
 }  // namespace
 
 KeyRing KeyRing::random() {
   KeyRing ring;
-  ring.tenants_[std::nullopt] = {random_key(), {{1, random_key()}}};
+  ring.tenants_[std::nullopt] = fresh_tenant(1);
+  ring.derive_identity();
   return ring;
 }
 
 KeyRing KeyRing::blank() {
   KeyRing ring;
-  ring.tenants_[std::nullopt] = {Digest(), {{1, Digest()}}};
+  ring.tenants_[std::nullopt] = {SecretKey(), {{1, SecretKey()}}};
+  ring.derive_identity();
   return ring;
 }
 
-Digest KeyRing::id() const {
-  return hkdf_sha256(tenants_.begin()->second.naming.value_or(Digest()), {}, "tokenferry ring");
+void KeyRing::derive_identity() {
+  const SecretKey& first = tenants_.begin()->second.naming;
+  id_ = derived_secret(first, {}, "tokenferry ring");
+  audit_ = derived_secret(first, {}, "tokenferry audit");
 }
 
-Digest KeyRing::audit_key() const {
-  return hkdf_sha256(tenants_.begin()->second.naming.value_or(Digest()), {}, "tokenferry audit");
-}
-
-std::uint32_t KeyRing::newest_key() const {
-  std::uint32_t newest = 0;
-  for (const auto& [tenant, listed] : tenants_)
-    newest = std::max(newest, listed.sealing.rbegin()->first);
-  return newest;
-}
-
-const char* KeyRing::add(const std::string& line) {
-  const auto words = words_of(line);
-  const bool naming = words[0] == "name" && words.size() == 3;
-  if (!naming && (words[0] != "seal" || words.size() != 4))
-    return "must be 'name TENANT KEY' or 'seal TENANT ID KEY'";
-  const auto tenant = from_hex(words[1]);
-  if (!tenant && words[1] != "*") return "must name the tenant by * or in hexadecimal";
-  const auto bytes = from_hex(words.back());
-  Digest key;
-  if (!bytes || bytes->size() != key.size()) return "must end in a key of 64 hexadecimal digits";
-  std::ranges::copy(std::as_bytes(std::span(*bytes)), key.begin());
-
-  Listed& listed = tenants_[tenant];
-  if (naming) return std::exchange(listed.naming, key) ? "repeats a tenant's naming key" : nullptr;
-  const std::string_view number = words[2];
-  std::uint32_t id = 0;
-  if (std::from_chars(number.begin(), number.end(), id).ptr != number.end() || id == 0) {
-    return "must have a key id from 1 to 4294967295";
-  }
-  return listed.sealing.emplace(id, key).second ? nullptr : "repeats a key id";
-}
-
-KeyRing KeyRing::parse(std::string_view text, const std::string& origin) {
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  std::istringstream lines{std::string(text)};
-  KeyRing ring;
-  bool started = false;
-  int number = 1;
-  for (std::string line; std::getline(lines, line); ++number) {
-    const auto words = words_of(line);
-    if (words.empty()) continue;
-    const char* problem = nullptr;
-    if (std::exchange(started, true)) {
-      problem = ring.add(line);
-    } else if (words.size() != 2 || words[0] != "tokenferry-keys") {
-      problem = "must be 'tokenferry-keys 1', in UTF-8, as tokenferry keygen writes it";
-    } else if (words[1] != "1") {
-      problem = "names a version of the format that this release does not know";
-    }
-    if (problem != nullptr) throw InvalidArgument(concat(origin, ": line ", number, " ", problem));
-  }
-  const auto whole = [](const auto& entry) {
-    return entry.second.naming && !entry.second.sealing.empty();
-  };
-  if (ring.tenants_.empty() || !std::ranges::all_of(ring.tenants_, whole)) {
-    throw InvalidArgument(concat(origin, ": each tenant must have a 'name' and a 'seal' line"));
-  }
-  return ring;
-}
-
-KeyRing KeyRing::read(const char* operation, const std::string& path) {
-  const std::string origin = concat(operation, ": key_file ", path);
-  std::ifstream file(path, std::ios::binary);
-  std::string text(kLargestFile + 1, '\0');
-  if (!file.is_open() || file.read(text.data(), std::ssize(text)).bad()) {
-    throw InvalidArgument(concat(origin, ": ", std::generic_category().message(errno)));
-  }
-  text.resize(file.gcount());
-  if (text.size() > kLargestFile) throw InvalidArgument(concat(origin, ": is over 16 MiB"));
-  return parse(text, origin);
+const char* KeyRing::denial(const std::string& tenant) const {
+  if (revoked_.contains(tenant)) return ": the key file has revoked this tenant";
+  const bool known = tenants_.contains(tenant) || tenants_.contains(std::nullopt);
+  return known ? nullptr : ": the key file has no keys for this tenant";
 }
 
 TenantKeys KeyRing::of(const char* operation, const std::string& tenant) const {
-  auto found = tenants_.find(tenant);
-  const bool derived = found == tenants_.end();
-  if (derived) found = tenants_.find(std::nullopt);
-  if (found == tenants_.end())
-    throw AccessDenied(concat(operation, ": the key file has no keys for this tenant"));
+  if (const char* reason = denial(tenant)) throw AccessDenied(concat(operation, reason));
+  if (const auto listed = tenants_.find(tenant); listed != tenants_.end()) return listed->second;
 
   Sha256 sha;
   sha.add(std::as_bytes(std::span(tenant)));
   const Digest salt = sha.finish();
-  const auto own = [&](const Digest& key, std::string_view purpose) {
-    return derived ? hkdf_sha256(key, salt, purpose) : key;
-  };
-  TenantKeys keys{own(found->second.naming.value_or(Digest()), "tokenferry name"), {}};
-  for (const auto& [id, key] : found->second.sealing)
-    keys.sealing[id] = own(key, "tokenferry seal");
+  const TenantKeys& common = tenants_.at(std::nullopt);
+  TenantKeys keys{derived_secret(common.naming, salt, "tokenferry name"), {}};
+  for (const auto& [id, key] : common.sealing)
+    keys.sealing.emplace(id, derived_secret(key, salt, "tokenferry seal"));
   return keys;
 }
 
-}  // namespace tokenferry::record
-
-namespace tokenferry {
-
-void generate_key_file(const std::string& path) {
-  const std::string text =
-      concat("tokenferry-keys 1\nname * ", record::to_hex(record::random_key()), "\nseal * 1 ",
-             record::to_hex(record::random_key()), "\n");
-  write_new_file("keygen", path, text, kOwnerOnly);
+TenantKeys KeyRing::of_named(const char* operation, const std::string& tenant) const {
+  if (const char* reason = denial(tenant))
+    throw AccessDenied(concat(operation, reason, ": '", tenant, "'"));
+  return of(operation, tenant);
 }
 
-}  // namespace tokenferry
+KeyFileSummary KeyRing::summary() const {
+  KeyFileSummary summary{role_, to_hex(id_), generation_, {}, {revoked_.begin(), revoked_.end()}};
+  for (const auto& [name, keys] : tenants_) {
+    summary.tenants.push_back({name, {}});
+    for (const auto& [id, key] : keys.sealing) summary.tenants.back().key_ids.push_back(id);
+  }
+  return summary;
+}
+
+void KeyRing::require_administrator(const char* operation) const {
+  if (role_ == KeyRole::administrator) return;
+  throw AccessDenied(
+      concat(operation, ": the key file must have the role administrator, got ", name_of(role_)));
+}
+
+KeyRing KeyRing::issued(const char* operation, KeyRole role) const {
+  require_administrator(operation);
+  KeyRing ring;
+  ring.role_ = role;
+  ring.id_ = id_;
+  ring.audit_ = audit_;
+  ring.generation_ = generation_;
+  return ring;
+}
+
+KeyRing KeyRing::for_worker(const char* operation, const Tenants& tenants) const {
+  KeyRing ring = issued(operation, KeyRole::worker);
+  for (const std::string& tenant : at_least_one(operation, tenants))
+    ring.tenants_[tenant] = of_named(operation, tenant);
+  return ring;
+}
+
+KeyRing KeyRing::for_auditor(const char* operation) const {
+  return issued(operation, KeyRole::auditor);
+}
+
+KeyRing KeyRing::next_generation(const char* operation) const {
+  require_administrator(operation);
+  if (generation_ == std::numeric_limits<std::uint32_t>::max())
+    refuse(operation, "the key file has used the last key id, ", generation_);
+  KeyRing ring = *this;
+  ++ring.generation_;
+  return ring;
+}
+
+KeyRing KeyRing::rotated(const char* operation, const std::optional<Tenants>& tenants) const {
+  KeyRing ring = next_generation(operation);
+  const auto rotate = [&](TenantKeys& keys) { keys.sealing[ring.generation_] = fresh_secret(); };
+  if (!tenants) {
+    for (auto& [tenant, keys] : ring.tenants_) rotate(keys);
+    return ring;
+  }
+  // A tenant whose keys were derived is listed with those, so that they still open its data.
+  for (const std::string& tenant : at_least_one(operation, *tenants))
+    rotate(ring.tenants_[tenant] = of_named(operation, tenant));
+  return ring;
+}
+
+KeyRing KeyRing::replaced(const char* operation, const std::optional<Tenants>& tenants) const {
+  KeyRing ring = next_generation(operation);
+  if (!tenants) {
+    for (auto& [tenant, keys] : ring.tenants_) keys = fresh_tenant(ring.generation_);
+    return ring;
+  }
+  for (const std::string& tenant : at_least_one(operation, *tenants)) {
+    ring.tenants_[tenant] = fresh_tenant(ring.generation_);
+    ring.revoked_.erase(tenant);
+  }
+  return ring;
+}
+
+KeyRing KeyRing::revoking(const char* operation, const Tenants& tenants) const {
+  KeyRing ring = next_generation(operation);
+  for (const std::string& tenant : at_least_one(operation, tenants)) {
+    if (denial(tenant) != nullptr && !revoked_.contains(tenant))
+      refuse(operation, "the key file has no tenant '", tenant, "'");
+    ring.tenants_.erase(tenant);
+    ring.revoked_.insert(tenant);
+  }
+  return ring;
+}
+
+}  // namespace tokenferry::record

@@ -43,7 +43,7 @@ Ticket Tickets::issue(const Subject& subject, const Header& header) {
         hkdf_sha256(keys_.sealing.at(writer.first), writer.second, "tokenferry record");
     known = writer_keys_.emplace(writer, key).first;
   }
-  std::memcpy(ticket.key, known->second.data(), sizeof ticket.key);
+  std::memcpy(ticket.key, known->second.bytes().data(), sizeof ticket.key);
   return ticket;
 }
 

@@ -40,7 +40,7 @@ class Tickets {
   Cipher cipher_;
   Digest salt_{};
   std::uint64_t serial_ = 0;
-  std::map<std::pair<std::uint32_t, Digest>, Digest> writer_keys_;  // By key id and salt.
+  std::map<std::pair<std::uint32_t, Digest>, SecretKey> writer_keys_;  // By key id and salt.
 };
 
 }  // namespace tokenferry::record

@@ -190,7 +190,7 @@ def test_a_key_file_reads_the_same_as_an_editor_saves_it(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("keys 1", "keys 2", "line 2 names a version"),
+        ("keys 1", "keys 3", "line 2 names a version"),
         ("tokenferry-keys 1", "", "line 3 must be 'tokenferry-keys 1'"),
         ("* 11", "* 1", "line 3 must end in a key"),
         ("* 11", "* 1g", "line 3 must end in a key"),

@@ -7,10 +7,15 @@ from typing import Annotated
 import typer
 
 from tokenferry import _native
-from tokenferry.cli import output
+from tokenferry.cli import keys, output
 
 
-def keygen(file: Annotated[Path, typer.Argument(help="It must not exist yet.")]) -> None:
-    """Write a new key file that only its owner can read."""
+def keygen(
+    file: Annotated[Path, typer.Argument(help="It must not exist yet.")],
+    audit_log: keys.AuditLog = None,
+) -> None:
+    """Write a new administrator's key file that only its owner can read."""
     _native.generate_key_file(os.fsencode(file))
-    print(f"Wrote {output.printable(os.fsencode(file).decode(errors='replace'))}")
+    # The log's key comes from the file, so here the log can only be opened afterwards.
+    with keys.audited("generate", file, audit_log):
+        print(f"Wrote {output.path_text(file)}")

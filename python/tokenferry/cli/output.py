@@ -1,6 +1,7 @@
 """Figures go to standard output, and progress to standard error."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,10 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON in place of t
 def printable(text: str) -> str:
     """Shows control characters, so that a file or a model cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def path_text(path: os.PathLike[str]) -> str:
+    return printable(os.fsencode(path).decode(errors="replace"))
 
 
 def print_json(value: object) -> None:

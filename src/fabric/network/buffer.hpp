@@ -2,11 +2,13 @@
 
 #include <cstdint>
 
+#include "device/key_memory.hpp"
 #include "device/scratch.hpp"
 
 namespace tokenferry::fabric {
 
-enum class Place : std::uint8_t { host, device };
+/// `keys` is host memory that core dumps leave out.
+enum class Place : std::uint8_t { host, device, keys };
 
 /// Pinned or device memory that grows with need and keeps no contents.
 class Buffer {
@@ -20,13 +22,18 @@ class Buffer {
       memory_ = nullptr;
       bytes_ = 0;
       const std::int64_t room = device::with_headroom(bytes);
-      memory_ = place_ == Place::host ? backend_->allocate_pinned(room) : backend_->allocate(room);
+      memory_ = allocate(room);
       bytes_ = room;
     }
     return {reinterpret_cast<Item*>(memory_.get()), count};
   }
 
  private:
+  device::Memory allocate(std::int64_t bytes) {
+    if (place_ == Place::keys) return device::allocate_for_keys(*backend_, bytes);
+    return place_ == Place::host ? backend_->allocate_pinned(bytes) : backend_->allocate(bytes);
+  }
+
   device::Backend* backend_;
   Place place_;
   device::Memory memory_;

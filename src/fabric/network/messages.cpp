@@ -25,6 +25,7 @@ std::uint32_t largest_record(const Piece& piece) {
   return record::entry_at(segments_of(piece)) + record::whole_units(raw_bytes_of(piece));
 }
 
+/// Without its key, which stays off the stack.
 record::Ticket next_ticket(Channel& channel, Content content, const Piece& piece) {
   record::Ticket ticket{};
   Header& header = ticket.identity.header;
@@ -36,10 +37,7 @@ record::Ticket next_ticket(Channel& channel, Content content, const Piece& piece
   const std::array ends{channel.sender, channel.receiver};
   std::memcpy(ticket.identity.chunk_key, ends.data(), sizeof ends);
   ticket.identity.layer = static_cast<std::uint32_t>(content);
-  if (channel.key) {
-    header.cipher = record::Cipher::chacha20_poly1305;
-    std::memcpy(ticket.key, channel.key->data(), sizeof ticket.key);
-  }
+  if (channel.key) header.cipher = record::Cipher::chacha20_poly1305;
   return ticket;
 }
 
@@ -65,7 +63,7 @@ std::vector<std::vector<Piece>> split(std::span<const Piece> pieces, std::size_t
 
 Messages::Messages(device::Backend& backend, Place place, std::uint32_t most_raw_bytes)
     : most_raw_bytes_(most_raw_bytes),
-      ticket_buffer_(backend, Place::host),
+      ticket_buffer_(backend, Place::keys),
       task_buffer_(backend, Place::host),
       record_buffer_(backend, place) {}
 
@@ -94,7 +92,9 @@ void Messages::cut(std::span<const Piece> pieces, std::span<Channel> channels, C
   std::byte* start = record_buffer_.reserve(bytes).data();
   for (Message& message : messages_) {
     const Piece& piece = message.piece;
-    *ticket = next_ticket(channels[piece.part.rank], content, piece);
+    Channel& channel = channels[piece.part.rank];
+    *ticket = next_ticket(channel, content, piece);
+    if (channel.key) std::memcpy(ticket->key, channel.key->bytes().data(), sizeof ticket->key);
     message.ticket = ticket++;
     message.tasks = {task, segments_of(piece)};
     for (std::uint32_t number = 0; number < message.tasks.size(); ++number) {

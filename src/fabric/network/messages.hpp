@@ -7,7 +7,7 @@
 
 #include "fabric/network/buffer.hpp"
 #include "fabric/network/coder.hpp"
-#include "record/digest.hpp"
+#include "record/secret_key.hpp"
 #include "tokenferry/collective.hpp"
 
 // A message is a record without its header, which both ends can make. docs/formats.md is the
@@ -18,7 +18,7 @@ namespace tokenferry::fabric {
 struct Channel {
   std::int32_t sender = 0;
   std::int32_t receiver = 0;
-  std::optional<record::Digest> key;
+  std::optional<record::SecretKey> key;
   std::uint64_t serial = 0;
 };
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/environment.hpp"
+#include "core/secret_memory.hpp"
 #include "core/thread_pool.hpp"
 #include "device/cpu/vectors.hpp"
 #include "record/codec.hpp"
@@ -61,7 +62,7 @@ class CpuMover final : public Mover {
 
  private:
   void load(std::size_t layer) {
-    std::vector<record::Ticket> tickets(shipment_->chunks());
+    SecretVector<record::Ticket> tickets(shipment_->chunks());
     for (std::int64_t chunk = 0; chunk < std::ssize(tickets); ++chunk)
       tickets[chunk] = shipment_->ticket(layer, chunk);
     std::vector<std::atomic<bool>> failed(tickets.size());
@@ -105,7 +106,7 @@ class CpuMover final : public Mover {
       sizes[i] = record::arrange(&forms[i * count], count);
     shipment_->place(layer, first, sizes);
     end = std::clamp(shipment_->chunks(), first, end);
-    std::vector<record::Ticket> tickets;
+    SecretVector<record::Ticket> tickets;
     for (auto chunk = first; chunk < end; ++chunk) {
       record::Header& header =
           tickets.emplace_back(shipment_->ticket(layer, chunk)).identity.header;
@@ -146,6 +147,7 @@ class CpuMover final : public Mover {
                             own * record::kSegmentBytes, part->segment_bytes(own)},
                     *segments);
             }
+            segments->forget_key();
           } catch (...) {
             const std::scoped_lock lock(mutex);
             failure = std::current_exception();

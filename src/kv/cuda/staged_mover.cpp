@@ -5,6 +5,8 @@
 #include <iterator>
 #include <utility>
 
+#include "device/key_memory.hpp"
+
 namespace tokenferry::kv {
 namespace {
 
@@ -38,7 +40,7 @@ StagedMover::StagedMover(const MoverOptions& options, PieceKernels kernels,
       device_tasks_(stage(kBuffers * kTasksBytes)),
       // No transfer is larger than the pool, so none allocates, which could stall the device.
       device_ids_(stage(pool_.most_chunks() * options.layout.chunk_pages * kWord)),
-      host_tasks_(backend_.allocate_pinned(kAhead * kTasksBytes)),
+      host_tasks_(device::allocate_for_keys(backend_, kAhead * kTasksBytes)),
       host_ids_(backend_.allocate_pinned(pool_.most_chunks() * options.layout.chunk_pages * kWord)),
       results_(backend_.allocate_pinned(
           std::max<std::int64_t>(pool_.most_chunks(), kAhead * Piece::kMostRecords) * kWord)),

@@ -74,11 +74,11 @@ void Catalog::check_owner() {
   }
   if (header.owner.ring != owner_.ring)
     throw AccessDenied(origin + "under another key_file; use that one, or another folder");
-  if (header.owner.newest_key > owner_.newest_key) {
+  if (header.owner.generation > owner_.generation) {
     throw AccessDenied(
-        concat(origin, "under a later key_file, which has the key id ", header.owner.newest_key));
+        concat(origin, "under a later key_file, of generation ", header.owner.generation));
   }
-  header_current_ = header.owner.newest_key == owner_.newest_key;
+  header_current_ = header.owner.generation == owner_.generation;
 }
 
 /// It covers the prefix's key, so a slot that has been reused is no longer anyone's prefix.

@@ -23,7 +23,7 @@ class Catalog {
   struct Owner {
     std::array<std::byte, 24> ring;  ///< The start of the key ring's id.
     std::uint32_t sealed;
-    std::uint32_t newest_key;
+    std::uint32_t generation;  ///< Of the key ring.
   };
 
   /// Locks the file. Throws, and changes nothing, if it is another process's or another owner's.

@@ -70,7 +70,7 @@ std::int64_t blocks_within(std::int64_t capacity) {
 }
 
 Catalog::Owner owner_of(const KVStoreOptions& options, const record::KeyRing& ring) {
-  Catalog::Owner owner{{}, options.seal ? 1U : 0U, options.seal ? ring.newest_key() : 0};
+  Catalog::Owner owner{{}, options.seal ? 1U : 0U, options.seal ? ring.generation() : 0};
   std::copy_n(ring.id().begin(), owner.ring.size(), owner.ring.begin());
   return owner;
 }

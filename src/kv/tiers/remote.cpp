@@ -94,7 +94,7 @@ class Remote final : public Tier {
         queue_(options.remote),
         reads_(queue_),
         writes_(queue_),
-        newest_key_(ring.newest_key()),
+        newest_key_(ring.generation()),
         stem_(options.seal ? "tokenferry:1:sealed:" : "tokenferry:1:plain:") {}
 
   std::shared_ptr<const Holding> find(std::span<const Key> keys, std::int64_t from) override {

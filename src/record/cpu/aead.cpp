@@ -2,6 +2,10 @@
 
 #include <openssl/evp.h>
 
+#include <array>
+#include <utility>
+
+#include "core/secret_memory.hpp"
 #include "record/openssl.hpp"
 
 namespace tokenferry::record {
@@ -18,6 +22,7 @@ Aead::Aead() : context_(EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free) {
 }
 
 void Aead::run(const Message& message, void* out, bool sealing) {
+  keyed_ = true;
   const auto add = [&](std::span<const std::byte> bytes, void* to) {
     int written = 0;
     return bytes.empty() ||
@@ -47,6 +52,15 @@ bool Aead::open(const Message& message, Tag tag, void* out) {
   check_openssl(EVP_CIPHER_CTX_ctrl(context_.get(), EVP_CTRL_AEAD_SET_TAG, sizeof tag, &tag) == 1,
                 kName);
   return EVP_CipherFinal_ex(context_.get(), letters(out), &written) == 1;
+}
+
+void Aead::forget_key() {
+  if (!std::exchange(keyed_, false)) return;
+  constexpr std::array<unsigned char, 32> kZeros{};
+  check_openssl(
+      EVP_CipherInit_ex2(context_.get(), nullptr, kZeros.data(), kZeros.data(), 1, nullptr) == 1,
+      kName);
+  wipe_stack();
 }
 
 }  // namespace tokenferry::record

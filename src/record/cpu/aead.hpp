@@ -25,11 +25,14 @@ class Aead {
   Tag seal(const Message& message, void* out);
   /// `out` must not be used unless this is true.
   bool open(const Message& message, Tag tag, void* out);
+  /// Wipes the last key from OpenSSL's context and from the stack, which a core dump would hold.
+  void forget_key();
 
  private:
   void run(const Message& message, void* out, bool sealing);
 
   std::shared_ptr<EVP_CIPHER_CTX> context_;
+  bool keyed_ = false;
 };
 
 }  // namespace tokenferry::record

@@ -25,6 +25,9 @@ class Segments {
   const std::byte* read(const Ticket& ticket, std::uint32_t segment, std::uint32_t raw_bytes,
                         const std::byte* record);
 
+  /// Ends a run of segments.
+  void forget_key() { aead_.forget_key(); }
+
  private:
   alignas(64) std::array<std::uint16_t, kSegmentBytes / 2> values_{};
   alignas(64) std::array<std::uint8_t, kSegmentBytes> body_{};

@@ -60,6 +60,7 @@ TEST(Parsers, SurviveSeededDamage) {
   };
   const std::string record = sample_file("record-v1.bin");
   const std::string keys = sample_file("keys-v1.txt");
+  const std::string newer_keys = sample_file("keys-v2.txt");
   std::set<bool> unpacked;
   std::set<bool> parsed;
   for (int round = 0; round < 5000; ++round) {
@@ -67,13 +68,14 @@ TEST(Parsers, SurviveSeededDamage) {
     ASSERT_EQ(open_record(bytes_of(other), kSealed).has_value(), other == record);
     unpacked.insert(unpacks(bytes_of(other)));
     parsed.insert(parses_as_keys(damaged(keys, keys.size())));
+    parsed.insert(parses_as_keys(damaged(newer_keys, newer_keys.size())));
   }
   EXPECT_EQ(unpacked.size() + parsed.size(), 4U);  // The damage reached both outcomes of each.
 }
 
 TEST(KeyRing, ListedTenantsHaveTheirOwnKeysAndOthersDerivedOnes) {
   const auto ring = KeyRing::parse(sample_file("keys-v1.txt"), "sample");
-  EXPECT_EQ(ring.of("test", "acme").naming[0], std::byte{0x44});
+  EXPECT_EQ(ring.of("test", "acme").naming.bytes()[0], std::byte{0x44});
   EXPECT_EQ(ring.of("test", "a").sealing.size(), 2U);
   const std::string longer{'a', '\0'};
   EXPECT_NE(ring.of("test", "a").naming, ring.of("test", longer).naming);

@@ -87,10 +87,20 @@ inline bool takes_message(std::span<const std::byte> bytes, bool mend) {
   return !messages.failure();
 }
 
+/// Throws if a ring that was read does not come back from its own text.
 inline bool parses_as_keys(std::string_view text) {
+  record::KeyRing ring;
   try {
-    return !record::KeyRing::parse(text, "fuzz").of("fuzz", "default").sealing.empty();
-  } catch (const Error&) {
+    ring = record::KeyRing::parse(text, "fuzz");
+  } catch (const InvalidArgument&) {
+    return false;
+  }
+  const auto written = ring.text(text);
+  if (record::KeyRing::parse({written.data(), written.size()}, "again").text() != ring.text())
+    throw Error("a key file changed when it was written and read again");
+  try {
+    return !ring.of("fuzz", "default").sealing.empty();
+  } catch (const AccessDenied&) {
     return false;
   }
 }

@@ -48,6 +48,7 @@ class CpuCoder final : public Coder {
       try {
         thread_local const auto segments = std::make_unique<record::Segments>();
         for (auto& task : tasks.subspan(begin, end - begin)) visit(task, *segments);
+        segments->forget_key();
       } catch (...) {
         const std::scoped_lock lock(mutex);
         failure = std::current_exception();
