@@ -2,20 +2,41 @@
 
 import platform
 import resource
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import typer
 
 from tokenferry import _native
-from tokenferry.cli import launch, output, self_test
+from tokenferry.cli import exposure, launch, minimums, output, self_test
 
 
-def doctor(json: output.JsonFlag = False) -> None:
+def doctor(
+    minimum: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VERSION",
+            envvar="TOKENFERRY_MINIMUMS",
+            help=f"Fail below this version of {', '.join(minimums.NAMES)}, or any under Versions.",
+        ),
+    ] = None,
+    key_file: Annotated[
+        list[Path] | None,
+        typer.Option(readable=False, help="Warn if others can read or replace this key file."),
+    ] = None,
+    tls_key: Annotated[
+        list[Path] | None,
+        typer.Option(readable=False, help="The same for a certificate's private key."),
+    ] = None,
+    json: output.JsonFlag = False,
+) -> None:
     """Show devices, links, versions and limits, and test each back end that is present."""
     cuda = _native.cuda_info()
+    versions = _versions(cuda)
+    components = minimums.check(minimums.parse(minimum or [], list(versions)), versions)
     tests = []
     # A rank for each GPU, and two at least, so that the tests cross real process bounds and links.
     with (
@@ -28,17 +49,23 @@ def doctor(json: output.JsonFlag = False) -> None:
     if rank.index > 0:
         return
     report: dict[str, Any] = {
-        "versions": _versions(cuda),
+        "versions": versions,
+        "components": [asdict(component) for component in components],
         "host": _host(),
         "gpus": [_gpu(gpu) for gpu in cuda.gpus],
         "no_gpu_because": cuda.problem or None,
         "self_tests": tests,
+        "warnings": [
+            *(warning for path in key_file or [] for warning in exposure.of_key_file(path)),
+            *(warning for path in tls_key or [] for warning in exposure.of_secret_file(path)),
+            *exposure.of_swap(),
+        ],
     }
     if json:
         output.print_json(report)
     else:
         _print(report)
-    if not all(test["passed"] for test in tests):
+    if any(check["passed"] is False for check in tests + report["components"]):
         raise typer.Exit(1)
 
 
@@ -109,6 +136,21 @@ def _print(report: dict[str, Any]) -> None:
         ]
 
     output.print_table("Versions", None, rows(report["versions"], "none"))
+    if report["components"]:
+        output.print_table(
+            "Drivers, firmware and minimums",
+            ("Name", "Device", "Version", "Minimum", "Result"),
+            [
+                (
+                    component["name"],
+                    component["device"] or "",
+                    component["version"] or "not found",
+                    component["minimum"] or "",
+                    {None: "", True: "passed", False: "FAILED"}[component["passed"]],
+                )
+                for component in report["components"]
+            ],
+        )
     output.print_table("Host", None, rows(report["host"], "no limit or not known"))
     for index, gpu in enumerate(report["gpus"]):
         output.print_table(f"cuda:{index}", None, rows(gpu, "not known"))
@@ -127,3 +169,5 @@ def _print(report: dict[str, Any]) -> None:
             for test in report["self_tests"]
         ],
     )
+    for warning in report["warnings"]:
+        print("Warning:", output.printable(" ".join(warning.splitlines())))

@@ -1,0 +1,144 @@
+"""`doctor`'s minimums and warnings, against a made-up /proc and /sys."""
+
+import contextlib
+import functools
+import json
+import os
+import resource
+import shutil
+
+import pytest
+from in_process import attempt, refusal
+
+from tokenferry.cli import exposure, launch, minimums, self_test
+
+GPU = "Model: \t\t NVIDIA H100\nVideo BIOS: \t {}\nBus Type: \t PCIe\nGPU Firmware: \t {}\n"
+HOST = {
+    "proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64"
+    "  570.86.15  Release Build  (builder@host)\nGCC version:  gcc version 12.3.0\n",
+    "proc/driver/nvidia/gpus/0000:01:00.0/information": GPU.format("96.00.9f.00.0d", "570.86.15"),
+    "proc/driver/nvidia/gpus/0000:81:00.0/information": GPU.format("96.00.74.00.01", "N/A"),
+    "sys/class/infiniband/mlx5_0/fw_ver": "28.39.1002\n",
+    "sys/class/dmi/id/bios_version": "U46 v2.72\n",
+    "proc/cpuinfo": "processor\t: 0\nmicrocode\t: 0xa0011d1\n\n" * 2,
+}
+
+
+@pytest.fixture
+def root(tmp_path):
+    for name, text in HOST.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+@pytest.fixture
+def doctor(root, monkeypatch):
+    """The command on that host, without its ranks and their self-tests."""
+    rank = launch.Rank(0, 1, None)
+    passed = {"backend": "cpu", "part": "kv", "passed": True, "detail": ""}
+    monkeypatch.setattr(launch, "ranks", lambda *_: contextlib.nullcontext(rank))
+    monkeypatch.setattr(self_test, "run", lambda *_: [passed])
+    monkeypatch.setattr(minimums, "check", functools.partial(minimums.check, root=root))
+    monkeypatch.setattr(exposure, "of_swap", list)
+    monkeypatch.delenv("TOKENFERRY_MINIMUMS", raising=False)
+    return functools.partial(attempt, "doctor")
+
+
+def test_it_shows_every_version_once(doctor):
+    done = doctor("--json")
+    assert done.status == 0
+    assert [(c["name"], c["device"], c["version"]) for c in json.loads(done.out)["components"]] == [
+        ("nvidia_driver", None, "570.86.15"),
+        ("gpu_vbios", "0000:01:00.0", "96.00.9f.00.0d"),
+        ("gpu_firmware", "0000:01:00.0", "570.86.15"),
+        ("gpu_vbios", "0000:81:00.0", "96.00.74.00.01"),
+        ("gpu_firmware", "0000:81:00.0", "N/A"),
+        ("nic_firmware", "mlx5_0", "28.39.1002"),
+        ("cpu_microcode", None, "0xa0011d1"),
+        ("bios", None, "U46 v2.72"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("setting", "results"),
+    [
+        ("nvidia_driver=570.86.15.0", [True]),
+        ("nvidia-driver = 570.9", [True]),
+        ("nvidia_driver=570.124", [False]),
+        ("gpu_vbios=96.00.9F", [True, False]),
+        ("gpu_vbios=96.00.a0", [False, False]),
+        ("gpu_firmware=0", [True, False]),
+        ("nic_firmware=28.39.999", [True]),
+        ("cpu_microcode=0xa0011d1", [True]),
+        ("cpu_microcode=a0011e0", [False]),
+        ("bios=2.80", [False]),
+        ("linux=6.8.0-100", [False]),
+        ("linux=6.8.0-9", [True]),
+        ("openssl=3.0.20", [False]),
+        ("cuda_driver=12", [False]),
+    ],
+)
+def test_versions_compare_by_number_and_an_unknown_one_fails(root, setting, results):
+    software = {
+        "linux": "6.8.0-90-generic",
+        "openssl": "OpenSSL 3.0.19 27 Jan",
+        "cuda_driver": None,
+    }
+    components = minimums.check(minimums.parse([setting], list(software)), software, root)
+    assert [component.passed for component in components if component.minimum] == results
+
+
+def test_a_minimum_decides_the_exit_status(doctor, root, monkeypatch):
+    monkeypatch.setenv("TOKENFERRY_MINIMUMS", "nvidia_driver=570 openssl=3")
+    done = doctor()
+    assert (done.status, done.out.count("passed")) == (0, 3)
+    done = doctor("--minimum", "nvidia_driver=575")
+    assert (done.status, done.out.count("FAILED")) == (1, 1)
+    shutil.rmtree(root / "proc/driver")
+    done = doctor()
+    assert (done.status, "not found" in done.out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "settings", [["driver=1"], ["bios"], ["bios="], ["bios=new"], ["bios=1,2"], ["bios=1"] * 2]
+)
+def test_a_bad_minimum_is_refused(settings):
+    assert "--minimum must" in refusal("doctor", *(f"--minimum={one}" for one in settings))
+
+
+def test_it_warns_of_loose_key_files(doctor, key_file, tmp_path):
+    def warnings(path, option="--key-file"):
+        done = doctor("--json", option, path)
+        assert done.status == 0
+        return "; ".join(json.loads(done.out)["warnings"])
+
+    (folder := tmp_path / "keys").mkdir(0o755)
+    shutil.copy(key_file, file := folder / "a\x1b\nkey")
+    assert warnings(file) == ""
+    for mode in (0o640, 0o602):
+        file.chmod(mode)
+        assert f"open to other users (mode {mode:o})" in warnings(file)
+    assert "a\\x1b key is open" in doctor("--tls-key", file).out
+    file.chmod(0o400)
+    (tmp_path / "link").symlink_to(file)
+    folder.chmod(0o775)
+    assert "can be replaced" in warnings(tmp_path / "link")
+    folder.chmod(0o1777)
+    assert warnings(tmp_path / "link") == ""
+    assert "cannot be checked: No such file" in warnings(folder / "absent")
+    (tmp_path / "other").touch(0o600)
+    assert "is empty" in warnings(tmp_path / "other")
+    assert warnings(tmp_path / "other", "--tls-key") == ""
+    if os.geteuid() == 0:
+        os.chown(file, 4321, -1)
+        assert "belongs to another user" in warnings(file)
+
+
+@pytest.mark.parametrize(
+    ("areas", "lockable", "warned"), [(1, 65536, 1), (0, 65536, 0), (1, resource.RLIM_INFINITY, 0)]
+)
+def test_it_warns_where_keys_can_reach_swap(tmp_path, monkeypatch, areas, lockable, warned):
+    (tmp_path / "swaps").write_text("Filename Type Size\n" + "/swap.img file 8388604\n" * areas)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (lockable, lockable))
+    assert len(list(exposure.of_swap(tmp_path / "swaps"))) == warned
