@@ -41,7 +41,8 @@ def doctor(root, monkeypatch):
     monkeypatch.setattr(self_test, "run", lambda *_: [passed])
     monkeypatch.setattr(minimums, "check", functools.partial(minimums.check, root=root))
     monkeypatch.setattr(exposure, "of_swap", list)
-    monkeypatch.delenv("TOKENFERRY_MINIMUMS", raising=False)
+    for name in ("TOKENFERRY_MINIMUMS", "TOKENFERRY_KEY_FILE"):
+        monkeypatch.delenv(name, raising=False)
     return functools.partial(attempt, "doctor")
 
 

@@ -3,21 +3,27 @@
 import os
 import pickle
 import re
+import resource
 import struct
 import traceback
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from in_process import run
 from key_files import hkdf, keys_of, listed_keys, setting
 from ranks import run_ranks
 from tiered import Engine, prompt
 
-from tokenferry import Credentials, ExpertGroup, _native
+from tokenferry import Credentials, ExpertGroup, _native, observe
 from tokenferry.experts import _Setup
 
 POOL = "/memfd:tokenferry"
+
+pytestmark = pytest.mark.skipif(
+    0 <= resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] < 8 << 20, reason="needs ulimit -l 8192"
+)
 
 
 class Mapping(NamedTuple):
@@ -83,6 +89,7 @@ def look_at_a_store(rank, folder):
     _native.generate_key_file(bytes(admin))
     _native.rotate_keys(bytes(admin), None)
     _native.issue_key_file(bytes(admin), bytes(worker), ["ann"])
+    observer = observe(audit_log=folder / "log", key_file=admin)
     # Large enough that helper threads seal and open too.
     engine = Engine(key_file=admin, pool=24, pages=40, layers=1, width=4096, disk=folder / "kv")
     engine.save(prompt(0, 20), tenant="ann")
@@ -100,16 +107,21 @@ def look_at_a_store(rank, folder):
         secrets |= {f"tenant {n}": key for n, key in own.items()}
         secrets |= {f"{name} as text": key.hex().encode() for name, key in secrets.items()}
         secrets["writer"] = hkdf(own[key_id], salt, "tokenferry record")
+        for use in ("line", "pseudonym"):
+            audit = bytes.fromhex(setting(admin, "audit"))
+            secrets[use] = hkdf(audit, bytes(32), f"tokenferry audit {use}")
         secrets["control"] = b"a text that this process has held in the ordinary way"
         return places(mappings, secrets), pool.flags
 
-    return *examine(question), engine.stat("pinned")
+    with observer, engine:
+        return *examine(question), engine.stat("pinned")
 
 
 def test_keys_and_the_pool_are_hidden_and_locked(tmp_path):
     variables = {"TOKENFERRY_THREADS": "2"}
     ((found, flags, pinned),) = run_ranks(1, look_at_a_store, tmp_path, variables=variables)
-    assert found == {"control": {"dumped"}} | {f"ring {n}": {"locked"} for n in range(4)}
+    kept = ["line", "pseudonym", *(f"ring {n}" for n in range(4))]  # The others are wiped.
+    assert found == {"control": {"dumped"}} | {name: {"locked"} for name in kept}
     assert {"dd", "lo"} <= set(flags)
     assert pinned
 

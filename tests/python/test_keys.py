@@ -1,13 +1,12 @@
 """Roles, rotation and revocation, through `tokenferry keys` and a store."""
 
+import contextlib
 import fcntl
 import json
 import os
 import resource
 import shutil
 import stat
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -27,7 +26,7 @@ OLD, NEW = prompt(1, 3), prompt(2, 2)
 def admin(request, tmp_path):
     """In both, `ann` and `bob` have derived keys. Version 1 lists `acme`."""
     if request.param == "new":
-        run("keygen", tmp_path / "admin")
+        _native.generate_key_file(bytes(tmp_path / "admin"))
     else:
         shutil.copy(DATA / "keys-v1.txt", tmp_path / "admin")
     return tmp_path / "admin"
@@ -53,7 +52,8 @@ def named(*tenants):
 
 
 def issue(admin, name, *tenants):
-    run("keys", "issue", admin, admin.with_name(name), *(named(*tenants) or ["--auditor"]))
+    """As the command does, in a hundredth of the time."""
+    _native.issue_key_file(bytes(admin), bytes(admin.with_name(name)), tenants or None)
     return admin.with_name(name)
 
 
@@ -335,13 +335,54 @@ def test_changes_at_once_all_count_and_readers_see_whole_files(admin):
     assert len(show(admin)["tenants"][0]["key_ids"]) == start + 8
 
 
-def test_a_write_that_fails_leaves_the_old_file(tmp_path):
-    admin = Path(shutil.copy(DATA / "keys-v1.txt", tmp_path))
-    done = subprocess.run(
-        [sys.executable, "-B", "-m", "tokenferry", "keys", "rotate", admin],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, "cannot write" in done.stderr) == (1, True)
-    assert [path.read_text() for path in tmp_path.iterdir()] == [(DATA / admin.name).read_text()]
+@contextlib.contextmanager
+def files_of_at_most(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_write_that_fails_leaves_the_old_file(admin):
+    before = admin.read_text()
+    with files_of_at_most(100):
+        assert "cannot write" in refusal("keys", "rotate", admin)
+    assert [path.read_text() for path in admin.parent.iterdir()] == [before]
+
+
+def test_each_event_is_audited_under_a_pseudonym(tmp_path):
+    admin, worker, auditor, log = (tmp_path / name for name in ("admin", "w", "a", "log"))
+    run("keygen", admin, "--audit-log", log)
+    for command in (
+        ("issue", admin, worker, *named("ann", "bob")),
+        ("issue", admin, auditor, "--auditor"),
+        ("rotate", admin),
+        ("revoke", admin, *named("ann")),
+        ("replace", admin, *named("bob")),
+    ):
+        run("keys", *command, "--audit-log", log)
+    refusal("keys", "revoke", worker, *named("bob"), "--audit-log", log)
+    ann, bob = (run("audit", "pseudonym", n, "--key-file", auditor).strip() for n in ("ann", "bob"))
+    entries = map(json.loads, log.read_text().splitlines())
+    assert [(e["action"], e.get("tenant")) for e in entries if e["event"] == "key"] == [
+        ("generate", None),
+        ("issue worker", ann),
+        ("issue worker", bob),
+        ("issue auditor", None),
+        ("rotate", None),
+        ("revoke", ann),
+        ("replace", bob),
+        ("revoke denied", bob),
+    ]
+    for file in (admin, worker, auditor):
+        assert "Sound" in run("audit", "verify", log, "--key-file", file)
+
+    before = admin.read_text(), worker.read_text()
+    for unusable in (tmp_path / "absent/log", admin, worker):
+        refusal("keys", "rotate", admin, "--audit-log", unusable)
+    assert (admin.read_text(), worker.read_text()) == before
+    with files_of_at_most(log.stat().st_size + 350):  # Room for the opening entry alone.
+        assert "done, but is not in the log" in refusal("keys", "rotate", admin, "--audit-log", log)
+    assert show(admin)["generation"] == 5

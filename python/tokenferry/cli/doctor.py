@@ -25,7 +25,11 @@ def doctor(
     ] = None,
     key_file: Annotated[
         list[Path] | None,
-        typer.Option(readable=False, help="Warn if others can read or replace this key file."),
+        typer.Option(
+            envvar="TOKENFERRY_KEY_FILE",
+            readable=False,
+            help="Warn if others can read or replace this key file.",
+        ),
     ] = None,
     tls_key: Annotated[
         list[Path] | None,

@@ -16,6 +16,6 @@ def keygen(
 ) -> None:
     """Write a new administrator's key file that only its owner can read."""
     _native.generate_key_file(os.fsencode(file))
-    # The log's key comes from the file, so here the log can only be opened afterwards.
+    print(f"Wrote {output.path_text(file)}")
     with keys.audited("generate", file, audit_log):
-        print(f"Wrote {output.path_text(file)}")
+        pass  # The log's key comes from the file, so the log cannot be opened before it exists.

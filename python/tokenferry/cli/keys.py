@@ -11,7 +11,7 @@ import typer
 import tokenferry
 from tokenferry import _native
 from tokenferry.cli import output
-from tokenferry.errors import AccessDenied, InvalidArgument
+from tokenferry.errors import AccessDenied, Error, InvalidArgument
 
 app = typer.Typer(help="Issue, rotate and revoke keys.")
 
@@ -116,13 +116,17 @@ def audited(
     if log is None:
         yield
         return
-    with tokenferry.observe(audit_log=log, key_file=key_file):
+    with tokenferry.observe(audit_log=log, key_file=key_file) as observer:
         try:
             yield
         except AccessDenied:
             _native.audit_key_event(f"{action} denied", names)
             raise
         _native.audit_key_event(action, names)
+        try:
+            observer.close()
+        except Error as error:
+            raise Error(f"{action}: it is done, but is not in the log: {error}") from error
 
 
 def _name(encoded: bytes) -> str:
