@@ -173,17 +173,17 @@ class Bench:
 
     def start(self, candidates: list[Candidate]) -> None:
         """Each then serves and restores one prompt, so that no round pays for a first use."""
-        for candidate in candidates:
-            self._step(f"Starting {candidate.name}")
-            try:
-                candidate.start()
-                candidate.server.__enter__()
-            except DidNotStart as error:
-                if candidate.name == BASELINE:
-                    sys.exit(str(error))
-                candidate.stop()
-                self.absent[candidate.name] = error.reason
-                continue
+        self._step("Starting " + ", ".join(candidate.name for candidate in candidates))
+        for stage in (Candidate.start, lambda candidate: candidate.server.wait_for("/health")):
+            for candidate in (each for each in candidates if each.name not in self.absent):
+                try:
+                    stage(candidate)
+                except DidNotStart as error:
+                    if candidate.name == BASELINE:
+                        sys.exit(str(error))
+                    candidate.stop()
+                    self.absent[candidate.name] = error.reason
+        for candidate in (each for each in candidates if each.name not in self.absent):
             self.running.append(candidate)
             prompt = self._prompt(512 + NEW_TOKENS)
             for _ in range(2):
@@ -220,7 +220,7 @@ class Bench:
 
     def unrepeated(self) -> None:
         """A round ends when the saves have given all blocks back."""
-        for turn in self._turns("Prompts that never repeat", 3 * self._options.rounds):
+        for turn in self._turns("Prompts that never repeat", 2 * self._options.rounds):
             prompts = [self._prompt(self._options.tokens // 8 + NEW_TOKENS) for _ in range(4)]
             for candidate in turn:
                 samples = self.cases["unrepeated"][candidate.name]
@@ -320,10 +320,11 @@ def main() -> None:
             stack.callback(candidate.stop)
         bench = Bench(options, stack.enter_context(output.progress()))
         bench.start(candidates)
-        bench.unrepeated()
         bench.dropped()
+        bench.unrepeated()
         bench.restarted()
-    hardware = describe_hardware(torch.device("cpu"), 1)
+    hardware = describe_hardware(torch.device("cpu"), 1).rpartition(",")[0]
+    hardware += f", threads a server: {options.threads}"
     print(f"{options.model}, {options.tokens} + {NEW_TOKENS} tokens; {hardware}\n")
     report(bench)
     if options.json:
