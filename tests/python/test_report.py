@@ -71,6 +71,22 @@ def test_ranks_that_take_turns_are_not_blamed(tmp_path):
     assert "take turns" in advice(figures, "waiting")
 
 
+@pytest.mark.parametrize(("delay", "late"), [(0, None), (70, "1")])
+def test_a_steady_delay_shows_through_noise_three_times_its_size(tmp_path, delay, late):
+    rng = random.Random(1)
+    arrivals = [(rng.gauss(0, 210), rng.gauss(delay, 210)) for _ in range(400)]
+    for rank in range(2):
+        calls = [
+            span(
+                "exchange", "combine", 2000 * n, 1, group="g", call=n, waited_us=max(at) - at[rank]
+            )
+            for n, at in enumerate(arrivals)
+        ]
+        write_recorded(tmp_path / f"{rank}.json", calls, 800_000, rank)
+    found = report(tmp_path)["waiting"]["straggler"]
+    assert (found and found["rank"]) == late
+
+
 def test_one_stall_is_told_from_a_slow_rank(tmp_path):
     figures = report(write_ranks(tmp_path, lambda call, rank: 800 * (call == rank == 1)))
     assert "Rank 1 stalled once, for 0.8 ms" in advice(figures, "waiting")
@@ -159,6 +175,17 @@ def test_a_group_of_some_ranks_is_shown_by_their_own_numbers(tmp_path):
         write_recorded(tmp_path / f"{rank}.json", events, 100, rank)
     traffic = report(tmp_path)["traffic"]
     assert traffic == {"senders": [3, 5], "receivers": [3, 5], "bytes": [[30, 50], [3, 5]]}
+
+
+@pytest.mark.parametrize(("device", "link"), [("cpu", "local"), ("cuda:0", "staged")])
+def test_only_gpus_take_a_detour_through_host_memory(tmp_path, device, link):
+    events = [
+        mark(
+            "group", "join", 0, group="g", rank=0, hosts=[[0, 1]], device=device, through_host=True
+        ),
+        span("exchange", "combine", 0, 10, group="g", call=1, received=[9, 9], local_us=5),
+    ]
+    assert list(links(report(write_recorded(tmp_path / "run.json", events, 100)))) == [link]
 
 
 def test_transfers_by_link_and_tenant(tmp_path):

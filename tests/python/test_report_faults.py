@@ -109,20 +109,22 @@ def test_a_wrong_value_in_any_field_is_no_crash(trace, kind):
 
 def test_malformed_events_are_counted(tmp_path):
     events = [span("exposed", "load wait", 0, dur) for dur in (10, -1, "long", None)]
+    events.append(span("Exposed", "load wait", 50, 10))
     figures = report(write_recorded(tmp_path / "run.json", events, 100))
     assert figures["time"]["all"]["exposed_share"] == pytest.approx(0.1)
-    assert figures["notes"] == ["run.json has malformed events, which are left out: 3"]
+    assert figures["notes"] == ["run.json has malformed events, which are left out: 4"]
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"", "is not a trace"),
+        (b"", "is empty"),
         (b"rank,time\n0,1\n", "is not a trace"),
         (b"\x1f\x8b\x08rubbish, not gzip", "is not a trace"),
         ('[{"ph": "X"}]'.encode("utf-16"), "UTF-8"),
         (b'{"nodes": []}', "no list of traceEvents"),
         (b"[1, 2, 3]", "has no timed event"),
+        pytest.param(b"[" + b"9" * 5000 + b"]", "has no timed event", id="long number"),
         (b'[{"ph": "M", "name": "tokenf', "is cut short"),
         (b'[{"ph": "M", "name": "tokenferry", "args": {"version": 2}}]', "version 1, got 2"),
     ],

@@ -24,7 +24,7 @@ class NotATrace(InvalidArgument):
 
 
 class TraceFile:
-    """Iterates once. `advance` hears how many bytes of the file have been read."""
+    """`advance` hears how many bytes of the file have been read."""
 
     def __init__(self, path: Path, file: io.BufferedReader, advance: Callable[[int], None]) -> None:
         self.path = path
@@ -32,24 +32,28 @@ class TraceFile:
         self.flaw: str | None = None
         """Why the events ended early."""
         self._file, self._advance = file, advance
+        if not file.peek(1):
+            raise NotATrace(path, "is empty")
         self._stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         try:
             self._rewind()
             self._prefix = self._read_header()
-            self._rewind()
         except _BROKEN as error:
             raise NotATrace(path, f"is not a trace in UTF-8 JSON: {_problem(error)}") from None
 
-    def __iter__(self) -> Iterator[Any]:
+    def events(self, wide: bool = True) -> Iterator[Any]:
+        """From the start. Without `wide` it is faster, but an id of 64 bits is a flaw."""
+        count = 0
         try:
-            # Not `use_float`, with which an id of 64 bits is an error.
-            yield from ijson.items(self, self._prefix)
+            self._rewind()
+            for event in ijson.items(self, self._prefix, use_float=not wide):
+                count += 1
+                yield event
         except _BROKEN as error:
             if isinstance(error, EOFError) or "premature EOF" in _problem(error):
                 self.flaw = "is cut short"
             else:
-                share = self._file.tell() / self.path.stat().st_size
-                self.flaw = f"is damaged within its first {share:.0%} ({_problem(error)})"
+                self.flaw = f"is damaged after event {count:,} ({_problem(error)})"
 
     def read(self, size: int) -> bytes:
         self._advance(self._file.tell())

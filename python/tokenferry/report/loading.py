@@ -5,9 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from tokenferry.errors import InvalidArgument
 from tokenferry.report.events import NotATrace, TraceFile
@@ -78,15 +76,14 @@ def load(files: Sequence[Path], step: Callable[[str], None]) -> Run:
 def _read(path: Path, advance: Callable[[int], None]) -> list[Process]:
     with path.open("rb") as file:
         trace = TraceFile(path, file, advance)
-        events = iter(trace)
-        first: Any = next(events, {})
+        first = next(trace.events(), None)
         reader: RecordedReader | ProfiledReader
         if isinstance(first, dict) and (first.get("ph"), first.get("name")) == ("M", "tokenferry"):
             reader = RecordedReader(path, first)
         else:
             reader = ProfiledReader(path, trace.header)
         read, malformed = reader.read, 0
-        for event in chain([first], events):
+        for event in trace.events(wide=isinstance(reader, ProfiledReader)):
             try:
                 read(event)
             except MALFORMED:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tokenferry.errors import InvalidArgument
+from tokenferry.planning.files import shown
 from tokenferry.report.model import (
     ALLTOALL,
     TRANSFERS,
@@ -51,7 +52,7 @@ class RecordedReader:
         if not isinstance(about, dict) or about.get("version") != 1:
             version = about.get("version") if isinstance(about, dict) else None
             raise InvalidArgument(
-                f"report: {text(path)} must be a trace of version 1, got {text(version)};"
+                f"report: {text(path)} must be a trace of version 1, got {shown(version)};"
                 " a newer tokenferry may read it"
             )
         rank = about["rank"] if type(about.get("rank")) is int else None
@@ -74,6 +75,8 @@ class RecordedReader:
     def read(self, event: Event) -> None:
         if reader := self._readers.get(event.get("cat", "")):
             reader(event)
+        elif event["ph"] != "M":
+            raise ValueError("not an event of this version")
 
     def _wait(self, event: Event) -> None:
         name = event["name"]
@@ -131,7 +134,7 @@ class RecordedReader:
             if ranks != list(range(len(ranks))) or args["rank"] not in ranks:
                 raise ValueError("not the ranks of a group")
             group.rank, group.hosts = whole(args["rank"]), hosts
-            group.through_host = bool(args.get("through_host"))
+            group.through_host = bool(args.get("through_host")) and args["device"] != "cpu"
             self._process.device = text(args["device"])
         elif event["name"] == "experts":
             group.slots = _summed(group.slots, [quantity(count) for count in args["slots"]])

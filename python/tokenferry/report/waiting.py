@@ -11,6 +11,7 @@ from tokenferry.report.model import Calls, Process
 from tokenferry.report.spans import Floats
 
 _LEAST_SHARE = 0.01
+_DEVIATIONS = 2.5
 _CALLS_TO_ALIGN = 15
 
 
@@ -52,6 +53,7 @@ class _Series:
 def find(processes: Sequence[Process]) -> Waiting | None:
     """None where no two ranks can be compared, and none says what it waited."""
     ranks = [Lateness(process.label) for process in processes]
+    squares = np.zeros(len(ranks))
     untraced, estimated, found = 0.0, False, False
     for series in _matched(processes):
         least = series.waits.min(axis=0)
@@ -70,6 +72,7 @@ def find(processes: Sequence[Process]) -> Waiting | None:
             rank.last_in += len(own)
             rank.waited_seconds += float(waits.sum())
             rank.caused_seconds += float(own.sum())
+            squares[member] += (own**2).sum()
             rank.longest_seconds = max(rank.longest_seconds, float(own.max(initial=0)))
     if not found:
         return None
@@ -77,15 +80,24 @@ def find(processes: Sequence[Process]) -> Waiting | None:
     for rank in ranks:
         rank.caused_share = rank.caused_seconds * 1e6 * len(ranks) / length
     waited = sum(rank.waited_seconds for rank in ranks) * 1e6
-    return Waiting(_straggler(ranks), ranks, waited / length, untraced / length, estimated)
+    return Waiting(_straggler(ranks, squares), ranks, waited / length, untraced / length, estimated)
 
 
-def _straggler(ranks: list[Lateness]) -> Lateness | None:
-    """Some rank is last in every call, so one must stand out from the others."""
-    worst = max(ranks, key=lambda rank: rank.caused_share)
-    others = [rank.caused_share for rank in ranks if rank.calls and rank is not worst]
-    bar = max(_LEAST_SHARE, 3 * sum(others) / max(len(others), 1), sum(others) / 3)
-    return worst if worst.caused_share >= bar else None
+def _straggler(ranks: list[Lateness], squares: Floats) -> Lateness | None:
+    """Some rank is last in every call, so one must stand out: by far, or steadily through noise.
+
+    A sum of `squares` of a rank's costs estimates the variance of their sum, were they chance.
+    """
+    worst = max(range(len(ranks)), key=lambda index: ranks[index].caused_seconds)
+    others = [index for index, rank in enumerate(ranks) if rank.calls and index != worst]
+    if not others or ranks[worst].caused_share < _LEAST_SHARE:
+        return None
+    cost, rest = ranks[worst].caused_seconds, sum(ranks[i].caused_seconds for i in others)
+    usual = rest / len(others)
+    chance = np.sqrt(squares[worst] + squares[others].sum() / len(others) ** 2)
+    by_far = cost >= max(3 * usual, rest / 3)
+    steadily = cost >= 1.5 * usual and cost - usual >= _DEVIATIONS * chance
+    return ranks[worst] if by_far or steadily else None
 
 
 def offsets(processes: Sequence[Process], reference: int, moment: float) -> list[float]:
