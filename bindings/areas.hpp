@@ -11,10 +11,14 @@ inline std::string text_of(const nanobind::bytes& bytes) { return {bytes.c_str()
 
 void bind_credentials(nanobind::module_& module);
 void bind_experts(nanobind::module_& module);
+void bind_keys(nanobind::module_& module);
 void bind_kv(nanobind::module_& module);
+void bind_observe(nanobind::module_& module);
 void bind_plan(nanobind::module_& module);
+void bind_porters(nanobind::module_& module);
 void bind_replay(nanobind::module_& module);
 void bind_remote(nanobind::module_& module);
+void bind_router(nanobind::module_& module);
 void bind_system(nanobind::module_& module);
 
 }  // namespace tokenferry::python

@@ -12,6 +12,7 @@
 #include "collective.hpp"
 #include "core/check.hpp"
 #include "ep/engine.hpp"
+#include "expert_handles.hpp"
 #include "torch.hpp"
 
 namespace tokenferry::python {
@@ -33,9 +34,6 @@ std::optional<TensorView> view_if_any(const char* operation, const char* name, n
 // What Python holds for the engine, and cannot look into.
 struct Route {
   std::shared_ptr<const ep::Routing> routing;
-};
-struct Seating {
-  std::shared_ptr<const ep::Seating> seating;
 };
 struct Call {
   ep::Engine::Handle handle;

@@ -42,8 +42,12 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nanobind::register_exception_translator(python::translate);
   python::bind_credentials(module);
   python::bind_experts(module);
+  python::bind_router(module);
   python::bind_remote(module);
+  python::bind_porters(module);
+  python::bind_keys(module);
   python::bind_kv(module);
+  python::bind_observe(module);
   python::bind_plan(module);
   python::bind_replay(module);
   python::bind_system(module);

@@ -1,5 +1,7 @@
 add_library(tokenferry STATIC
   core/environment.cpp
+  core/files.cpp
+  core/secret_memory.cpp
   core/task_queue.cpp
   core/tensor.cpp
   core/thread_pool.cpp
@@ -16,6 +18,8 @@ add_library(tokenferry STATIC
   ep/engine.cpp
   ep/expert_group.cpp
   ep/fixed_carrier.cpp
+  ep/hosted/listing.cpp
+  ep/hosted/router.cpp
   ep/inspection.cpp
   ep/note.cpp
   ep/seating.cpp
@@ -36,9 +40,13 @@ add_library(tokenferry STATIC
   fabric/process_watch.cpp
   fabric/window.cpp
   kv/chunk_keys.cpp
+  kv/cpu/coder.cpp
   kv/cpu/mover.cpp
   kv/cuda/staged_mover.cpp # Needs no CUDA, and is tested in every build.
   kv/eviction.cpp
+  kv/hosted/hardware.cpp
+  kv/hosted/mover.cpp
+  kv/hosted/orders.cpp
   kv/index.cpp
   kv/job.cpp
   kv/kv_store.cpp
@@ -60,6 +68,14 @@ add_library(tokenferry STATIC
   kv/tiers/remote_queue.cpp
   kv/tiers/tier.cpp
   kv/tiers/tiers.cpp
+  observe/audit.cpp
+  observe/audit_file.cpp
+  observe/audit_verify.cpp
+  observe/detector.cpp
+  observe/hooks.cpp
+  observe/observer.cpp
+  observe/tallies.cpp
+  observe/trace.cpp
   plan/balance.cpp
   plan/cost.cpp
   plan/routing.cpp
@@ -70,7 +86,9 @@ add_library(tokenferry STATIC
   record/cpu/packing.cpp
   record/cpu/segments.cpp
   record/digest.cpp
+  record/key_file.cpp
   record/key_ring.cpp
+  record/key_text.cpp
   record/tickets.cpp)
 add_library(tokenferry::tokenferry ALIAS tokenferry)
 target_compile_features(tokenferry PUBLIC cxx_std_20)

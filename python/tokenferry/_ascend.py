@@ -1,6 +1,7 @@
 """Recognises Huawei's Ascend NPUs, which torch_npu adds to PyTorch as the device type "npu"."""
 
 import re
+import sys
 
 import torch
 
@@ -11,6 +12,7 @@ _PLATFORMS = {
     r"Ascend910B\d": "ascend-910a2",
     r"Ascend910_93\d\d": "ascend-910a3",
 }
+_BASE_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW.
 
 
 def platform(device: torch.device) -> str | None:
@@ -26,6 +28,18 @@ def has_own_host_link(device: torch.device) -> bool:
     return platform(device) == "ascend-950"
 
 
+def index_widths(device: torch.device) -> tuple[int, ...]:
+    """The bytes of the integers that `index_copy_` and `index_select` take, widest first."""
+    return (4, 2) if device.type == "npu" else (8, 4, 2, 1)
+
+
+def is_row_major(tensor: torch.Tensor) -> bool:
+    """False for a tensor in one of an NPU's tiled formats, whose strides are not its memory's."""
+    if tensor.device.type != "npu":
+        return True
+    return int(sys.modules["torch_npu"].get_npu_format(tensor)) in _BASE_FORMATS
+
+
 def has_ccu(device: torch.device) -> bool:
     """Whether `device` has the co-processor on which HCCL can run an all-to-all."""
     return platform(device) == "ascend-950"
@@ -33,3 +47,14 @@ def has_ccu(device: torch.device) -> bool:
 
 def has_fp8(device: torch.device) -> bool:
     return platform(device) == "ascend-950"
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    return bool(torch.get_device_module(device).is_bf16_supported())
+
+
+def devices() -> list[torch.device]:
+    """The NPUs of this host. PyTorch imports torch_npu by itself where that is installed."""
+    module = getattr(torch, "npu", None)
+    count = module.device_count() if module is not None and module.is_available() else 0
+    return [torch.device("npu", index) for index in range(count)]

@@ -13,6 +13,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from tokenferry import _native
+from tokenferry._engines import Engine, Outcome, Route
 from tokenferry.batch import Batch, Origin
 from tokenferry.errors import Error, InvalidArgument
 
@@ -58,7 +59,7 @@ def _trained(tensor: object) -> bool:
 class Calls:
     """Starts calls. Each method returns the function that finishes its call."""
 
-    def __init__(self, native: _native.ExpertGroup, number: int, static: bool) -> None:
+    def __init__(self, native: Engine, number: int, static: bool) -> None:
         self.native = native
         self.number = number
         self.static = static
@@ -83,7 +84,7 @@ class Calls:
             deferred=deferred,
         )
 
-        def batch_of(out: _native.Outcome) -> Batch:
+        def batch_of(out: Outcome) -> Batch:
             route = out.route.tensors() if self.static else out.route
             origin = Origin(self.number, route, has_copies=seats.has_copies)
             x, *scales = out.planes
@@ -116,7 +117,9 @@ class Calls:
     ) -> Callable[[], torch.Tensor]:
         """Where no gradient is needed, the sums go into `out`, if that is given."""
         route = origin.route
-        route = self.native.restore(*route) if isinstance(route, tuple) else route
+        if isinstance(route, tuple):
+            assert isinstance(self.native, _native.ExpertGroup)
+            route = self.native.restore(*route)
         weights = origin.weights if weighted else None
         if not (_trained(rows) or _trained(origin.tie) or _trained(weights)):
             call = self.native.combine(route, (unit_stride(rows),), weighted, out, False, deferred)
@@ -153,12 +156,12 @@ def _no_copies(operation: str) -> InvalidArgument:
 class _Link:
     """What a call's two nodes share. It holds no result of theirs, which would be a cycle."""
 
-    route: _native.Route
+    route: Route
 
-    def __init__(self, native: _native.ExpertGroup, deferred: bool) -> None:
+    def __init__(self, native: Engine, deferred: bool) -> None:
         self.native = native
         self.deferred = deferred
-        self.reverse: _native.Call | None = None
+        self.reverse: object = None
 
     def frozen(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
         """The results that have no gradient."""
@@ -167,14 +170,14 @@ class _Link:
     def start_reverse(self, gradients: tuple[torch.Tensor, ...], kept: torch.Tensor) -> None:
         raise NotImplementedError
 
-    def gradients(self, out: _native.Outcome) -> Gradients:
+    def gradients(self, out: Outcome) -> Gradients:
         raise NotImplementedError
 
 
 class _DispatchLink(_Link):
     def __init__(
         self,
-        native: _native.ExpertGroup,
+        native: Engine,
         deferred: bool,
         tokens: Tokens,
         fp8: bool,
@@ -200,7 +203,7 @@ class _DispatchLink(_Link):
             self.route, tuple(planes), any_rows=True, deferred=self.deferred
         )
 
-    def gradients(self, out: _native.Outcome) -> Gradients:
+    def gradients(self, out: Outcome) -> Gradients:
         planes = out.planes
         return (
             planes[0] if self.trains_x else None,
@@ -210,7 +213,7 @@ class _DispatchLink(_Link):
 
 
 class _CombineLink(_Link):
-    def __init__(self, native: _native.ExpertGroup, deferred: bool, weighted: bool) -> None:
+    def __init__(self, native: Engine, deferred: bool, weighted: bool) -> None:
         super().__init__(native, deferred)
         self.weighted = weighted
 
@@ -219,7 +222,7 @@ class _CombineLink(_Link):
             self.route, (unit_stride(gradients[0]),), self.weighted, kept, deferred=self.deferred
         )
 
-    def gradients(self, out: _native.Outcome) -> Gradients:
+    def gradients(self, out: Outcome) -> Gradients:
         return out.planes[0], out.weights, None
 
 

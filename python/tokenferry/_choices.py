@@ -1,4 +1,4 @@
-"""Tells a group that spans hosts when to relay, and when to pack.
+"""Tells a group when to relay and when to pack between hosts, and whether to ask for the CCU.
 
 Relaying changes the rounding, so it follows only from files and from what the host says of itself.
 Packing changes no bit, so it may follow from a measurement.
@@ -11,13 +11,15 @@ import time
 
 import torch
 
-from tokenferry import _native
+from tokenferry import _ascend, _native
+from tokenferry._engines import Engine
 from tokenferry._links import NcclLink
 from tokenferry._ranks import Ranks
 from tokenferry.errors import InvalidArgument, PeerLost
 from tokenferry.planning import topology as topologies
 from tokenferry.planning import tuning
 from tokenferry.planning.choices import Choice, Setting, combined, pack_from, relay_from
+from tokenferry.planning.detection import device_name
 
 ALGORITHMS = ("auto", "direct", "relay")
 
@@ -40,7 +42,7 @@ def check_algorithm(algorithm: object) -> None:
 
 
 def choose(
-    native: _native.ExpertGroup,
+    native: Engine,
     ranks: Ranks,
     options: _native.ExpertGroupOptions,
     like: torch.Tensor,
@@ -50,14 +52,35 @@ def choose(
     hosts = native.hosts()
     if len(hosts) == 1:
         return
-    shape = (options.num_experts, options.hidden, options.top_k)
-    sealed = options.credentials is not None
-    setting = setting_of(ranks, hosts, like, shape, sealed=sealed, invariant=options.invariant)
+    setting = setting_for(ranks, hosts, options, like)
     try:
         native.choose(decide(ranks, hosts, setting, like.device, algorithm))
     except BaseException:
         native.close()
         raise
+
+
+def may_offload(device: torch.device) -> bool:
+    """A mode that the operator has set for HCCL stands."""
+    return _ascend.has_ccu(device) and not os.environ.get("HCCL_OP_EXPANSION_MODE")
+
+
+def offloads(ranks: Ranks, setting: Setting, device: torch.device) -> bool:
+    """Whether to ask HCCL for the CCU. Collective, since ranks must make their group alike."""
+    wanted, failure = may_offload(device), ""
+    try:
+        wanted = wanted and tuning.find_offload(setting) is not False
+    except InvalidArgument as error:
+        failure = str(error)
+    return not _agree(ranks, not wanted, failure)
+
+
+def setting_for(
+    ranks: Ranks, hosts: list[list[int]], options: _native.ExpertGroupOptions, like: torch.Tensor
+) -> Setting:
+    shape = (options.num_experts, options.hidden, options.top_k)
+    sealed = options.credentials is not None
+    return setting_of(ranks, hosts, like, shape, sealed=sealed, invariant=options.invariant)
 
 
 def setting_of(
@@ -72,8 +95,8 @@ def setting_of(
     """`shape` is the number of experts, the length of a row and top-k."""
     return Setting(
         [len(members) for members in hosts],
-        torch.cuda.get_device_name(like.device) if like.is_cuda else "cpu",
-        "nccl" if isinstance(ranks.link, NcclLink) else "gloo",
+        device_name(like.device),
+        ranks.link_name,
         sealed,
         *shape,
         str(like.dtype).removeprefix("torch."),
@@ -92,7 +115,7 @@ def decide(
     platform = os.environ.get("TOKENFERRY_PLATFORM") or None
     tuned, failure = None, ""
     try:
-        description = topologies.describe(platform, gpus=device.type == "cuda")
+        description = topologies.describe(platform, device=device)
     except InvalidArgument as error:
         failure = f"TOKENFERRY_PLATFORM: {error}"
     try:
@@ -118,15 +141,15 @@ def decide(
     return combined(0 if algorithm == "relay" else relay, pack)
 
 
-def _agree(ranks: Ranks, wants_probe: bool, failure: str) -> bool:
-    """Whether any rank wants the probe. Hosts have files and variables of their own, and one that
+def _agree(ranks: Ranks, vote: bool, failure: str) -> bool:
+    """Whether any rank's vote is true. Hosts have files and variables of their own, and one that
     failed alone would leave the others waiting."""
-    report = _REPORT.pack(wants_probe, failure.encode(errors="replace"))
+    report = _REPORT.pack(vote, failure.encode(errors="replace"))
     reports = list(_REPORT.iter_unpack(ranks.gather(report)))
     for rank, (_, text) in enumerate(reports):
         if cause := text.rstrip(b"\0").decode(errors="replace"):
             raise InvalidArgument(f"ExpertGroup: on rank {rank}: {cause}")
-    return any(wants for wants, _ in reports)
+    return any(cast for cast, _ in reports)
 
 
 def probe(ranks: Ranks, hosts: list[list[int]], device: torch.device) -> _native.Link:

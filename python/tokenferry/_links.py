@@ -53,7 +53,7 @@ class GlooLink:
                     self._report_closed(peer)
                 silent.add(peer)  # From now on, what is not complete fails at once.
         if silent:
-            raise _lost(silent, f"did not answer within {self._timeout:g} s")
+            raise lost(silent, f"did not answer within {self._timeout:g} s")
         self._started.popleft()
 
     def cancel(self) -> None:
@@ -76,7 +76,7 @@ class GlooLink:
                 self._backend.send([torch.zeros(1)], peer, 1)
             except RuntimeError:
                 closed.add(peer)
-        raise _lost(closed, "exited or left the group")
+        raise lost(closed, "exited or left the group")
 
 
 class NcclLink:
@@ -85,21 +85,7 @@ class NcclLink:
     def __init__(
         self, store: dist.Store, rank: int, size: int, timeout: float, device: torch.device
     ) -> None:
-        options = dist.ProcessGroupNCCL.Options()
-        options.is_high_priority_stream = True
-        options._timeout = timedelta(seconds=timeout)
-        # By default PyTorch's watchdog ends the process when NCCL fails. A back end reads this
-        # variable as it is made.
-        name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-        before = os.environ.get(name)
-        os.environ[name] = "0"
-        try:
-            self._backend: Any = dist.ProcessGroupNCCL(store, rank, size, options)
-        finally:
-            if before is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = before
+        self._backend = nccl_backend(store, rank, size, timeout)
         self._backend.eager_connect_single_device(device)
         self._device = device
         self._timeout = timeout
@@ -157,7 +143,30 @@ class NcclLink:
     def _report(self, peers: set[int], what: str) -> NoReturn:
         """NCCL does not say which rank failed."""
         self._failed = True
-        raise _lost(peers if len(peers) == 1 else (), what)
+        raise lost(peers if len(peers) == 1 else (), what)
+
+
+def nccl_backend(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options.is_high_priority_stream = True
+    options._timeout = timedelta(seconds=timeout)
+    # By default PyTorch's watchdog ends the process when NCCL fails.
+    with variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"):
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+@contextmanager
+def variable(name: str, value: str) -> Iterator[None]:
+    """For an environment variable that a back end reads as it is made."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 @contextmanager
@@ -172,7 +181,7 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
         yield
 
 
-def _lost(ranks: Iterable[int], what: str) -> PeerLost:
+def lost(ranks: Iterable[int], what: str) -> PeerLost:
     listed = sorted(ranks)
     names = ", ".join(map(str, listed))
     who = "a rank" if not listed else f"rank {names}" if len(listed) == 1 else f"ranks {names}"

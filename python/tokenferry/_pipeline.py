@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from tokenferry import _native
 from tokenferry._calls import Calls, Seats, Tokens
+from tokenferry._engines import Engine
 from tokenferry.batch import Batch
 from tokenferry.errors import InvalidArgument
 
@@ -98,7 +98,7 @@ def part_sizes(tokens: int, parts: int) -> list[int]:
 
 
 def choose_parts(
-    native: _native.ExpertGroup, tokens: Tokens, wanted: int | None, limits: tuple[int, int]
+    native: Engine, tokens: Tokens, wanted: int | None, limits: tuple[int, int]
 ) -> int:
     """1 for arguments that dispatch will refuse, so that it does before any part has left.
     `limits` are the group's experts and its most tokens."""
@@ -111,7 +111,8 @@ def choose_parts(
         return 1
     if tokens.ids.dtype not in (torch.int32, torch.int64) or tokens.ids.numel() == 0:
         return 1
-    low, high = torch.stack(torch.aminmax(tokens.ids)).tolist()
+    # torch_npu does not list aminmax for the Ascend 950.
+    low, high = torch.stack([tokens.ids.amin(), tokens.ids.amax()]).tolist()
     return parts if low >= -1 and high < limits[0] else 1
 
 

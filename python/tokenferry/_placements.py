@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tokenferry import _native
 from tokenferry._arguments import integer
 from tokenferry._calls import Seats
+from tokenferry._engines import Engine
 from tokenferry.errors import InvalidArgument
 
 # More than any model has layers, and few enough that rebalancing for ever holds no more memory.
@@ -12,7 +12,7 @@ _MOST_KEPT = 512
 
 
 class Placements:
-    def __init__(self, native: _native.ExpertGroup, rank: int, experts: int) -> None:
+    def __init__(self, native: Engine, rank: int, experts: int) -> None:
         self._native = native
         self._rank = rank
         self._experts = experts

@@ -21,13 +21,15 @@ class Ranks:
         self._group = dist.group.WORLD if group is None and self.size > 1 else group
         self._device = torch.device("cpu")
         self._rows_device = device
+        self._carrier: str | None = None
         self.link: GlooLink | NcclLink | None = None
         own_timeout = timedelta(minutes=30)
         if isinstance(self._group, dist.ProcessGroup):
-            # An NCCL group carries only GPU tensors. PyTorch has no public getter for these two.
+            # NCCL and HCCL carry no host memory. PyTorch has no public getter for these two.
             if self._device not in self._group._device_types:
-                on_gpu = device.type == "cuda"
-                self._device = device if on_gpu else torch.device("cuda")
+                carried = self._group._device_types
+                own_kind = any(device.type == other.type for other in carried)
+                self._device = device if own_kind else carried[0]
             options = getattr(self._group._get_backend(self._device), "options", None)
             own_timeout = getattr(options, "_timeout", own_timeout)
         self.timeout = _seconds(own_timeout if timeout is None else timeout)
@@ -51,12 +53,10 @@ class Ranks:
         group = typed("ExpertGroup", "group", self._group, dist.ProcessGroup)
         device = self._rows_device
         has_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group)
-        offer = bytes([has_nccl]) + secrets.token_bytes(16)
-        offers = self.gather(offer)
-        name = offers[1 : len(offer)].hex()  # Rank 0's, so that no other link has these keys.
-        store = dist.PrefixStore(f"tokenferry/{name}/", group.get_group_store())
+        all_have_nccl = all(self.gather(bytes([has_nccl and self._carrier is None])))
+        _, store = self.own_store()
         try:
-            if all(offers[:: len(offer)]):
+            if all_have_nccl:
                 index = torch.cuda.current_device() if device.index is None else device.index
                 gpu = torch.device("cuda", index)
                 self.link = NcclLink(store, self.rank, self.size, self.timeout, gpu)
@@ -65,6 +65,33 @@ class Ranks:
         except RuntimeError as error:
             raise self._not_joined(error) from error
         return None
+
+    def own_store(self) -> tuple[str, dist.Store]:
+        """Collective. A name, and keys under it that nothing else has."""
+        group = typed("ExpertGroup", "group", self._group, dist.ProcessGroup)
+        name = self.gather(secrets.token_bytes(16))[:16].hex()
+        return name, dist.PrefixStore(f"tokenferry/{name}/", group.get_group_store())
+
+    def global_ranks(self) -> list[int]:
+        return dist.get_process_group_ranks(self._group)
+
+    def carry_rows_apart(self) -> str:
+        """Keeps `link` in host memory. Returns the name of the back end that should carry the rows:
+        the group's for their device, or else "gloo"."""
+        self._carrier = "gloo"
+        if self.size > 1 and self._rows_device.type != "cpu":
+            config = dist.get_backend_config(self._group).lower().split(",")
+            name = dict(entry.split(":") for entry in config).get(self._rows_device.type, "gloo")
+            # These two cannot be made without a call from ranks outside the group.
+            self._carrier = "gloo" if name in ("mpi", "ucc") else name
+        return self._carrier
+
+    @property
+    def link_name(self) -> str:
+        """As in the tuning file."""
+        if self._carrier is not None:
+            return f"torch/{self._carrier}"
+        return "nccl" if isinstance(self.link, NcclLink) else "gloo"
 
     def cancel(self) -> None:
         if (link := self.link) is not None:

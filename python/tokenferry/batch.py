@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from tokenferry import _native
+from tokenferry._engines import Route
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Origin:
     """What combine needs of a dispatch. The caller may free or replace a batch's own fields."""
 
     group: int
-    route: _native.Route | tuple[torch.Tensor, torch.Tensor]
+    route: Route | tuple[torch.Tensor, torch.Tensor]
     """In a static group, its tensors: those can pass through a compiled graph."""
     weights: torch.Tensor | None = None
     """The batch's, if they need a gradient."""

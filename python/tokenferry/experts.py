@@ -16,9 +16,12 @@ from tokenferry import _native, _operators
 from tokenferry._arguments import integer, typed
 from tokenferry._calls import Calls, Seats, Tokens
 from tokenferry._choices import check_algorithm, choose
+from tokenferry._engines import Engine, choose_backend, usable_device
+from tokenferry._observe.environment import observe_if_asked
 from tokenferry._pipeline import Pipeline, choose_parts
 from tokenferry._placements import Placements
 from tokenferry._ranks import Ranks
+from tokenferry._torch_experts import TorchGroup
 from tokenferry.batch import Batch, Handle
 from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
@@ -28,14 +31,14 @@ Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Placement = Sequence[Sequence[int]] | None
 
 _numbers = count()
-_spanning: WeakSet[_native.ExpertGroup] = WeakSet()
-os.register_at_fork(after_in_child=_spanning.clear)
+_threaded: WeakSet[Engine] = WeakSet()
+os.register_at_fork(after_in_child=_threaded.clear)
 
 
 @atexit.register
 def _close_at_exit() -> None:
-    """Between hosts a group's thread runs Python, which it must not once the interpreter ends."""
-    for native in list(_spanning):
+    """Some groups' threads run Python, which they must not once the interpreter ends."""
+    for native in list(_threaded):
         native.close()
 
 
@@ -47,6 +50,8 @@ class _Setup:
     host_name: str = ""
     ranks: Any = None
     """In place of a process group's `Ranks`."""
+    offload: bool | None = None
+    """Whether to ask HCCL for the CCU, whatever the chip and the tuning file."""
 
 
 class ExpertGroup:
@@ -63,7 +68,7 @@ class ExpertGroup:
         top_k: Slots of a token, up to 32.
         max_tokens: The most that one rank passes to one call. Only `static` sizes memory by it.
         dtype: Of the rows: bfloat16, float16 or float32.
-        device: "cpu" or a CUDA device.
+        device: "cpu", or any accelerator that PyTorch knows.
         timeout: Seconds to wait for other ranks. None is the timeout of `group`.
         invariant: Rows return singly, so that combine gives the same bits for any number of ranks.
         expert_alignment: Pads each expert's rows with zeros to a multiple of this.
@@ -72,6 +77,9 @@ class ExpertGroup:
         max_rows: With `static`. None is enough for any routing.
         algorithm: Between hosts, "direct" sends a token once to each rank that needs it, and
             "relay" once to each host. "auto" chooses for each number of tokens.
+        backend: "native" has kernels for the CPU and CUDA. "torch" runs on any device, through
+            PyTorch's operators and collectives, without `static` and `credentials`. "auto" is the
+            first where it can run.
         credentials: Ranks prove who they are, and rows that leave a host are sealed.
     """
 
@@ -91,10 +99,12 @@ class ExpertGroup:
         static: bool = False,
         max_rows: int | None = None,
         algorithm: str = "auto",
+        backend: str = "auto",
         credentials: Credentials | None = None,
         _setup: _Setup = _Setup(),
     ) -> None:
         operation = "ExpertGroup"
+        observe_if_asked()
         options = _native.ExpertGroupOptions()
         options.num_experts = integer(operation, "num_experts", num_experts)
         options.hidden = integer(operation, "hidden", hidden)
@@ -112,15 +122,19 @@ class ExpertGroup:
                 operation, "credentials", credentials, Credentials
             )._to_native()
         check_algorithm(algorithm)
-        like = torch.empty(
-            0, dtype=typed(operation, "dtype", dtype, torch.dtype), device=_usable(device)
-        )
+        typed(operation, "dtype", dtype, torch.dtype)
+        like = torch.empty(0, dtype=dtype, device=usable_device(operation, device))
+        self._backend = choose_backend(operation, backend, like.device)
         ranks = _setup.ranks or Ranks(group, like.device, timeout)
         options.timeout_seconds = ranks.timeout
         tuning = _native.Tuning()
         tuning.expert_rows, tuning.host_name = _setup.expert_rows, _setup.host_name
 
-        self._native = _native.ExpertGroup(options, tuning, like, ranks)
+        self._native: Engine
+        if self._backend == "native":
+            self._native = _native.ExpertGroup(options, tuning, like, ranks)
+        else:
+            self._native = TorchGroup(options, tuning, like, ranks, _setup.offload)
         self._calls = Calls(self._native, next(_numbers), static)
         self._limits = (options.num_experts, options.max_tokens)
         first, local = _native.expert_run(options.num_experts, ranks.size, ranks.rank)
@@ -128,12 +142,18 @@ class ExpertGroup:
         self._placements = Placements(self._native, ranks.rank, options.num_experts)
         self._sizes: list[int] | None = None
         if static:
+            assert isinstance(self._native, _native.ExpertGroup)
             export_width = min(ranks.size - 1, 1)
             self._sizes = [self._calls.number, *self._native.fixed_sizes(), local, export_width]
             _operators.groups[self._calls.number] = self._native
-        if len(self._native.hosts()) > 1:
-            _spanning.add(self._native)
+        if len(self._native.hosts()) > 1 or self._backend == "torch":
+            _threaded.add(self._native)
         choose(self._native, ranks, options, like, algorithm)
+
+    @property
+    def backend(self) -> str:
+        """What `backend` came to: "native" or "torch"."""
+        return self._backend
 
     @property
     def local_experts(self) -> list[int]:
@@ -330,18 +350,3 @@ def _tokens(
     if len(x) != 2 or x[1] is None:
         raise InvalidArgument(f"{operation}: x must be a tensor or a pair (values, scales)")
     return Tokens(x[0], x[1], ids, weights), True
-
-
-def _usable(device: torch.device | str | int) -> torch.device:
-    try:
-        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except (RuntimeError, TypeError):
-        parsed = None
-    if parsed is None or parsed.type not in ("cpu", "cuda"):
-        raise InvalidArgument(f"ExpertGroup: device must be 'cpu' or a CUDA device, got {device!r}")
-    if parsed.type == "cuda" and (parsed.index or 0) >= torch.cuda.device_count():
-        raise InvalidArgument(
-            f"ExpertGroup: device is '{parsed}', but PyTorch sees {torch.cuda.device_count()} GPUs;"
-            " pass device='cpu' to run without one"
-        )
-    return parsed

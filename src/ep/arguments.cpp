@@ -94,7 +94,8 @@ void check_options(const ExpertGroupOptions& options, std::int64_t expert_rows,
 }
 
 fabric::Settings shared_settings(const ExpertGroupOptions& options, std::int64_t expert_rows) {
-  return {{"num_experts", concat(options.num_experts)},
+  return {{"backend", "native"},
+          {"num_experts", concat(options.num_experts)},
           {"hidden", concat(options.hidden)},
           {"top_k", concat(options.top_k)},
           {"max_tokens", concat(options.max_tokens)},

@@ -27,9 +27,7 @@ std::byte* offset(std::byte* rows, std::int64_t at) {
 
 }  // namespace
 
-Steps::Steps(const Context& context) : context_(context) {
-  const plan::Hosts& hosts = context.hosts();
-  const int self = context.shape.rank;
+std::vector<std::int32_t> leg_table(const plan::Hosts& hosts, int self) {
   std::vector<std::int32_t> legs;
   for (const bool relayed : {false, true}) {
     for (int owner = 0; owner < hosts.ranks(); ++owner) {
@@ -37,6 +35,11 @@ Steps::Steps(const Context& context) : context_(context) {
       legs.push_back(hosts.turn(self, passed_on ? hosts.gateway(self, owner) : owner));
     }
   }
+  return legs;
+}
+
+Steps::Steps(const Context& context) : context_(context) {
+  const auto legs = leg_table(context.hosts(), context.shape.rank);
   const auto bytes = std::ssize(std::as_bytes(std::span(legs)));
   legs_ = context.backend().allocate(bytes);
   const auto stream = context.backend().make_stream();

@@ -13,6 +13,9 @@ struct Selection {
   bool power_of_two;
 };
 
+/// [2, ranks]: `RouteArgs::legs` without and with relays.
+std::vector<std::int32_t> leg_table(const plan::Hosts& hosts, int self);
+
 /// The kernels of each call, the same for every device and carrier.
 class Steps {
  public:
@@ -43,7 +46,7 @@ class Steps {
                                        const Peer* peers);
 
   const Context& context_;
-  device::Memory legs_;  // [2, ranks]: `RouteArgs::legs` without and with relays.
+  device::Memory legs_;  // The `leg_table`.
 };
 
 }  // namespace tokenferry::ep

@@ -1,10 +1,11 @@
 import os
 
+import lazy_device
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tokenferry import _native
+from tokenferry import KVStore, _native
 
 settings.register_profile(
     "seeded",
@@ -44,6 +45,27 @@ def _no_tuning_of_the_user(tmp_path_factory):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session", params=["native", "torch"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def lazy(monkeypatch):
+    """The torch back end of a KVStore on the CPU gets streams that put their work off."""
+    real = torch.get_device_module
+    monkeypatch.setattr(
+        torch, "get_device_module", lambda d=None: lazy_device if str(d) == "cpu" else real(d)
+    )
+
+
+@pytest.fixture
+def kv_backend(backend, lazy, monkeypatch):
+    """Runs a test with each back end as the default of every KVStore of this process."""
+    monkeypatch.setitem(KVStore.__init__.__kwdefaults__, "backend", backend)
+    return backend
 
 
 @pytest.fixture(scope="session")

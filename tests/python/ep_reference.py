@@ -7,6 +7,8 @@ import torch
 
 import tokenferry
 
+BACKENDS = ["native", "torch"]
+"""For tests that run both in one launch of their ranks. Others take the `backend` fixture."""
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 

@@ -18,6 +18,11 @@ def uneven(ranks, seed=0, **options):
     return [make_tokens(seed + r, count, **(OPTIONS | options)) for r, count in enumerate(counts)]
 
 
+def assert_names(ranks, lost, backend):
+    """Over Gloo, a rank that has left because of the loss may be named too."""
+    assert ranks == [lost] if backend == "native" else lost in ranks
+
+
 def check_parts(rank, ranks, device, more):
     own = uneven(ranks)[rank]
     with ExpertGroup(device=device, **OPTIONS, **more) as group:

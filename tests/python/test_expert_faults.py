@@ -1,6 +1,7 @@
 """Several processes: ranks that die, freeze or disagree."""
 
 import os
+import re
 import signal
 import stat
 import threading
@@ -10,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ep_reference import check_sum, make_tokens, run_experts
+from ep_reference import BACKENDS, check_sum, make_tokens, run_experts
+from ep_scenarios import assert_names
 from ranks import run_ranks
 from usage import open_files
 
@@ -25,8 +27,8 @@ def round_trip(group, device, count=8):
     check_sum(group.apply(*tokens.to(device), run_experts), tokens, exact=True)
 
 
-def lose_rank_one(rank, device, fatal, moment, timeout):
-    group = ExpertGroup(device=device, timeout=timeout, **OPTIONS)
+def lose_rank_one(rank, device, backend, fatal, moment, timeout):
+    group = ExpertGroup(device=device, backend=backend, timeout=timeout, **OPTIONS)
     round_trip(group, device)
     inputs = make_tokens(rank, 64, **OPTIONS).to(device)
 
@@ -53,22 +55,37 @@ def lose_rank_one(rank, device, fatal, moment, timeout):
 
 
 @pytest.mark.parametrize("moment", ["between", "anywhere"])
-def test_a_killed_rank_is_named_without_waiting_for_the_timeout(device, moment):
-    first, _, last = run_ranks(3, lose_rank_one, device, signal.SIGKILL, moment, 100, lost=[1])
+def test_a_killed_rank_is_named_without_waiting_for_the_timeout(device, backend, moment):
+    first, _, last = run_ranks(
+        3, lose_rank_one, device, backend, signal.SIGKILL, moment, 100, lost=[1]
+    )
     for ranks, message, waited in (first, last):
-        assert ranks == [1]
-        assert "rank 1" in message
+        assert_names(ranks, 1, backend)
+        assert re.search(r"ranks? (0, )?1", message)
         assert waited < 50
 
 
-@pytest.mark.parametrize("moment", ["between", "anywhere"])
-def test_a_frozen_rank_is_named_at_the_timeout(device, moment):
+@pytest.mark.parametrize(
+    ("backend", "moment"),
+    [
+        ("native", "between"),
+        ("native", "anywhere"),
+        ("torch", "between"),
+        pytest.param("torch", "anywhere", marks=pytest.mark.slow),
+    ],
+)
+def test_a_frozen_rank_is_named_at_the_timeout(device, backend, moment):
     timeout = 3 if device == "cpu" else 8
-    first, _, last = run_ranks(3, lose_rank_one, device, signal.SIGSTOP, moment, timeout, lost=[1])
+    first, _, last = run_ranks(
+        3, lose_rank_one, device, backend, signal.SIGSTOP, moment, timeout, lost=[1]
+    )
     for ranks, message, waited in (first, last):
-        assert ranks == [1]
-        assert f"rank 1 did not arrive within {timeout} s" in message
+        if backend == "native":
+            assert ranks == [1]
+            assert f"rank 1 did not arrive within {timeout} s" in message
         assert waited < 2 * timeout
+    # Over Gloo, the first rank to give up is all that the other one sees.
+    assert any(1 in ranks and f"within {timeout} s" in why for ranks, why, _ in (first, last))
 
 
 def wait_for_an_absent_rank(rank, joins):
@@ -88,9 +105,9 @@ def test_the_default_timeout_is_the_process_groups(joins):
     assert run_ranks(2, wait_for_an_absent_rank, joins, lost=[1], group_timeout=4) == [[1], None]
 
 
-def interrupt_a_wait(rank, hosts, closes):
+def interrupt_a_wait(rank, backend, hosts, closes):
     setup = _Setup(host_name=str(rank % hosts))
-    group = ExpertGroup(device="cpu", timeout=100, _setup=setup, **OPTIONS)
+    group = ExpertGroup(device="cpu", backend=backend, timeout=100, _setup=setup, **OPTIONS)
 
     def shut_down(*_):
         with pytest.raises(InvalidArgument, match="may only close"):
@@ -109,15 +126,18 @@ def interrupt_a_wait(rank, hosts, closes):
     return lost.value.ranks
 
 
-@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.parametrize(("backend", "hosts"), [("native", 1), ("native", 2), ("torch", 1)])
 @pytest.mark.parametrize("closes", [False, True])
-def test_a_signal_ends_a_wait(hosts, closes):
-    assert run_ranks(2, interrupt_a_wait, hosts, closes, group_timeout=50) == [[0], [0]]
+def test_a_signal_ends_a_wait(backend, hosts, closes):
+    assert run_ranks(2, interrupt_a_wait, backend, hosts, closes, group_timeout=50) == [[0], [0]]
 
 
-def disagree(rank, device):
+def disagree(rank, device, backend):
+    options = OPTIONS | {"backend": backend}
+    other = BACKENDS[backend == "native"]
     for name, value, shown in [
         ("num_experts", 7, "num_experts=6 and rank 1 has num_experts=7"),
+        ("backend", other, f"backend={backend} and rank 1 has backend={other}"),
         ("hidden", 128, "hidden=256 and rank 1 has hidden=128"),
         ("top_k", 3, "top_k=2 and rank 1 has top_k=3"),
         ("dtype", torch.float16, "dtype=bfloat16 and rank 1 has dtype=float16"),
@@ -125,9 +145,9 @@ def disagree(rank, device):
         ("expert_alignment", 8, "expert_alignment=1 and rank 1 has expert_alignment=8"),
     ]:
         with pytest.raises(InvalidArgument, match=f"rank 0 has {shown}"):
-            ExpertGroup(device=device, **(OPTIONS | ({name: value} if rank == 1 else {})))
+            ExpertGroup(device=device, **(options | ({name: value} if rank == 1 else {})))
 
-    with ExpertGroup(device=device, **OPTIONS) as group:
+    with ExpertGroup(device=device, **options) as group:
         x, ids, weights = make_tokens(0, 4, **OPTIONS).to(device)
         batch = group.dispatch(x, ids, weights)
         calls = [lambda: group.combine(batch.x, batch), lambda: group.dispatch(x, ids, weights)]
@@ -139,8 +159,8 @@ def disagree(rank, device):
         round_trip(group, device)
 
 
-def test_ranks_that_disagree_are_told_how_and_can_go_on(device):
-    run_ranks(2, disagree, device)
+def test_ranks_that_disagree_are_told_how_and_can_go_on(device, backend):
+    run_ranks(2, disagree, device, backend)
 
 
 def shared_files():
@@ -184,15 +204,15 @@ def test_another_user_cannot_open_shared_memory():
     assert run_ranks(2, open_as_another_user) == [3, 3]
 
 
-def make_many_groups(rank, device):
+def make_many_groups(rank, device, backend):
     counts = set()
     for count in range(1, 12):
-        with ExpertGroup(device=device, **OPTIONS) as group:
+        with ExpertGroup(device=device, backend=backend, **OPTIONS) as group:
             round_trip(group, device, count)
             round_trip(group, device, 20 * count)
-        counts.add(open_files())
+        counts.add((open_files(), threading.active_count()))
     return len(counts)
 
 
-def test_closed_groups_hold_no_files(device):
-    assert run_ranks(2, make_many_groups, device) == [1, 1]
+def test_closed_groups_hold_no_files(device, backend):
+    assert run_ranks(2, make_many_groups, device, backend) == [1, 1]

@@ -3,11 +3,19 @@
 import os
 import signal
 import time
+from itertools import product
 
 import pytest
 import torch
 import torch.distributed as dist
-from ep_reference import check_round_trips, check_sum, make_tokens, random_options, run_experts
+from ep_reference import (
+    BACKENDS,
+    check_round_trips,
+    check_sum,
+    make_tokens,
+    random_options,
+    run_experts,
+)
 from ep_scenarios import OPTIONS, check_everything
 from ranks import own_hosts, run_ranks
 
@@ -40,6 +48,9 @@ def everything(rank, homes, device, pki):
     for algorithm, sealed in (("direct", False), ("relay", True), (ALGORITHMS[rank % 2], False)):
         more = {"algorithm": algorithm, "credentials": credentials(pki) if sealed else None}
         check_everything(rank, len(homes), device, more | on_host(rank, homes))
+    for algorithm in ("relay", ALGORITHMS[rank % 2]):
+        more = {"algorithm": algorithm, "backend": "torch"}
+        check_everything(rank, len(homes), device, more | on_host(rank, homes))
 
 
 @pytest.mark.parametrize("homes", ["ab", "abaca"])
@@ -49,7 +60,8 @@ def test_all_that_works_on_one_host(device, homes, pki):
 
 def over_nccl(rank, pki):
     group = dist.new_group(backend="nccl")
-    check_everything(rank, 2, "cuda", {"group": group})
+    for backend in BACKENDS:
+        check_everything(rank, 2, "cuda", {"group": group, "backend": backend})
     for proof in (None, credentials(pki)):
         more = {"group": group, "credentials": proof} | on_host(rank, "ab")
         check_everything(rank, 2, "cuda", more)
@@ -61,15 +73,16 @@ def test_over_nccl(pki):
     run_ranks(2, over_nccl, pki)
 
 
-def random_cases(rank, device):
+def random_cases(rank, device, backend):
     for seed in range(4):
         counts = [[(seed + call + 3 * r) % 7 * 5 for r in range(16)] for call in range(3)]
-        options = random_options(seed) | {"algorithm": ALGORITHMS[seed % 2]}
+        options = random_options(seed) | {"algorithm": ALGORITHMS[seed % 2], "backend": backend}
         check_round_trips(rank, 16, device, options | {"num_experts": 61}, counts, seed, links=2)
 
 
-def test_sixteen_ranks_on_four_uneven_hosts():
-    run_ranks(16, random_cases, "cpu", hosts=[7, 1, 5, 3])
+@pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
+def test_sixteen_ranks_on_four_uneven_hosts(backend):
+    run_ranks(16, random_cases, "cpu", backend, hosts=[7, 1, 5, 3])
 
 
 def crossings(rank):
@@ -78,8 +91,8 @@ def crossings(rank):
     x = torch.randn(64, 4096).bfloat16()
     ids = (torch.arange(4) + 4 * (rank < 2)).repeat(64, 1)
     rows = []
-    for algorithm in ALGORITHMS:
-        with ExpertGroup(device="cpu", algorithm=algorithm, **options) as group:
+    for backend, algorithm in product(BACKENDS, ALGORITHMS):
+        with ExpertGroup(device="cpu", backend=backend, algorithm=algorithm, **options) as group:
             group._native.choose([(0, algorithm == "relay", False)])  # Without packing.
             dist.barrier()
             before = own_hosts().sent_bytes()[rank // 2]
@@ -91,14 +104,14 @@ def crossings(rank):
 
 
 def test_a_token_crosses_once_for_each_rank_or_once_for_each_host():
-    for direct, relay in run_ranks(4, crossings, hosts=[2, 2]):
-        assert direct == pytest.approx(2 * 64 * 2 * 2, rel=0.05)
-        assert relay == pytest.approx(2 * 64 * 2, rel=0.05)
+    direct, relay = 2 * 64 * 2 * 2, 2 * 64 * 2
+    for rows in run_ranks(4, crossings, hosts=[2, 2]):
+        assert rows == pytest.approx([direct, relay] * len(BACKENDS), rel=0.05)
 
 
-def lose_a_host(rank, fault, timeout):
+def lose_a_host(rank, backend, fault, timeout):
     inputs = make_tokens(rank, 64, **OPTIONS).to("cpu")
-    group = ExpertGroup(device="cpu", timeout=timeout, **OPTIONS)
+    group = ExpertGroup(device="cpu", backend=backend, timeout=timeout, **OPTIONS)
     calls = []
 
     def experts(batch):
@@ -120,14 +133,17 @@ def lose_a_host(rank, fault, timeout):
     return lost.value.ranks, waited
 
 
-def test_a_killed_host_is_named_without_waiting_for_the_timeout():
-    for ranks, waited in run_ranks(4, lose_a_host, "kill", 100, hosts=[2, 2], lost=[2, 3])[:2]:
-        assert ranks in ([2], [3], [2, 3])
+def test_a_killed_host_is_named_without_waiting_for_the_timeout(backend):
+    for ranks, waited in run_ranks(4, lose_a_host, backend, "kill", 100, hosts=[2, 2], lost=[2, 3])[
+        :2
+    ]:
+        assert ranks in ([2], [3], [2, 3]) if backend == "native" else {2, 3} & set(ranks)
         assert waited < 50
 
 
-def test_a_cut_link_ends_the_group_at_the_timeout():
-    for _, waited in run_ranks(4, lose_a_host, "cut", 4, hosts=[2, 2]):
+@pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
+def test_a_cut_link_ends_the_group_at_the_timeout(backend):
+    for _, waited in run_ranks(4, lose_a_host, backend, "cut", 4, hosts=[2, 2]):
         assert waited < 8
 
 

@@ -4,8 +4,8 @@ import time
 
 import pytest
 import torch
-from ep_reference import DTYPES, check_sum, make_tokens, run_experts
-from ep_scenarios import FP8, OPTIONS, check_everything, check_fp8
+from ep_reference import BACKENDS, DTYPES, check_sum, make_tokens, run_experts
+from ep_scenarios import FP8, OPTIONS, assert_names, check_everything, check_fp8
 from ranks import run_ranks
 from torch.nn import functional
 
@@ -15,18 +15,23 @@ ALWAYS_COPY = {"TOKENFERRY_COPY_BYTES": "0"}
 
 
 @pytest.fixture
-def group(device):
-    with ExpertGroup(device=device, **OPTIONS) as made:
+def group(device, backend):
+    with ExpertGroup(device=device, backend=backend, **OPTIONS) as made:
         yield made
 
 
-def test_one_rank(device):
-    check_everything(0, 1, device, {})
+def test_one_rank(device, backend):
+    check_everything(0, 1, device, {"backend": backend})
+
+
+def on_each_backend(rank, ranks, device):
+    for backend in BACKENDS:
+        check_everything(rank, ranks, device, {"backend": backend})
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_several_ranks(device, ranks):
-    run_ranks(ranks, check_everything, ranks, device, {})
+    run_ranks(ranks, on_each_backend, ranks, device)
 
 
 def by_copies(rank):
@@ -45,8 +50,8 @@ def test_copy_engines(peers):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("hidden", [1, 128, 131, 7168])
-def test_fp8_matches_pytorchs_rounding(device, dtype, hidden):
-    check_fp8(0, 1, device, {}, dtype=dtype, hidden=hidden, expert_alignment=4)
+def test_fp8_matches_pytorchs_rounding(device, backend, dtype, hidden):
+    check_fp8(0, 1, device, {"backend": backend}, dtype=dtype, hidden=hidden, expert_alignment=4)
 
 
 def test_fp8_keeps_a_value_that_is_not_finite_within_its_run(group, device):
@@ -114,23 +119,23 @@ def test_open_calls_are_limited(group, device):
         handles[0].wait()
 
 
-def drop_handles(rank):
+def drop_handles(rank, backend):
     tokens = make_tokens(rank, 5, **OPTIONS)
-    with ExpertGroup(device="cpu", **OPTIONS) as group:
+    with ExpertGroup(device="cpu", backend=backend, **OPTIONS) as group:
         time.sleep(rank / 2)
         for _ in range(40):
             group.dispatch(*tokens.to("cpu"), wait=False)
         check_sum(group.apply(*tokens.to("cpu"), run_experts), tokens, exact=False)
 
 
-def test_dropped_handles_do_not_count_towards_the_limit():
-    run_ranks(2, drop_handles)
+def test_dropped_handles_do_not_count_towards_the_limit(backend):
+    run_ranks(2, drop_handles, backend)
 
 
 @pytest.mark.gpu
-def test_inputs_outlive_a_wait_on_another_stream():
+def test_inputs_outlive_a_wait_on_another_stream(backend):
     tokens = make_tokens(0, 200, **OPTIONS)
-    with ExpertGroup(**OPTIONS) as group:
+    with ExpertGroup(backend=backend, **OPTIONS) as group:
         batch = group.dispatch(*tokens.to("cuda"))
         coming = group.combine(run_experts(batch), batch, wait=False)
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -142,7 +147,7 @@ def test_inputs_outlive_a_wait_on_another_stream():
         check_sum(y, tokens, exact=True)
 
 
-def experts_raise(rank, ranks, device, part):
+def experts_raise(rank, ranks, device, backend, part):
     tokens = make_tokens(rank, 60, **OPTIONS)
     calls = []
 
@@ -152,7 +157,7 @@ def experts_raise(rank, ranks, device, part):
             raise ZeroDivisionError
         return batch.x
 
-    with ExpertGroup(device=device, timeout=100, **OPTIONS) as group:
+    with ExpertGroup(device=device, backend=backend, timeout=100, **OPTIONS) as group:
         with pytest.raises(ZeroDivisionError if rank == 0 else PeerLost) as error:
             group.apply(*tokens.to(device), experts, parts=4)
         if ranks == 1:
@@ -163,6 +168,9 @@ def experts_raise(rank, ranks, device, part):
 
 
 @pytest.mark.parametrize("part", [0, 3])
-def test_an_exception_in_the_experts_leaves_no_rank_hanging(device, part):
-    experts_raise(0, 1, device, part)
-    assert run_ranks(3, experts_raise, 3, device, part, group_timeout=50) == [None, [0], [0]]
+def test_an_exception_in_the_experts_leaves_no_rank_hanging(device, backend, part):
+    experts_raise(0, 1, device, backend, part)
+    own, *others = run_ranks(3, experts_raise, 3, device, backend, part, group_timeout=50)
+    assert own is None
+    for ranks in others:
+        assert_names(ranks, 0, backend)

@@ -14,8 +14,8 @@ OPTIONS = {"num_experts": 4, "hidden": 8, "top_k": 2, "max_tokens": 6}
 
 
 @pytest.fixture
-def group(device):
-    with ExpertGroup(device=device, **OPTIONS) as made:
+def group(device, backend):
+    with ExpertGroup(device=device, backend=backend, **OPTIONS) as made:
         yield made
 
 
@@ -39,18 +39,18 @@ def assert_usable(group, device):
     counts=st.lists(st.tuples(st.integers(0, 80)), min_size=1, max_size=3),
     seed=st.integers(0, 1000),
 )
-def test_matches_the_reference(device, options, counts, seed):
-    check_round_trips(0, 1, device, options, counts, seed)
+def test_matches_the_reference(device, backend, options, counts, seed):
+    check_round_trips(0, 1, device, options | {"backend": backend}, counts, seed)
 
 
 @pytest.mark.parametrize("hidden", [7168, 7171])
-def test_matches_the_reference_at_full_size(device, hidden):
-    options = {"num_experts": 256, "hidden": hidden, "top_k": 8}
+def test_matches_the_reference_at_full_size(device, backend, hidden):
+    options = {"num_experts": 256, "hidden": hidden, "top_k": 8, "backend": backend}
     check_round_trips(0, 1, device, options, [[320], [33]])
 
 
-def test_results_are_never_overwritten_while_they_are_held(device):
-    options = {"num_experts": 4, "hidden": 4096, "top_k": 2}
+def test_results_are_never_overwritten_while_they_are_held(device, backend):
+    options = {"num_experts": 4, "hidden": 4096, "top_k": 2, "backend": backend}
     with ExpertGroup(device=device, **options) as group:
         held = []
         for seed in range(12):
@@ -83,19 +83,21 @@ def test_the_dispatched_rows_can_be_freed_before_combine(group, device):
         ({"expert_alignment": 0}, "expert_alignment must be from 1"),
         ({"dtype": torch.float64}, "bfloat16, float16 or float32, got float64"),
         ({"dtype": "bfloat16"}, "dtype must be a dtype, got str"),
-        ({"device": "meta"}, "device must be 'cpu' or a CUDA device, got 'meta'"),
-        ({"device": "gpu"}, "device must be 'cpu' or a CUDA device"),
+        ({"device": "meta"}, "device must be 'cpu' or an accelerator that .*, got 'meta'"),
+        ({"device": "gpu"}, "device must be 'cpu' or an accelerator that PyTorch knows"),
         ({"device": "cuda:99"}, "PyTorch sees"),
         ({"timeout": 0}, "timeout in seconds must be from"),
         ({"timeout": float("nan")}, "timeout in seconds must be from"),
         ({"timeout": "5"}, "timeout must be in seconds"),
         ({"invariant": "yes"}, "invariant must be a bool"),
+        ({"backend": "hccl"}, "backend must be 'auto', 'native' or 'torch', got 'hccl'"),
+        ({"max_rows": 5}, "max_rows needs static=True"),
         ({"group": "world"}, "group must be a ProcessGroup"),
     ],
 )
-def test_refuses_bad_options(change, words):
+def test_refuses_bad_options(backend, change, words):
     with pytest.raises(InvalidArgument, match=f"ExpertGroup: .*{words}"):
-        ExpertGroup(**(OPTIONS | {"device": "cpu"} | change))
+        ExpertGroup(**(OPTIONS | {"device": "cpu", "backend": backend} | change))
 
 
 @pytest.mark.parametrize(
@@ -126,7 +128,7 @@ def test_a_refused_dispatch_leaves_the_group_usable(group, device, spoil, words)
 def test_a_refused_combine_leaves_the_batch_open(group, device):
     tokens = make_tokens(0, 5, **OPTIONS)
     batch = group.dispatch(*tokens.to(device))
-    with ExpertGroup(device=device, **OPTIONS) as other:
+    with ExpertGroup(device=device, backend=group.backend, **OPTIONS) as other:
         foreign = other.dispatch(*tokens.to(device))
     for arguments, words in [
         ((batch.x[1:], batch), "expert_out must have shape"),
@@ -146,12 +148,12 @@ def test_a_closed_group_says_so(group, device):
 
 
 @pytest.mark.gpu
-def test_works_on_the_current_stream():
-    options = {"num_experts": 16, "hidden": 512, "top_k": 4}
+def test_works_on_the_current_stream(backend):
+    options = {"num_experts": 16, "hidden": 512, "top_k": 4, "backend": backend}
     tokens = make_tokens(0, 200, **options)
     x, ids, weights = tokens.to("cuda")
     with ExpertGroup(**options) as group, torch.cuda.stream(torch.cuda.Stream()):
-        with pytest.raises(InvalidArgument, match="x must be on cuda:0, got cpu"):
+        with pytest.raises(InvalidArgument, match=r"x must be .*on cuda:0, got .*cpu"):
             group.dispatch(tokens.x, ids, weights)
         late = torch.zeros_like(x)
         torch.cuda._sleep(10**8)

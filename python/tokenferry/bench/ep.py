@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tokenferry import _native
+from tokenferry._engines import choose_backend
 from tokenferry.bench import ep_baselines, floor
 from tokenferry.bench.timing import Candidates, Stage, Timing, require_memory
 from tokenferry.credentials import Credentials
@@ -37,6 +38,7 @@ class Shape:
     def group(self, stage: "RankStage", tokens: int, **options: Any) -> ExpertGroup:
         return ExpertGroup(
             stage.network,
+            backend=stage.backend,
             num_experts=self.experts,
             hidden=self.hidden,
             top_k=self.top_k,
@@ -60,8 +62,9 @@ class Case:
 class RankStage(Stage):
     """Starts all ranks together, and counts the slowest."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, backend: str = "auto") -> None:
         super().__init__(device)
+        self.backend = choose_backend("bench", backend, device)
         # An empty dispatch lines ranks up within microseconds; Gloo's barrier takes hundreds.
         self._barrier = ExpertGroup(
             num_experts=1, hidden=1, top_k=1, dtype=torch.float32, device="cpu", algorithm="direct"
@@ -74,16 +77,18 @@ class RankStage(Stage):
         self.baseline: str | None = "pytorch"
         """The name of PyTorch's path, which runs on `baseline_group`. None if it cannot run."""
         self.baseline_group: Any = None
-        if device.type == "cuda":
-            self.sharing = -(-self.sharing // torch.cuda.device_count())
+        if device.type != "cpu":
+            self.sharing = -(-self.sharing // torch.get_device_module(device).device_count())
         if dist.get_world_size() > 1 and device.type == "cpu":
             self.baseline = "pytorch_gloo"
         elif dist.get_world_size() > 1:
-            # NCCL refuses two ranks on one GPU.
-            self.baseline = "pytorch_nccl" if self.slowest([self.sharing]) == [1] else None
-            self.baseline_group = dist.new_group(backend="nccl") if self.baseline else None
-        self.network = self.baseline_group if len(self.hosts) > 1 else None
-        """The group for tokenferry, which then has the baseline's back end between hosts."""
+            # NCCL and HCCL refuse two ranks on one device.
+            name = dist.get_default_backend_for_device(device)
+            self.baseline = f"pytorch_{name}" if self.slowest([self.sharing]) == [1] else None
+            self.baseline_group = dist.new_group(backend=name) if self.baseline else None
+        on_collectives = len(self.hosts) > 1 or self.backend == "torch"
+        self.network = self.baseline_group if on_collectives else None
+        """The group for tokenferry, whose rows then travel on the baseline's kind of link."""
 
     def line_up(self) -> None:
         # Twice: the first may have to wake a rank that slept.
@@ -133,8 +138,9 @@ class ExchangeBench:
         mpi: Any,
         algorithm: str = "auto",
         credentials: Credentials | None = None,
+        backend: str = "auto",
     ) -> None:
-        self.stage = RankStage(device)
+        self.stage = RankStage(device, backend)
         self._shape = shape
         self._mpi = mpi
         self._algorithm = algorithm

@@ -9,7 +9,7 @@ import torch
 
 def memory_copy(size: int, device: torch.device, threads: int) -> Callable[[], object]:
     """Copies `size` bytes within a device's memory; on the CPU by `memcpy`, split over threads."""
-    if device.type == "cuda":
+    if device.type != "cpu":
         source = torch.ones(size, dtype=torch.uint8, device=device)
         target = torch.empty_like(source)
         return lambda: target.copy_(source)

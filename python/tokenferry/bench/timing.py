@@ -36,7 +36,7 @@ class Stage:
         self.device = device
         # Larger than any GPU's L2 cache.
         self._flush = torch.empty(
-            2**28 if device.type == "cuda" else 0, dtype=torch.uint8, device=device
+            0 if device.type == "cpu" else 2**28, dtype=torch.uint8, device=device
         )
 
     def line_up(self) -> None:
@@ -87,8 +87,8 @@ class Stage:
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
 
 
 def require_memory(device: torch.device, device_bytes: int, host_bytes: int = 0) -> None:
@@ -96,9 +96,11 @@ def require_memory(device: torch.device, device_bytes: int, host_bytes: int = 0)
     needs = [
         ("host", host_bytes + device_bytes * (device.type == "cpu"), _native.available_host_bytes())
     ]
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        needs.append(("GPU", device_bytes, torch.cuda.mem_get_info(device)[0]))
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        module.empty_cache()
+        kind = "GPU" if device.type == "cuda" else device.type.upper()
+        needs.append((kind, device_bytes, module.mem_get_info(device)[0]))
     for kind, needed, free in needs:
         if needed > free:
             raise InvalidArgument(

@@ -28,6 +28,7 @@ def ep(
     experts: Annotated[int, typer.Option(min=1, max=4096)] = 256,
     device: launch.DeviceOption = launch.DeviceChoice.AUTO,
     algorithm: bench_hosts.AlgorithmOption = bench_hosts.Algorithm.AUTO,
+    backend: bench_hosts.BackendOption = bench_hosts.Backend.AUTO,
     certificate: bench_hosts.CertificateOption = None,
     key: bench_hosts.KeyOption = None,
     ca: bench_hosts.AuthorityOption = None,
@@ -45,15 +46,18 @@ def ep(
     device = launch.DeviceChoice.CPU if mpi else device
     credentials = bench_hosts.credentials(certificate, key, ca, allow)
     shape = ep_bench.Shape(hidden, top_k, experts)
+    default = bench_hosts.default_ranks(device, any_device=True)
     with (
-        launch.ranks(ranks, bench_hosts.default_ranks(device), device, mpi) as rank,
+        launch.ranks(ranks, default, device, mpi, any_device=True) as rank,
         output.progress(rank.index == 0) as step,
     ):
         if experts % rank.count:
             raise InvalidArgument(
                 f"--experts must divide among {rank.count} ranks for the baselines, got {experts}"
             )
-        bench = ep_bench.ExchangeBench(shape, rank.device, rank.mpi, algorithm.value, credentials)
+        bench = ep_bench.ExchangeBench(
+            shape, rank.device, rank.mpi, algorithm.value, credentials, backend.value
+        )
         cases = []
         for count in tokens or [1, 128, 4096]:
             step(f"Timing {count:,} tokens a rank")

@@ -5,12 +5,13 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from tokenferry import _native
 from tokenferry.bench.ep import RankStage
 from tokenferry.cli.bench_shared import describe_hardware
-from tokenferry.cli.launch import DeviceChoice
+from tokenferry.cli.launch import DeviceChoice, other_accelerator
 from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
 
@@ -21,6 +22,12 @@ class Algorithm(StrEnum):
     RELAY = "relay"
 
 
+class Backend(StrEnum):
+    AUTO = "auto"
+    NATIVE = "native"
+    TORCH = "torch"
+
+
 def _file(text: str) -> Any:
     return typer.Option(help=text, exists=True, dir_okay=False, rich_help_panel="Credentials")
 
@@ -29,6 +36,7 @@ RanksOption = Annotated[
     int | None, typer.Option(min=1, max=64, help="Default: torchrun's, one a GPU, or 2 on the CPU.")
 ]
 AlgorithmOption = Annotated[Algorithm, typer.Option(help="Between hosts.")]
+BackendOption = Annotated[Backend, typer.Option(help="auto is native where that can run.")]
 CertificateOption = Annotated[Path | None, _file("This host's, to seal what leaves it.")]
 KeyOption = Annotated[Path | None, _file("The certificate's private key.")]
 AuthorityOption = Annotated[Path | None, _file("The authorities to trust.")]
@@ -48,7 +56,9 @@ def credentials(
     return None
 
 
-def default_ranks(device: DeviceChoice) -> int:
+def default_ranks(device: DeviceChoice, any_device: bool = False) -> int:
+    if any_device and (other := other_accelerator(device)):
+        return int(torch.get_device_module(other).device_count())
     return (device != DeviceChoice.CPU and len(_native.cuda_info().gpus)) or 2
 
 
@@ -58,12 +68,16 @@ class Cluster:
     """Of this host."""
     ranks: int
     hosts: list[int]
+    backend: str
 
     @staticmethod
     def of(stage: RankStage) -> "Cluster":
         hosts = [len(members) for members in stage.hosts]
-        return Cluster(describe_hardware(stage.device, len(stage.own_host)), sum(hosts), hosts)
+        return Cluster(
+            describe_hardware(stage.device, len(stage.own_host)), sum(hosts), hosts, stage.backend
+        )
 
     @property
     def where(self) -> str:
-        return f"{self.ranks} ranks" + f" on {len(self.hosts)} hosts" * (len(self.hosts) > 1)
+        spread = f" on {len(self.hosts)} hosts" * (len(self.hosts) > 1)
+        return f"{self.ranks} ranks{spread}" + ", torch back end" * (self.backend == "torch")

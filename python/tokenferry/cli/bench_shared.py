@@ -14,6 +14,7 @@ from tokenferry.bench import sample as kv_sample
 from tokenferry.bench.timing import Timing
 from tokenferry.cli import output
 from tokenferry.errors import InvalidArgument
+from tokenferry.planning.detection import device_name
 
 
 def _checked_plot(path: Path | None) -> Path | None:
@@ -83,8 +84,9 @@ def draw(path: Path | None, title: str, panels: Mapping[str, Mapping[str, Timing
 
 
 def describe_hardware(device: torch.device, ranks: int) -> str:
-    if device.type == "cuda":
-        return f"{min(ranks, torch.cuda.device_count())} x {torch.cuda.get_device_name(device)}"
+    if device.type != "cpu":
+        count = torch.get_device_module(device).device_count()
+        return f"{min(ranks, count)} x {device_name(device)}"
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     name = model[1] if model else platform.machine()
     return f"{name}, {_native.vector_set()}, threads a rank: {_native.threads(ranks)}"

@@ -43,6 +43,13 @@ class Rank:
     mpi: Any = None
 
 
+def other_accelerator(choice: DeviceChoice) -> torch.device | None:
+    """What `auto` means to a command that can do without a native back end, where that has none."""
+    if choice != DeviceChoice.AUTO or _native.cuda_info().gpus:
+        return None
+    return torch.accelerator.current_accelerator(check_available=True)
+
+
 def pick_device(choice: DeviceChoice, rank: int = 0) -> torch.device:
     """Ranks take the GPUs in turn, and share them if there are too few."""
     if choice == DeviceChoice.CPU:
@@ -58,7 +65,11 @@ def pick_device(choice: DeviceChoice, rank: int = 0) -> torch.device:
 
 @contextmanager
 def ranks(
-    wanted: int | None, default: int, choice: DeviceChoice, mpi: bool = False
+    wanted: int | None,
+    default: int,
+    choice: DeviceChoice,
+    mpi: bool = False,
+    any_device: bool = False,
 ) -> Iterator[Rank]:
     """Yields this process's rank. A process that has to start the ranks exits when they have."""
     with ExitStack() as stack:
@@ -83,7 +94,12 @@ def ranks(
         torch.set_num_threads(
             max(1, min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // here))
         )
-        device = pick_device(choice, index if folder else int(os.environ.get("LOCAL_RANK", index)))
+        place = index if folder else int(os.environ.get("LOCAL_RANK", index))
+        device = pick_device(choice, place)
+        if any_device and (other := other_accelerator(choice)):
+            module = torch.get_device_module(other)
+            device = torch.device(other.type, place % module.device_count())
+            module.set_device(device)
         if folder is None and count > 1:
             dist.init_process_group("gloo")
         else:

@@ -35,6 +35,7 @@ def tune(
     dtype: Dtype = Dtype.BFLOAT16,
     invariant: Annotated[bool, typer.Option("--invariant", help="For invariant groups.")] = False,
     device: launch.DeviceOption = launch.DeviceChoice.AUTO,
+    backend: bench_hosts.BackendOption = bench_hosts.Backend.AUTO,
     certificate: bench_hosts.CertificateOption = None,
     key: bench_hosts.KeyOption = None,
     ca: bench_hosts.AuthorityOption = None,
@@ -48,11 +49,12 @@ def tune(
         raise InvalidArgument(f"--top-k must be at most --experts = {experts}, got {top_k}")
     credentials = bench_hosts.credentials(certificate, key, ca, allow)
     counts = sorted(set(tokens or TOKENS))
+    default = bench_hosts.default_ranks(device, any_device=True)
     with (
-        launch.ranks(ranks, bench_hosts.default_ranks(device), device) as rank,
+        launch.ranks(ranks, default, device, any_device=True) as rank,
         output.progress(rank.index == 0) as step,
     ):
-        stage, shape = RankStage(rank.device), Shape(hidden, top_k, experts)
+        stage, shape = RankStage(rank.device, backend.value), Shape(hidden, top_k, experts)
         tuner = Tuner(stage, shape, counts[-1], getattr(torch, dtype), invariant, credentials)
         cases = []
         for count in counts:
@@ -69,17 +71,20 @@ def tune(
         found = {
             "cases": [asdict(case) for case in cases],
             "choices": [winner._asdict() for winner in winners],
+            "offload": tuner.offload_wins(cases),
             "file": str(tuning.path()) if winners else None,
         }
         output.print_json(asdict(cluster) | asdict(tuner.setting) | found)
     else:
         print_cases(title, cases)
+        if (offload := tuner.offload_wins(cases)) is not None:
+            print(f"Over all of these, HCCL is faster {'on' if offload else 'without'} the CCU.")
         if winners:
             print(output.printable(f"Kept the winners on each host, here in {tuning.path()}"))
         elif len(cluster.hosts) == 1:
             print("Nothing kept: on one host there is one way. Run under torchrun on several.")
         else:
-            print("Nothing kept: with one rank a host, and without bfloat16, there is one way.")
+            print("Nothing kept: with one rank a host, and nothing to pack, there is one way.")
     panels = {f"Tokens a rank: {c.tokens:,}; untuned auto is {c.auto}": c.timings for c in cases}
     draw(plot, title, panels)
 

@@ -31,7 +31,7 @@ class Setting:
     hosts: list[int]
     """The number of ranks on each."""
     device: str
-    """"cpu", or the GPU's name."""
+    """"cpu", or the device's name."""
     link: str
     sealed: bool
     experts: int
@@ -46,7 +46,8 @@ class Setting:
 
     @property
     def can_pack(self) -> bool:
-        return len(self.hosts) > 1 and self.dtype == "bfloat16"
+        has_codec = not self.link.startswith("torch/")
+        return has_codec and len(self.hosts) > 1 and self.dtype == "bfloat16"
 
     def workload(self, tokens: int) -> _native.Workload:
         # A group may have more slots than experts, since ids can repeat.

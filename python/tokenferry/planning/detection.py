@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenferry import _native
+import torch
+
+from tokenferry import _ascend, _native
 
 # By GPU name. Cards that say PCIe or NVL have NVLink for pairs at most.
 _SHIPPED = {"H100": "h100", "H200": "h100", "H800": "h800", "H20": "h20"}
@@ -17,10 +19,39 @@ _TCP_LATENCY_US = 200
 _RDMA_LATENCY_US = 5
 
 
-def detect(gpus: Sequence[_native.GpuInfo], sysfs: Path = Path("/sys")) -> dict[str, Any]:
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    names = getattr(torch.get_device_module(device), "get_device_name", None)
+    return str(names(device)) if names else device.type
+
+
+def detect_for(device: torch.device | None, sysfs: Path = Path("/sys")) -> dict[str, Any]:
+    """For ranks on devices like this one; for None, on the host's NPUs, GPUs or else CPUs."""
+    device = device or next(iter(_ascend.devices()), None)
+    gpus = _native.cuda_info().gpus if device is None or device.type == "cuda" else []
+    if gpus or device is None or device.type == "cpu":
+        return detect(gpus, sysfs)
+    count = torch.get_device_module(device).device_count()
+    found = {"name": f"{count} x {device_name(device)}", "ranks_per_host": count}
+    if base := _ascend.platform(device):
+        note = f"the NPUs and their hosts are joined as in platform {base}, going by their name"
+        # The back end makes the two hops of a relay in turn.
+        return found | {"base": base, "pipelined": False, "assumed": [note]}
+    found |= _any_host() | {"local": {"gb_s": _PCIE_GB_S}, "host_link": {"gb_s": _PCIE_GB_S}}
+    found["assumed"].append(f"the devices reach each other over PCIe, at {_PCIE_GB_S} GB/s")
+    _add_network(found, count, sysfs)
+    return found
+
+
+def _any_host() -> dict[str, Any]:
+    note = f"every host is like this one, and a hop takes {_LAUNCH_US} µs"
     # The engine takes the network leg and the local leg in turn.
-    found: dict[str, Any] = {"pipelined": False, "launch_us": _LAUNCH_US, "assumed": []}
-    found["assumed"].append(f"every host is like this one, and a hop takes {_LAUNCH_US} µs")
+    return {"pipelined": False, "launch_us": _LAUNCH_US, "assumed": [note]}
+
+
+def detect(gpus: Sequence[_native.GpuInfo], sysfs: Path = Path("/sys")) -> dict[str, Any]:
+    found = _any_host()
     if gpus:
         _add_gpus(found, gpus, sysfs)
     else:

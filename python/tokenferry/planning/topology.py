@@ -5,6 +5,8 @@ import tomllib
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import torch
+
 from tokenferry import _native
 from tokenferry.errors import InvalidArgument
 from tokenferry.planning import detection
@@ -43,10 +45,12 @@ def platforms() -> list[str]:
     return sorted(path.stem for path in _PLATFORMS.glob("*.toml"))
 
 
-def describe(platform: str | os.PathLike[str] | None = None, *, gpus: bool = True) -> Description:
-    """A shipped platform, a TOML file, or for None this host; without `gpus`, only its CPUs."""
+def describe(
+    platform: str | os.PathLike[str] | None = None, *, device: torch.device | None = None
+) -> Description:
+    """A shipped platform, a TOML file, or for None this host; with `device`, only those like it."""
     if platform is None:
-        return _on_base("platform", detection.detect(_native.cuda_info().gpus if gpus else []))
+        return _on_base("platform", detection.detect_for(device))
     path = Path(platform)
     if isinstance(platform, str) and platform.lower() in platforms():
         path = _PLATFORMS / f"{platform.lower()}.toml"

@@ -24,13 +24,21 @@ def path() -> Path:
 
 
 def find(setting: Setting) -> list[Choice] | None:
-    for entry in _read(path()):
-        if entry["setting"] == asdict(setting):
-            return [Choice(**choice) for choice in entry["choices"]]
-    return None
+    entry = _entry(setting)
+    return [Choice(**choice) for choice in entry["choices"]] if entry else None
 
 
-def keep(setting: Setting, choices: list[Choice]) -> None:
+def find_offload(setting: Setting) -> bool | None:
+    """Whether the CCU won, if it was measured."""
+    offload: bool | None = _entry(setting).get("offload")
+    return offload
+
+
+def _entry(setting: Setting) -> dict[str, Any]:
+    return next((entry for entry in _read(path()) if entry["setting"] == asdict(setting)), {})
+
+
+def keep(setting: Setting, choices: list[Choice], offload: bool | None = None) -> None:
     """Replaces the entry for `setting`. A reader sees the old file or the new one."""
     target = Path(os.path.realpath(path()))
     draft = target.with_name(f"{target.name}.new")
@@ -41,6 +49,8 @@ def keep(setting: Setting, choices: list[Choice]) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
             entries = [entry for entry in _read(target) if entry["setting"] != asdict(setting)]
             entries.append({"setting": asdict(setting), "choices": [c._asdict() for c in choices]})
+            if offload is not None:
+                entries[-1]["offload"] = offload
             with draft.open("w") as file:
                 print(json.dumps({"version": _VERSION, "entries": entries}, indent=2), file=file)
                 file.flush()
@@ -77,6 +87,8 @@ def _read(file: Path) -> list[dict[str, Any]]:
             raise damaged(
                 f"entry {number} must have a setting, and choices by rising tokens from 0"
             )
+        if not isinstance(entry.get("offload", False), bool):
+            raise damaged(f"offload in entry {number} must be true or false")
     return entries
 
 

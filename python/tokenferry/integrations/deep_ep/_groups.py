@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tokenferry import _native
+from tokenferry._engines import Engine
 from tokenferry._ranks import position
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import ExpertGroup, _Setup
@@ -29,20 +29,20 @@ class Groups:
             self.device = torch.device("cuda", torch.cuda.current_device())
         self.hosts: list[list[int]] = self.for_counts("Buffer", self.device).hosts()
 
-    def for_counts(self, operation: str, device: torch.device) -> _native.ExpertGroup:
+    def for_counts(self, operation: str, device: torch.device) -> Engine:
         """Takes single words to ranks."""
         return self._get(operation, device, torch.float32, 1, self.ranks, 1, _MOST_TOKENS)
 
     def by_rank(
         self, operation: str, device: torch.device, dtype: torch.dtype, hidden: int
-    ) -> _native.ExpertGroup:
+    ) -> Engine:
         """Each rank is one expert, so a token arrives once on a rank."""
         legs = min(self.ranks, MOST_LEGS)
         return self._get(operation, device, dtype, hidden, self.ranks, legs, _MOST_TOKENS)
 
     def by_slot(
         self, operation: str, x: torch.Tensor, num_experts: int, slots: int, room: int
-    ) -> _native.ExpertGroup:
+    ) -> Engine:
         """Each of up to `slots` rows goes to one expert. On one host an expert has `room` rows."""
         fixed = room if len(self.hosts) == 1 else 0
         return self._get(operation, x.device, x.dtype, x.shape[1], num_experts, 1, slots, fixed)
@@ -71,7 +71,7 @@ class Groups:
         top_k: int,
         max_tokens: int,
         expert_rows: int = 0,
-    ) -> _native.ExpertGroup:
+    ) -> Engine:
         self.require_open(operation)
         options: dict[str, Any] = {
             "device": device,

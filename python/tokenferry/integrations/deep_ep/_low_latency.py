@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from tokenferry import _native
 from tokenferry._calls import unit_stride
+from tokenferry._engines import Engine, Route
 from tokenferry.integrations.deep_ep._groups import Groups
 
 Finish = Callable[[], None]
@@ -18,12 +18,12 @@ Finish = Callable[[], None]
 class Trip:
     """One dispatch and its way back: the `handle`. It keeps none of the rows that arrive."""
 
-    route: _native.Route
+    route: Route
 
     def __init__(
         self,
         owner: Groups,
-        native: _native.ExpertGroup,
+        native: Engine,
         x: torch.Tensor,
         ids: torch.Tensor,
         shape: tuple[int, int, int],

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from tokenferry import _native
 from tokenferry._calls import unit_stride
+from tokenferry._engines import Engine, Route
 from tokenferry.errors import InvalidArgument
 from tokenferry.integrations.deep_ep import _checks
 from tokenferry.integrations.deep_ep._groups import MOST_LEGS, Groups
@@ -20,8 +20,8 @@ class Routing:
     """The `handle` of a dispatch."""
 
     owner: Groups
-    native: _native.ExpertGroup
-    route: _native.Route
+    native: Engine
+    route: Route
     device: torch.device
     received: int
 
@@ -79,7 +79,7 @@ def destinations(in_rank: torch.Tensor) -> torch.Tensor:
     return ids.topk(MOST_LEGS).values
 
 
-def trade_counts(native: _native.ExpertGroup, per_expert: torch.Tensor, ranks: int) -> list[int]:
+def trade_counts(native: Engine, per_expert: torch.Tensor, ranks: int) -> list[int]:
     """The slots that all ranks have for each local expert.
 
     Counting the ids that arrive would save this call, but make the host wait for the rows too.
@@ -93,7 +93,7 @@ def trade_counts(native: _native.ExpertGroup, per_expert: torch.Tensor, ranks: i
 
 
 def dispatch(
-    groups: Groups, native: _native.ExpertGroup, planes: Planes, ids: torch.Tensor, beside: bool
+    groups: Groups, native: Engine, planes: Planes, ids: torch.Tensor, beside: bool
 ) -> tuple[Planes, Routing]:
     """The rows go with the routing, since the engine chooses their path by its size."""
     rest = dict(planes)

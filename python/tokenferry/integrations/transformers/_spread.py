@@ -144,7 +144,7 @@ class SpreadExperts:
         def experts(batch: Batch) -> torch.Tensor:
             nonlocal group_tokens
             route = batch._origin.route
-            assert isinstance(route, _native.Route)
+            assert not isinstance(route, tuple)
             group_tokens += route.group_tokens
             with self._around_work():
                 return layer(batch)

@@ -1,0 +1,209 @@
+#include "ep/hosted/router.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "areas.hpp"
+#include "collective.hpp"
+#include "core/check.hpp"
+#include "expert_handles.hpp"
+#include "fabric/harbour.hpp"
+#include "torch.hpp"
+
+namespace tokenferry::python {
+namespace {
+
+using namespace nb::literals;
+
+/// A tensor on any device: an empty one of its type on the CPU, and its shape.
+using Outline = std::pair<nb::object, std::vector<std::int64_t>>;
+
+TensorView outlined(const char* operation, const char* name, const Outline& outline) {
+  static std::byte unread{};
+  const auto& [blank, shape] = outline;
+  require_range(operation, concat("the dimensions of ", name).c_str(), std::ssize(shape), 0,
+                TensorView::kMaxDims);
+  return TensorView::contiguous(&unread, view_of(operation, name, blank).dtype, shape);
+}
+
+std::optional<TensorView> outlined(const char* operation, const char* name,
+                                   const std::optional<Outline>& outline) {
+  return outline ? std::optional(outlined(operation, name, *outline)) : std::nullopt;
+}
+
+template <class Item>
+void fill(nb::handle tensor, const std::vector<Item>& items) {
+  const TensorView view = view_of("dispatch", "a list", tensor);
+  const auto bytes = std::as_bytes(std::span(items));
+  if (view.device != Device{} || view.dims != 1 ||
+      view.elements() * view.dtype.bytes() != std::ssize(bytes)) {
+    refuse("dispatch", "a list needs ", bytes.size(), " bytes of host memory");
+  }
+  std::ranges::copy(bytes, static_cast<std::byte*>(view.data));
+}
+
+template <class Class>
+void add_stretch(nb::class_<Class>& type, const char* name, ep::Stretch Class::* member) {
+  type.def_prop_ro(name, [member](const Class& self) {
+    return nb::slice((self.*member).first, (self.*member).first + (self.*member).count);
+  });
+}
+
+void bind_itinerary(nb::module_& module) {
+  using ep::Hop, ep::Itinerary, ep::Piece, ep::Way;
+  nb::class_<Piece> piece(module, "Piece");
+  piece.def_ro("first", &Piece::first).def_ro("lengths", &Piece::lengths);
+  add_stretch(piece, "own", &Piece::own);
+  add_stretch(piece, "arrived", &Piece::arrived);
+  add_stretch(piece, "order", &Piece::order);
+  add_stretch(piece, "weights", &Piece::weights);
+  add_stretch(piece, "places", &Piece::places);
+  nb::class_<Hop>(module, "Hop")
+      .def_ro("sent", &Hop::sent)
+      .def_ro("received", &Hop::received)
+      .def_ro("landing", &Hop::landing)
+      .def_ro("sums", &Hop::sums)
+      .def_prop_ro("rows", [](const Hop& self) -> std::optional<nb::slice> {
+        if (!self.rows) return std::nullopt;
+        return nb::slice(self.rows->first, self.rows->first + self.rows->count);
+      });
+  nb::class_<Way>(module, "Way").def_ro("hops", &Way::hops).def_ro("pool_rows", &Way::pool_rows);
+  nb::class_<Itinerary> itinerary(module, "Itinerary");
+  add_stretch(itinerary, "sources", &Itinerary::sources);
+  add_stretch(itinerary, "weights", &Itinerary::weights);
+  add_stretch(itinerary, "slots", &Itinerary::slots);
+  add_stretch(itinerary, "offsets", &Itinerary::offsets);
+  add_stretch(itinerary, "counts", &Itinerary::counts);
+  itinerary.def_ro("out", &Itinerary::out)
+      .def_ro("back", &Itinerary::back)
+      .def_ro("totals", &Itinerary::totals)
+      .def_prop_ro("tokens", [](const Itinerary& self) { return self.tokens; })
+      .def_prop_ro("group_tokens", [](const Itinerary& self) { return self.census.group_tokens; })
+      .def_prop_ro("parts", [](const Itinerary& self) { return self.census.parts; })
+      .def_prop_ro("padded", [](const Itinerary& self) { return self.census.padded; })
+      .def_prop_ro(
+          "sizes",
+          [](const Itinerary& self) { return std::pair(self.indices.size(), self.factors.size()); })
+      .def("fill", [](const Itinerary& self, nb::handle indices, nb::handle factors) {
+        fill(indices, self.indices);
+        fill(factors, self.factors);
+      });
+}
+
+/// Makes CPU tensors from memory that earlier ones have left.
+struct Recycler {
+  Allocator allocate;
+};
+
+void bind_calls(nb::class_<ep::Router>& router) {
+  using ep::Errand, ep::Router;
+  const nb::call_guard<nb::gil_scoped_release> no_gil;
+  router
+      .def(
+          "dispatch",
+          [](const Router& self, const Outline& x, const std::optional<Outline>& scales,
+             const Outline& ids, const Outline& weights, bool fp8, int parts,
+             const Seating* seating) {
+            return self.dispatch({.x = outlined("dispatch", "x", x),
+                                  .ids = outlined("dispatch", "topk_ids", ids),
+                                  .weights = outlined("dispatch", "topk_weights", weights),
+                                  .scales = outlined("dispatch", "x's scales", scales),
+                                  .fp8 = fp8,
+                                  .parts = parts,
+                                  .seating = seating != nullptr ? seating->seating : nullptr});
+          },
+          "x"_a, "scales"_a.none(), "ids"_a, "weights"_a, "fp8"_a, "parts"_a, "seating"_a.none())
+      .def(
+          "follow",
+          [](const Router& self, bool sums, const std::shared_ptr<ep::Itinerary>& itinerary,
+             const std::vector<Outline>& planes, bool weighted, const std::optional<Outline>& extra,
+             bool any_rows) {
+            const char* operation = sums ? "combine" : "dispatch";
+            ep::Followup request{
+                itinerary, {}, weighted, outlined(operation, "out", extra), any_rows};
+            for (const Outline& plane : planes) {
+              request.planes.push_back(outlined(operation, sums ? "expert_out" : "x", plane));
+            }
+            return self.follow(sums ? ep::Call::combine : ep::Call::scatter, request);
+          },
+          "sums"_a, "itinerary"_a, "planes"_a, "weighted"_a, "extra"_a.none(), "any_rows"_a)
+      .def("route",
+           [](const Router& self, Errand& errand, nb::handle ids, nb::handle weights) {
+             const TensorView first = view_of("dispatch", "topk_ids", ids);
+             const TensorView second = view_of("dispatch", "topk_weights", weights);
+             without_gil([&] { self.route(errand, first, second); });
+           })
+      .def("join", [](Router& self) { self.reporter().join(); })
+      .def("leave", [](Router& self, const std::string& cause) { self.reporter().leave(cause); })
+      .def("started", [](Router& self, Errand& errand) { self.reporter().started(errand); })
+      .def("check_ids", &Router::check_ids)
+      .def("agree", &Router::agree, no_gil);
+}
+
+}  // namespace
+
+void bind_router(nb::module_& module) {
+  using ep::Errand, ep::Router;
+  bind_itinerary(module);
+  module.attr("MOST_OPEN") = fabric::kMostOpen;
+  nb::class_<Errand>(module, "Errand")
+      .def_prop_ro("name", [](const Errand& self) { return self.name; })
+      .def(
+          "arrived",
+          [](Errand& self, const ep::Itinerary& itinerary, double seconds, std::int64_t bytes) {
+            ep::Reporter::arrived(self, itinerary, Seconds(seconds), bytes);
+          },
+          "itinerary"_a, "network_seconds"_a, "network_bytes"_a)
+      .def("finish", [](Errand& self) { ep::Reporter::finish(self); })
+      .def("finished", [](Errand& self) { ep::Reporter::finished(self); })
+      .def_ro("itinerary", &Errand::itinerary);
+  nb::class_<Recycler>(module, "Recycler")
+      .def("__init__",
+           [](Recycler* self, nb::handle like) { new (self) Recycler{torch_allocator(like)}; })
+      .def(
+          "empty",
+          [](Recycler& self, const Outline& outline) {
+            const DType dtype = view_of("dispatch", "a result", outline.first).dtype;
+            return object_of(self.allocate(outline.second, dtype));
+          },
+          nb::sig("def empty(self, outline: tuple[object, Sequence[int]], /) -> torch.Tensor"));
+
+  using Lists = std::vector<std::vector<std::int64_t>>;
+  using Choices = std::vector<std::tuple<std::int64_t, bool, bool>>;
+  nb::class_<Router> router(module, "Router");
+  bind_calls(router);
+  router
+      .def("__init__",
+           [](Router* self, ExpertGroupOptions options, const ep::Tuning& tuning, nb::handle blank,
+              nb::handle ranks, const std::string& device, bool through_host,
+              std::int64_t piece_terms) {
+             options.dtype = view_of("ExpertGroup", "like", blank).dtype;
+             const auto collective = collective_of(ranks);
+             const nb::gil_scoped_release released;
+             new (self) Router(options, collective, tuning, {device, through_host, piece_terms});
+           })
+      .def("seat", [](const Router& self, const Lists& lists) { return Seating{self.seat(lists)}; })
+      .def("parts", &Router::parts)
+      .def("choose",
+           [](Router& self, const Choices& rows) {
+             std::vector<ep::Choice> choices;
+             for (const auto& [tokens, relay, pack] : rows)
+               choices.push_back({tokens, relay, pack});
+             self.choose(std::move(choices));
+           })
+      .def("hosts", [](const Router& self) { return self.hosts().members(); })
+      .def("expert_counts", &Router::expert_counts)
+      .def("replies", [](Router& self) {
+        const ExpertGroupStats stats = self.stats();
+        return std::pair(stats.replies_sent, stats.replies_received);
+      });
+}
+
+}  // namespace tokenferry::python

@@ -1,0 +1,124 @@
+"""What an ExpertGroup needs of a back end, and which one it gets."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from tokenferry import _native
+from tokenferry.errors import InvalidArgument
+
+BACKENDS = ("auto", "native", "torch")
+
+
+class Route(Protocol):
+    """Where the rows of one dispatch went."""
+
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def group_tokens(self) -> int: ...
+    @property
+    def parts(self) -> int: ...
+
+
+class Outcome(Protocol):
+    @property
+    def planes(self) -> list[torch.Tensor]: ...
+    @property
+    def route(self) -> Any: ...
+    @property
+    def weights(self) -> torch.Tensor: ...
+    @property
+    def offsets(self) -> torch.Tensor: ...
+    @property
+    def counts(self) -> torch.Tensor: ...
+    @property
+    def slots(self) -> torch.Tensor: ...
+
+
+class Engine(Protocol):
+    """One rank of a group; src/ep/engine.hpp describes the methods. A call and a route mean
+    something only to the engine that made them."""
+
+    def dispatch(
+        self,
+        inputs: tuple[Any, ...],
+        fp8: bool = False,
+        power_of_two: bool = False,
+        with_slots: bool = False,
+        zeroes_tail: bool = False,
+        parts: int = 1,
+        seating: _native.Seating | None = None,
+        deferred: bool = False,
+    ) -> Any: ...
+    def scatter(
+        self,
+        route: Any,
+        planes: tuple[Any, ...],
+        weighted: bool = False,
+        extra: Any = None,
+        any_rows: bool = False,
+        deferred: bool = False,
+    ) -> Any: ...
+    def combine(
+        self,
+        route: Any,
+        planes: tuple[Any, ...],
+        weighted: bool = False,
+        extra: Any = None,
+        any_rows: bool = False,
+        deferred: bool = False,
+    ) -> Any: ...
+    def finish(self, call: Any, /) -> Outcome: ...
+    def seat(self, placement: Sequence[Sequence[int]], /) -> _native.Seating: ...
+    def parts(self, tokens: int, /) -> int: ...
+    def choose(self, choices: Sequence[tuple[int, bool, bool]], /) -> None: ...
+    def hosts(self) -> list[list[int]]: ...
+    def expert_counts(self, reset: bool, /) -> list[int]: ...
+    def abandon(self, why: str, /) -> None: ...
+    def check(self) -> None: ...
+    def stats(self) -> dict[str, int]: ...
+    def close(self) -> None: ...
+
+
+def usable_device(operation: str, device: torch.device | str | int) -> torch.device:
+    try:
+        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        count = 1 if parsed.type == "cpu" else getattr(torch, parsed.type).device_count()
+    except (RuntimeError, TypeError, AttributeError):
+        raise InvalidArgument(
+            f"{operation}: device must be 'cpu' or an accelerator that PyTorch knows,"
+            f" got {device!r}"
+        ) from None
+    if parsed.type != "cpu" and (parsed.index or 0) >= count:
+        kind = "GPUs" if parsed.type == "cuda" else "of those"
+        raise InvalidArgument(
+            f"{operation}: device is '{parsed}', but PyTorch sees {count} {kind};"
+            " pass device='cpu' to run without one"
+        )
+    return parsed
+
+
+def choose_backend(operation: str, backend: object, device: torch.device) -> str:
+    """Returns "native" or "torch"."""
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise InvalidArgument(
+            f"{operation}: backend must be 'auto', 'native' or 'torch', got {backend!r}"
+        )
+    lack = None if backend == "torch" else _why_not_native(device)
+    if backend == "native" and lack:
+        raise InvalidArgument(f"{operation}: backend='native' cannot run on '{device}': {lack}")
+    return "torch" if backend == "torch" or lack else "native"
+
+
+def _why_not_native(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda":
+        return "it is for the CPU and CUDA"
+    if torch.version.hip:
+        return "this PyTorch drives AMD GPUs"
+    if not _native.cuda_info().runtime_version:
+        return "tokenferry was built without CUDA"
+    return None

@@ -1,0 +1,130 @@
+"""The part of each call that lies between its start and its finish. The courier runs it."""
+
+import time
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokenferry import _native
+from tokenferry._ranks import Ranks
+from tokenferry._torch_experts.carriers import DeviceCarrier, HostCarrier
+from tokenferry._torch_experts.device import Device, Event
+from tokenferry._torch_experts.rows import Route, Rows
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """A call's rows, which are ready at an event."""
+
+    errand: _native.Errand
+    planes: list[Tensor]
+    ready: Event
+
+
+@dataclass(frozen=True, slots=True)
+class Landed:
+    """A pool for each plane. The device has finished filling them, and has left the inputs."""
+
+    route: Route
+    pools: list[Tensor]
+
+
+@dataclass(slots=True)
+class _Traffic:
+    """Of one call."""
+
+    sent_bytes: int = 0
+    network_bytes: int = 0
+    network_seconds: float = 0
+
+
+class Exchange:
+    def __init__(self, router: _native.Router, ranks: Ranks, device: Device, rows: Rows) -> None:
+        self._router, self._ranks, self._device, self._rows = router, ranks, device, rows
+        self.carrier: HostCarrier | DeviceCarrier = HostCarrier(ranks, device)
+        own_host = next(members for members in router.hosts() if ranks.rank in members)
+        self._far = sorted(set(range(ranks.size)) - set(own_host))
+        self.network_bytes = 0
+        self.buffer_bytes = 0
+        """The most that one call has held."""
+
+    def dispatch(
+        self, load: Load, choices: tuple[Tensor, Tensor] | None, power_of_two: bool | None
+    ) -> Landed:
+        """`choices` are the host's ids and weights, unless the errand is routed already. The rows
+        are quantised unless `power_of_two` is None."""
+        if choices is not None:
+            self._device.reach(load.ready)
+            self._router.route(load.errand, *choices)
+        self._router.agree(load.errand)
+        with self._device.beside(load.ready):
+            planes = load.planes
+            if power_of_two is not None:
+                planes = [*self._rows.quantise(planes[0], power_of_two)]
+            return self._go_out(load, self._rows.route(load.errand.itinerary), planes)
+
+    def scatter(self, load: Load, route: Route) -> Landed:
+        self._router.agree(load.errand)
+        with self._device.beside(load.ready):
+            return self._go_out(load, route, load.planes)
+
+    def combine(self, load: Load, route: Route, weighted: bool) -> Landed:
+        self._router.agree(load.errand)
+        way = route.itinerary.back
+        pools, traffic = [], _Traffic()
+        with self._device.beside(load.ready):
+            for number, plane in enumerate(load.planes):
+                pool = self._device.buffer([way.pool_rows, plane.shape[1]], plane.dtype)
+                for hop in way.hops:
+                    if hop.rows is not None:
+                        out = self._rows.gather(plane, route.indices[hop.rows])
+                    else:
+                        out = self._device.buffer([sum(hop.sent), plane.shape[1]], plane.dtype)
+                        weighs = weighted and number == 0
+                        self._rows.add_up(route, hop.sums, (plane, pool), weighs, out)
+                    self._trade(hop, out, pool, traffic)
+                pools.append(pool)
+            return self._landed(load, Landed(route, pools), traffic)
+
+    def cancel(self) -> None:
+        self.carrier.cancel()
+        self._ranks.cancel()
+
+    def leave(self, cause: str) -> None:
+        self._router.leave(cause)
+        self.close(broken=bool(cause))
+
+    def close(self, broken: bool) -> None:
+        try:
+            if broken:
+                self.carrier.cancel()
+            self._ranks.disconnect()
+        finally:
+            self.carrier.close()
+
+    def _go_out(self, load: Load, route: Route, planes: list[Tensor]) -> Landed:
+        way = route.itinerary.out
+        pools = [self._rows.pool(plane, way.pool_rows) for plane in planes]
+        traffic = _Traffic()
+        for hop in way.hops:
+            assert hop.rows is not None
+            for pool in pools:
+                self._trade(hop, self._rows.gather(pool, route.indices[hop.rows]), pool, traffic)
+        return self._landed(load, Landed(route, pools), traffic)
+
+    def _trade(self, hop: _native.Hop, out: Tensor, pool: Tensor, traffic: _Traffic) -> None:
+        sent, received = hop.sent, hop.received
+        start = time.perf_counter()
+        self.carrier.trade(out, sent, pool[hop.landing : hop.landing + sum(received)], received)
+        if any(sent[rank] or received[rank] for rank in self._far):
+            traffic.network_seconds += time.perf_counter() - start
+        traffic.network_bytes += sum(sent[rank] for rank in self._far) * out.shape[1] * out.itemsize
+        traffic.sent_bytes += out.nbytes
+
+    def _landed(self, load: Load, landed: Landed, traffic: _Traffic) -> Landed:
+        self._device.reach(self._device.mark())
+        held = traffic.sent_bytes + sum(pool.nbytes for pool in landed.pools)
+        self.buffer_bytes = max(self.buffer_bytes, held)
+        self.network_bytes += traffic.network_bytes
+        load.errand.arrived(landed.route.itinerary, traffic.network_seconds, traffic.network_bytes)
+        return landed

@@ -1,0 +1,326 @@
+"""Starts and finishes calls, as `_native.ExpertGroup` does."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenferry import _ascend, _choices, _native
+from tokenferry._ranks import Ranks
+from tokenferry._torch_experts.carriers import DeviceCarrier
+from tokenferry._torch_experts.courier import Courier, Trip
+from tokenferry._torch_experts.device import Device, blank
+from tokenferry._torch_experts.exchange import Exchange, Landed, Load
+from tokenferry._torch_experts.rows import SCALED_RUN, Route, Rows
+from tokenferry.errors import InvalidArgument
+
+Outline = tuple[Tensor, Sequence[int]]
+
+
+@dataclass(slots=True)
+class Outcome:
+    planes: list[Tensor]
+    route: Route
+    weights: Any = None
+    offsets: Any = None
+    counts: Any = None
+    slots: Any = None
+
+
+@dataclass(eq=False)
+class Call:
+    errand: _native.Errand
+    trip: Trip
+    land: Callable[[Landed], Outcome]
+    """The last step, on the caller's stream."""
+
+
+class TorchGroup:
+    def __init__(
+        self,
+        options: _native.ExpertGroupOptions,
+        tuning: _native.Tuning,
+        like: Tensor,
+        ranks: Ranks,
+        offload: bool | None,
+    ) -> None:
+        """`offload` overrules whether HCCL is asked for the CCU."""
+        _refuse_what_it_lacks(options, like)
+        self._hidden = options.hidden
+        self._device = device = Device(like.device, options.timeout_seconds)
+        self._rows = Rows(device, options.hidden)
+        carrier = ranks.carry_rows_apart()
+        self._through_host = carrier == "gloo" and ranks.size > 1
+        self._router = _native.Router(
+            options,
+            tuning,
+            blank(like.dtype),
+            ranks,
+            str(like.device),
+            self._through_host,
+            self._rows.piece_terms,
+        )
+        self._exchange = exchange = Exchange(self._router, ranks, device, self._rows)
+        try:
+            if carrier == "hccl" and offload is None:
+                setting = _choices.setting_for(ranks, self.hosts(), options, like)
+                offload = _choices.offloads(ranks, setting, like.device)
+            if carrier != "gloo":
+                exchange.carrier = DeviceCarrier(ranks, device, carrier, bool(offload))
+        except BaseException:
+            exchange.close(broken=True)
+            raise
+        self._router.join()
+        self._courier = Courier(ranks.rank, ranks.size == 1, exchange.cancel, exchange.leave)
+        self._closing = weakref.finalize(self, self._courier.close)
+        self._closing.atexit = False  # tokenferry.experts closes it then, and not in a fork.
+        self._open: weakref.WeakSet[Call] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self._in_call = False
+
+    def dispatch(
+        self,
+        inputs: tuple[Any, ...],
+        fp8: bool = False,
+        power_of_two: bool = False,
+        with_slots: bool = False,
+        zeroes_tail: bool = False,
+        parts: int = 1,
+        seating: _native.Seating | None = None,
+        deferred: bool = False,
+    ) -> Call:
+        """`zeroes_tail` is for batches with fixed shapes, and these have no tail."""
+        x, scales, ids, weights = inputs
+        device, outline = self._device, partial(self._outline, "dispatch")
+        with self._starting("dispatch"):
+            if fp8 and not device.has_fp8():
+                raise InvalidArgument(f"dispatch: wire_dtype needs FP8, which {device.place} lacks")
+            errand = self._router.dispatch(
+                outline("x", x),
+                None if scales is None else outline("x's scales", scales),
+                outline("topk_ids", ids),
+                outline("topk_weights", weights),
+                fp8,
+                parts,
+                seating,
+            )
+            choices: Any = (device.download(ids), device.download(weights.detach()))
+            load = Load(errand, [t.detach() for t in (x, scales) if t is not None], device.mark())
+            if not (deferred and device.queues):
+                # The host must wait for the ids anyway, so a bad one can stop the call here.
+                device.reach(load.ready)
+                self._router.route(errand, *choices)
+                self._router.check_ids(errand)
+                choices = None
+            rounding = power_of_two if fp8 and scales is None else None
+            kinds = [(x.dtype, self._hidden)]
+            if fp8:
+                runs = -(-self._hidden // SCALED_RUN)
+                kinds = [(torch.float8_e4m3fn, self._hidden), (torch.float32, runs)]
+            work = partial(self._exchange.dispatch, load, choices, rounding)
+            return self._send(load, work, partial(self._batch, kinds, with_slots))
+
+    def scatter(
+        self,
+        route: Route,
+        planes: tuple[Any, ...],
+        weighted: bool = False,
+        extra: Any = None,
+        any_rows: bool = False,
+        deferred: bool = False,
+    ) -> Call:
+        with self._starting("dispatch"):
+            load = self._follow(False, route, planes, weighted, extra, any_rows)
+            kinds = [(plane.dtype, plane.shape[1]) for plane in planes]
+            others = None if extra is None else extra.detach()
+
+            def land(landed: Landed) -> Outcome:
+                out = Outcome([], route)
+                for pool, kind in zip(landed.pools, kinds, strict=True):
+                    if weighted and not out.planes:
+                        rows, out.weights = self._rows.weigh(route, pool, others)
+                    else:
+                        rows = self._rows.spread(route, pool, *kind)
+                    out.planes.append(rows)
+                return out
+
+            return self._send(load, partial(self._exchange.scatter, load, route), land)
+
+    def combine(
+        self,
+        route: Route,
+        planes: tuple[Any, ...],
+        weighted: bool = False,
+        extra: Any = None,
+        any_rows: bool = False,
+        deferred: bool = False,
+    ) -> Call:
+        with self._starting("combine"):
+            load = self._follow(True, route, planes, weighted, extra, any_rows)
+
+            def land(landed: Landed) -> Outcome:
+                self._device.lend(*load.planes)
+                sums: list[Tensor] = []
+                for plane, pool in zip(load.planes, landed.pools, strict=True):
+                    out = None if sums else extra
+                    if out is None:
+                        out = self._device.result([route.tokens, plane.shape[1]], plane.dtype)
+                    totals, weighs = route.itinerary.totals, weighted and not sums
+                    sums.append(self._rows.add_up(route, totals, (plane, pool), weighs, out))
+                return Outcome(sums, route)
+
+            work = partial(self._exchange.combine, load, route, weighted)
+            return self._send(load, work, land)
+
+    def finish(self, call: Call) -> Outcome:
+        with self._held(call.trip.name):
+            self._open.discard(call)
+            call.errand.finish()
+            landed: Landed = self._courier.receive(call.trip)
+            self._device.lend(landed.route.indices, landed.route.factors, *landed.pools)
+            outcome = call.land(landed)
+            call.errand.finished()
+            return outcome
+
+    def seat(self, placement: Sequence[Sequence[int]]) -> _native.Seating:
+        with self._usable("dispatch"):
+            return self._router.seat(placement)
+
+    def parts(self, tokens: int) -> int:
+        with self._usable("apply"):
+            return self._router.parts(tokens)
+
+    def choose(self, choices: Sequence[tuple[int, bool, bool]]) -> None:
+        self._router.choose(choices)
+
+    def hosts(self) -> list[list[int]]:
+        return self._router.hosts()
+
+    def expert_counts(self, reset: bool) -> list[int]:
+        with self._held("expert_counts"):
+            return self._router.expert_counts(reset)
+
+    def abandon(self, why: str) -> None:
+        self._courier.end(why)
+
+    def check(self) -> None:
+        with self._usable("check"):
+            self._device.reach(self._device.mark())
+
+    def stats(self) -> dict[str, int]:
+        with self._held("stats"):
+            sent, received = self._router.replies()
+            return {
+                "buffer_bytes": self._exchange.buffer_bytes,
+                "copied_calls": 0,
+                "network_bytes": self._exchange.network_bytes,
+                "replies_received": received,
+                "replies_sent": sent,
+                "through_host": int(self._through_host),
+            }
+
+    def close(self) -> None:
+        with self._lock:
+            if self._in_call:  # Which a signal handler has interrupted.
+                self._courier.end("close: a signal handler closed the group")
+            else:
+                self._closing()
+                self._device.close()
+
+    @contextmanager
+    def _held(self, operation: str) -> Iterator[None]:
+        with self._lock:
+            if self._in_call:
+                raise InvalidArgument("a signal handler may only close a group in mid-call")
+            if not self._closing.alive:
+                raise InvalidArgument(f"{operation}: the group is closed")
+            try:
+                self._in_call = True
+                yield
+            finally:
+                self._in_call = False
+
+    @contextmanager
+    def _usable(self, operation: str) -> Iterator[None]:
+        with self._held(operation):
+            self._courier.check(operation)
+            yield
+
+    @contextmanager
+    def _starting(self, operation: str) -> Iterator[None]:
+        with self._usable(operation):
+            if len(self._open) >= _native.MOST_OPEN:
+                raise InvalidArgument(
+                    f"{operation}: at most {_native.MOST_OPEN} calls may be under way; wait for one"
+                )
+            if self._device.capturing():
+                raise InvalidArgument(f"{operation}: a graph cannot capture backend='torch'")
+            yield
+
+    def _outline(self, operation: str, name: str, tensor: object) -> Outline:
+        if not isinstance(tensor, Tensor):
+            kind = type(tensor).__name__
+            raise InvalidArgument(f"{operation}: {name} must be a tensor, got {kind}")
+        if tensor.layout != torch.strided or tensor.device != self._device.place:
+            raise InvalidArgument(
+                f"{operation}: {name} must be a plain, dense tensor on {self._device.place}, got a"
+                f" {tensor.layout} {tensor.dtype} on {tensor.device}"
+            )
+        return blank(tensor.dtype), tensor.shape
+
+    def _follow(
+        self,
+        sums: bool,
+        route: Route,
+        planes: tuple[Any, ...],
+        weighted: bool,
+        extra: object,
+        any_rows: bool,
+    ) -> Load:
+        outline = partial(self._outline, "combine" if sums else "dispatch")
+        outlines = [outline("expert_out" if sums else "x", plane) for plane in planes]
+        last = None if extra is None else outline("out", extra)
+        errand = self._router.follow(sums, route.itinerary, outlines, weighted, last, any_rows)
+        return Load(errand, [plane.detach() for plane in planes], self._device.mark())
+
+    def _send(
+        self, load: Load, work: Callable[[], Landed], land: Callable[[Landed], Outcome]
+    ) -> Call:
+        call = Call(load.errand, self._courier.send(load.errand.name, work), land)
+        self._router.started(load.errand)
+        self._open.add(call)
+        return call
+
+    def _batch(
+        self, kinds: list[tuple[torch.dtype, int]], with_slots: bool, landed: Landed
+    ) -> Outcome:
+        route, lists = landed.route, landed.route.itinerary
+        pools = zip(landed.pools, kinds, strict=True)
+        return Outcome(
+            [self._rows.spread(route, pool, *kind) for pool, kind in pools],
+            route,
+            route.factors[lists.weights].clone(),
+            route.indices[lists.offsets].clone(),
+            route.indices[lists.counts].clone(),
+            route.indices[lists.slots] if with_slots else None,
+        )
+
+
+def _refuse_what_it_lacks(options: _native.ExpertGroupOptions, like: Tensor) -> None:
+    for given, name, reason in (
+        (options.static_shapes, "static=True", "it routes on the host"),
+        (options.credentials is not None, "credentials", "it cannot seal rows"),
+    ):
+        if given:
+            raise InvalidArgument(
+                f"ExpertGroup: backend='torch' cannot honour {name}, since {reason}"
+            )
+    on_npu = like.device.type == "npu"
+    if on_npu and like.dtype == torch.bfloat16 and not _ascend.has_bfloat16(like.device):
+        raise InvalidArgument(f"ExpertGroup: dtype is bfloat16, which {like.device} lacks")

@@ -1,0 +1,172 @@
+"""What the native back end's kernels do, in PyTorch's operators and with the same bits.
+
+Rows are only ever gathered. A scatter would need atomic adds, whose order varies on a device.
+Every operator here must be one that torch_npu has: tests/python/mock_npu.py lists them.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenferry import _native
+from tokenferry._torch_experts.device import Device
+
+SCALED_RUN = 128
+_LARGEST_FP8 = 448.0
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """An itinerary, with its lists on the device."""
+
+    itinerary: _native.Itinerary
+    indices: Tensor
+    factors: Tensor
+
+    @property
+    def tokens(self) -> int:
+        return self.itinerary.tokens
+
+    @property
+    def group_tokens(self) -> int:
+        return self.itinerary.group_tokens
+
+    @property
+    def parts(self) -> int:
+        return self.itinerary.parts
+
+
+class Rows:
+    """Each method queues its work on the current stream."""
+
+    def __init__(self, device: Device, hidden: int) -> None:
+        self._device = device
+        # A CPU wants its FP32 terms to stay in the cache, and a device wants few launches.
+        self.piece_terms = max(1, ((256 if device.queues else 3) << 20) // (4 * max(1, hidden)))
+
+    def route(self, itinerary: _native.Itinerary) -> Route:
+        kinds = zip(itinerary.sizes, (torch.int32, torch.float32), strict=True)
+        lists = [self._device.on_host([size], dtype) for size, dtype in kinds]
+        itinerary.fill(*lists)
+        return Route(itinerary, *map(self._device.upload, lists))
+
+    def pool(self, plane: Tensor, rows: int) -> Tensor:
+        """Room for `rows`, which starts with `plane` and a row of zeros."""
+        tokens, width = plane.shape
+        if plane.dtype.itemsize > 1:
+            pool = self._device.buffer([rows, width], plane.dtype)
+            pool[:tokens].copy_(plane)
+        else:  # An NPU gathers no single bytes.
+            pool = self._device.buffer([rows, (width + 1) // 2], torch.int16)
+            if width % 2:
+                pool[:tokens, -1].zero_()
+            pool.view(torch.uint8)[:tokens, :width].copy_(plane.view(torch.uint8))
+        pool[tokens].zero_()
+        return pool
+
+    def gather(self, rows: Tensor, indices: Tensor) -> Tensor:
+        out = self._device.buffer([len(indices), rows.shape[1]], rows.dtype)
+        return _select(rows, indices, out)
+
+    def spread(self, route: Route, pool: Tensor, dtype: torch.dtype, width: int) -> Tensor:
+        """The batch's rows, of a plane that had this type and width."""
+        sources = route.indices[route.itinerary.sources]
+        out = _select(pool, sources, self._device.result([len(sources), pool.shape[1]], pool.dtype))
+        if dtype == pool.dtype:
+            return out
+        return out.view(torch.uint8)[:, :width].contiguous().view(dtype)
+
+    def weigh(
+        self, route: Route, pool: Tensor, others: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The batch's rows times their weights, and their dot products with `others`."""
+        sources = route.indices[route.itinerary.sources]
+        weights = route.factors[route.itinerary.weights]
+        count, width = len(sources), pool.shape[1]
+        out = self._device.result([count, width], pool.dtype)
+        dots = None if others is None else self._device.result([count], torch.float32)
+        scratch = self._device.buffer([2, min(count, self.piece_terms), width], torch.float32)
+        for first in range(0, count, self.piece_terms):
+            piece = slice(first, first + self.piece_terms)
+            rows = _select(pool, sources[piece], out[piece])
+            wide, products = scratch[:, : len(rows)]
+            wide.copy_(rows)
+            if others is not None and dots is not None:
+                torch.sum(products.copy_(others[piece]).mul_(wide), 1, out=dots[piece])
+            rows.copy_(wide.mul_(weights[piece, None]))
+        if dots is not None and route.itinerary.padded:  # Whatever the experts made of padding.
+            dots.masked_fill_(sources == route.tokens, 0)
+        return out, dots
+
+    def add_up(
+        self,
+        route: Route,
+        pieces: list[_native.Piece],
+        terms: tuple[Tensor, Tensor],
+        weighted: bool,
+        out: Tensor,
+    ) -> Tensor:
+        """Fills `out` with sums of `terms`: the caller's rows, and the pool's."""
+        if not pieces:
+            return out
+        own, pool = terms
+        indices, width = route.indices, own.shape[1]
+        most_terms = max(_length(piece.weights) for piece in pieces)
+        most_sums = max(_length(piece.places) for piece in pieces)
+        room = max(most_terms, most_sums)
+        joined, ordered = self._device.buffer([2, room, width], own.dtype)
+        wide = self._device.buffer([most_terms + most_sums, width], torch.float32)
+        for piece in pieces:
+            mine, count = _length(piece.own), _length(piece.weights)
+            rows = joined[:count]
+            if mine:
+                _select(own, indices[piece.own], rows[:mine])
+            if mine < count:
+                _select(pool, indices[piece.arrived], rows[mine:])
+            if 0 < mine < count:
+                rows = _select(rows, indices[piece.order], ordered[:count])
+            products = wide[:count].copy_(rows)
+            if weighted and count:
+                products.mul_(route.factors[piece.weights, None])
+            results = _length(piece.places)
+            sums = wide[count : count + results].zero_()
+            for layer in products.split_with_sizes(piece.lengths):
+                sums[: layer.shape[0]].add_(layer)
+            rounded = joined[:results].copy_(sums)
+            _select(rounded, indices[piece.places], out[piece.first : piece.first + results])
+        return out
+
+    def quantise(self, x: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:
+        """FP8 values and their scales, as src/core/floats.hpp defines them."""
+        tokens, width = x.shape
+        runs = -(-width // SCALED_RUN)
+        values = self._device.buffer([tokens, width], torch.float8_e4m3fn)
+        scales = self._device.buffer([tokens, runs], torch.float32)
+        shape = [min(tokens, self.piece_terms), runs * SCALED_RUN]
+        scratch = self._device.buffer(shape, torch.float32)
+        # Dividing by a Python number multiplies by its reciprocal on some devices.
+        largest = self._device.buffer([1], torch.float32).fill_(_LARGEST_FP8)
+        for first in range(0, tokens, self.piece_terms):
+            piece = slice(first, first + self.piece_terms)
+            scale = scales[piece]
+            wide = scratch[: len(scale)]
+            wide[:, :width].copy_(x[piece])
+            if width % SCALED_RUN:
+                wide[:, width:].zero_()
+            by_run = wide.view(-1, runs, SCALED_RUN)
+            torch.amax(by_run.abs(), 2, out=scale).div_(largest).clamp_min_(2.0**-126)
+            if power_of_two:
+                bits = scale.view(torch.int32).add_(0x7FFFFF)
+                torch.bitwise_and(bits, 0x7F800000, out=bits)
+            by_run.div_(scale[:, :, None])
+            values[piece].copy_(wide[:, :width])
+        return values, scales
+
+
+def _length(stretch: slice) -> int:
+    return int(stretch.stop - stretch.start)
+
+
+def _select(rows: Tensor, indices: Tensor, out: Tensor) -> Tensor:
+    return torch.index_select(rows, 0, indices, out=out) if indices.shape[0] else out
