@@ -103,7 +103,7 @@ def write_ranks(folder, arrival, hosts=((0, 1), (2, 3)), static=False, slots=Non
                 args |= {"network_bytes": 3 * 10**6, "network_us": 75, "local_us": 25}
             name = "dispatch" if call % 2 else "combine"
             events += [
-                span("exchange", name, start, waited + 100, **args),
+                span("exchange", name, start, 10 if static else waited + 100, **args),
                 span("exposed", f"{name} start", start, 10),
                 span("exposed", f"{name} finish", start + 10, waited + 90),
             ]

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from report_traces import advice, links, mark, printed, report, span, write_ranks, write_recorded
 
+import tokenferry
 from tokenferry import _native
 from tokenferry.report import loading, waiting
 
@@ -75,6 +77,7 @@ def test_ranks_that_take_turns_are_not_blamed(tmp_path):
 def test_a_steady_delay_shows_through_noise_three_times_its_size(tmp_path, delay, late):
     rng = random.Random(1)
     arrivals = [(rng.gauss(0, 210), rng.gauss(delay, 210)) for _ in range(400)]
+    arrivals[0] = (15_000, 0) if delay else (0, 0)  # The other rank's warm-up.
     for rank in range(2):
         calls = [
             span(
@@ -208,6 +211,25 @@ def test_transfers_by_link_and_tenant(tmp_path):
     assert "48.0% of the time" in advice(figures, "cache")
     assert advice(figures, "link").startswith("Loads from disk")
     assert "lost 3 events" in figures["notes"][0]
+
+
+def test_a_trace_that_observe_writes(tmp_path):
+    x, ids = torch.ones(6, 8), torch.tensor([[0, 3]] * 6)
+    with (
+        tokenferry.observe(trace=tmp_path / "run.json"),
+        tokenferry.ExpertGroup(num_experts=4, hidden=8, top_k=2, dtype=x.dtype, device="cpu") as ep,
+        tokenferry.KVStore([torch.ones(16, 16, 8)], model="m", capacity="1MiB") as store,
+    ):
+        batch = ep.dispatch(x, ids, torch.ones(6, 2))
+        ep.combine(batch.x, batch)
+        store.save(list(range(256)), list(range(16))).wait()
+        with store.lookup(list(range(512))) as hit:
+            store.load(hit, list(range(16))).wait()
+    figures = report(tmp_path)
+    assert figures["notes"] == []
+    assert figures["experts"][0]["slots"] == [6, 0, 0, 6]
+    assert (figures["cache"]["bytes"], figures["cache"]["hit_share"]) == (2 * 256 * 8 * 4, 0.5)
+    assert all(time["share"] >= time["exposed_share"] > 0 for time in figures["time"].values())
 
 
 def test_a_long_start_is_set_apart(tmp_path):

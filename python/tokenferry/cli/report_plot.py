@@ -141,6 +141,7 @@ def _traffic(axes: Axes, traffic: Traffic) -> None:
         for (row, column), size in np.ndenumerate(sizes):
             dark = not own[row, column] and size > 0.6 * sizes[~own].max()
             label = unit(float(f"{size:.3g}")) + "\nits own" * int(own[row, column])
+            label *= bool(size)
             axes.text(column, row, label, ha="center", va="center", size=8, c="w" if dark else "k")
     axes.set(xlabel="to rank", ylabel="from rank")
     axes.set_title("Traffic", loc="left", fontsize=10)

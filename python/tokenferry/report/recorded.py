@@ -40,6 +40,7 @@ class _Exchanges:
         self.log = SpanLog()
         self.numbers = array("d")
         self.waits = array("d")
+        self.dispatches = array("b")
         self.received: list[Any] = []
         self.local = Flow()
         self.network = Flow()
@@ -91,10 +92,12 @@ class RecordedReader:
         calls = self._groups[str(args["group"])]
         number = quantity(args["call"])
         waited = quantity(args["waited_us"]) if "waited_us" in args else np.nan
+        dispatch = event["name"] == "dispatch"
         calls.log.add(event)
         calls.numbers.append(number)
         calls.waits.append(waited)
-        if event["name"] == "dispatch":
+        calls.dispatches.append(dispatch)
+        if dispatch:
             calls.group.tokens += quantity(args["tokens"])
             calls.group.dispatches += 1
         if received := args.get("received"):
@@ -188,9 +191,23 @@ class RecordedReader:
         for name, calls in self._groups.items():
             process.groups[name] = calls.group
             if calls.log:
-                process.calls[name, ""] = _in_order(calls, origin)
+                process.calls[name, ""] = self._in_order(calls, origin)
             self._add_flows(calls)
         return [process]
+
+    def _in_order(self, calls: _Exchanges, origin: float) -> Calls:
+        numbers, order = np.unique(calls.numbers, return_index=True)
+        starts = np.asarray(calls.log.starts)[order] - origin
+        if not np.isnan(calls.waits).any():
+            return Calls(numbers, starts, np.asarray(calls.waits)[order], exact=True)
+        # A static call waits for its peers as it finishes, and one of each kind is under way.
+        lengths = np.asarray(calls.log.lengths)[order]
+        for dispatch, name in enumerate(("combine finish", "dispatch finish")):
+            finishes = self._exposed[name].spans(origin)
+            nearest = np.searchsorted(finishes.starts, starts)
+            own = (np.asarray(calls.dispatches)[order] == dispatch) & (nearest < len(finishes))
+            lengths[own] = finishes.ends[nearest[own]] - starts[own]
+        return Calls(numbers, starts, lengths, exact=False)
 
     def _add_flows(self, calls: _Exchanges) -> None:
         process, group = self._process, calls.group
@@ -212,10 +229,3 @@ def _summed(total: list[Any], more: list[Any]) -> list[Any]:
     if total and len(total) != len(more):
         raise ValueError("not as long as the others")
     return list(map(add, total or [0] * len(more), more))
-
-
-def _in_order(calls: _Exchanges, origin: float) -> Calls:
-    numbers, order = np.unique(calls.numbers, return_index=True)
-    exact = not np.isnan(calls.waits).any()
-    waits = np.asarray(calls.waits if exact else calls.log.lengths)
-    return Calls(numbers, np.asarray(calls.log.starts)[order] - origin, waits[order], exact)

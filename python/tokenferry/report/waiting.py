@@ -53,7 +53,7 @@ class _Series:
 def find(processes: Sequence[Process]) -> Waiting | None:
     """None where no two ranks can be compared, and none says what it waited."""
     ranks = [Lateness(process.label) for process in processes]
-    squares = np.zeros(len(ranks))
+    sums, squares = np.zeros((2, len(ranks)))
     untraced, estimated, found = 0.0, False, False
     for series in _matched(processes):
         least = series.waits.min(axis=0)
@@ -64,6 +64,7 @@ def find(processes: Sequence[Process]) -> Waiting | None:
         found, estimated = True, estimated or not series.exact
         excess = (series.waits - least) / 1e6
         cost = excess.sum(axis=0) / max(len(series.members) - 1, 1)
+        cap = np.quantile(cost, 0.95)  # So that one stall does not drown a steady delay.
         last = series.waits.argmin(axis=0)
         for row, member in enumerate(series.members):
             rank, own = ranks[member], cost[(last == row) & (cost > 0)]
@@ -72,7 +73,8 @@ def find(processes: Sequence[Process]) -> Waiting | None:
             rank.last_in += len(own)
             rank.waited_seconds += float(waits.sum())
             rank.caused_seconds += float(own.sum())
-            squares[member] += (own**2).sum()
+            sums[member] += np.minimum(own, cap).sum()
+            squares[member] += (np.minimum(own, cap) ** 2).sum()
             rank.longest_seconds = max(rank.longest_seconds, float(own.max(initial=0)))
     if not found:
         return None
@@ -80,23 +82,25 @@ def find(processes: Sequence[Process]) -> Waiting | None:
     for rank in ranks:
         rank.caused_share = rank.caused_seconds * 1e6 * len(ranks) / length
     waited = sum(rank.waited_seconds for rank in ranks) * 1e6
-    return Waiting(_straggler(ranks, squares), ranks, waited / length, untraced / length, estimated)
+    return Waiting(
+        _straggler(ranks, sums, squares), ranks, waited / length, untraced / length, estimated
+    )
 
 
-def _straggler(ranks: list[Lateness], squares: Floats) -> Lateness | None:
+def _straggler(ranks: list[Lateness], sums: Floats, squares: Floats) -> Lateness | None:
     """Some rank is last in every call, so one must stand out: by far, or steadily through noise.
 
-    A sum of `squares` of a rank's costs estimates the variance of their sum, were they chance.
+    `sums` are of each rank's capped costs, and `squares` estimate their variance by chance.
     """
     worst = max(range(len(ranks)), key=lambda index: ranks[index].caused_seconds)
     others = [index for index, rank in enumerate(ranks) if rank.calls and index != worst]
     if not others or ranks[worst].caused_share < _LEAST_SHARE:
         return None
     cost, rest = ranks[worst].caused_seconds, sum(ranks[i].caused_seconds for i in others)
-    usual = rest / len(others)
+    by_far = cost >= max(3 * rest / len(others), rest / 3)
+    usual = sums[others].mean()
     chance = np.sqrt(squares[worst] + squares[others].sum() / len(others) ** 2)
-    by_far = cost >= max(3 * usual, rest / 3)
-    steadily = cost >= 1.5 * usual and cost - usual >= _DEVIATIONS * chance
+    steadily = sums[worst] > usual + max(usual / 2, _DEVIATIONS * chance)
     return ranks[worst] if by_far or steadily else None
 
 
