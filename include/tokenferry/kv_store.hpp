@@ -20,10 +20,19 @@ struct Found;
 class Job;
 class RemoteQueue;
 class Store;
+namespace hosted {
+struct Porters;
+}  // namespace hosted
 }  // namespace kv
 
 /// One entry a layer, each of one or more tensors with pages along dimension 0 and any strides.
 using Pages = std::vector<std::vector<TensorView>>;
+
+/// What one tenant may take of a store.
+struct Quota {
+  std::optional<std::int64_t> pool{};  ///< Bytes, beyond which its own oldest chunks make room.
+  std::optional<std::int64_t> rate{};  ///< Bytes of KV a second, in saves and loads together.
+};
 
 struct KVStoreOptions {
   using Log = std::function<void(const std::string& line)>;
@@ -43,11 +52,14 @@ struct KVStoreOptions {
   std::optional<std::string> disk{};
   /// Bytes of that folder. By default half of the free space.
   std::optional<std::int64_t> disk_capacity{};
+  std::map<std::string, Quota> quotas{};  ///< By tenant. Others have no limit.
   /// Hears of faults in the lower tiers, from any thread, and must not call the store. By default
   /// they go to the standard error stream.
   Log log{};
   /// Private: the Python package's client for the remote tier.
   std::shared_ptr<kv::RemoteQueue> remote{};
+  /// Private: the Python package's threads that drive the device through PyTorch.
+  std::shared_ptr<const kv::hosted::Porters> porters{};
 };
 
 /// What, beside the tokens, decides the KV.

@@ -8,15 +8,16 @@ from tokenferry.errors import AccessDenied, Error, IntegrityError, InvalidArgume
 from tokenferry.planning.placement import balance
 
 if TYPE_CHECKING:
+    from tokenferry._observe.observer import Alert, Observer, observe
     from tokenferry.batch import Batch, Handle
     from tokenferry.credentials import Credentials
     from tokenferry.experts import ExpertGroup
-    from tokenferry.kv import Hit, KVStore, Transfer
+    from tokenferry.kv import Hit, KVStore, Quota, Transfer
 else:
     # These import PyTorch, which takes seconds, and the planner does without it.
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for module in ("experts", "kv"):
+            for module in ("_observe.observer", "experts", "kv"):
                 if found := getattr(import_module(f"tokenferry.{module}"), name, None):
                     globals()[name] = found
                     return found
@@ -30,6 +31,7 @@ __version__: str = _native.version()
 
 __all__ = [
     "AccessDenied",
+    "Alert",
     "Batch",
     "Credentials",
     "Error",
@@ -39,7 +41,10 @@ __all__ = [
     "IntegrityError",
     "InvalidArgument",
     "KVStore",
+    "Observer",
     "PeerLost",
+    "Quota",
     "Transfer",
     "balance",
+    "observe",
 ]

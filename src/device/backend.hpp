@@ -64,6 +64,10 @@ class Backend {
   virtual void wait(Stream stream, const Event& event) = 0;
   /// True too for an event that was never recorded. Throws what went wrong on the device.
   virtual bool passed(const Event& event) = 0;
+  /// Records an event that keeps the time at which it passes.
+  virtual Event stamp(Stream stream) = 0;
+  /// The time from one stamp to another, which may be negative. Both have passed.
+  virtual Seconds between(const Event& first, const Event& second) = 0;
   /// The copies run in any order. More than one need a stream from `make_stream`.
   virtual void copy(std::span<const Copy> copies, Stream stream) = 0;
 
@@ -110,5 +114,9 @@ std::shared_ptr<Backend> open_backend(Device device);
 std::shared_ptr<Backend> open_cpu();
 std::shared_ptr<Backend> open_cuda(int index);
 CudaInfo cuda_info();
+
+// A range of this thread, for NVIDIA's profilers. They need no GPU, but a build with CUDA.
+void push_range(const char* name);
+void pop_range();
 
 }  // namespace tokenferry::device

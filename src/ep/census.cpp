@@ -49,6 +49,9 @@ class Counter {
         source = {rank, leg_rows_before(shape_, note, hosts_.turn(rank, self_)), leg(rank, self_)};
       }
       out.sources.push_back(source);
+      const std::int64_t replies = note.counts()[shape_.reply_bin(self_)];
+      const bool exact = rank != self_ && hosts_.together(rank, self_) && note.by_legs != 0;
+      out.needed.push_back(exact ? leg(rank, self_) : std::min(replies, source.rows));
       peers[rank].tokens = static_cast<std::int32_t>(source.rows);
       census_.most_tokens = std::max(census_.most_tokens, source.rows);
     }

@@ -21,9 +21,10 @@ struct Outward {
   /// By origin: its tokens for this rank, in the window of `Run::rank`. That is the origin itself
   /// on this host, and otherwise the rank of this host to which it sent them.
   std::vector<Run> sources;
-  std::vector<Run> sends;       ///< From this rank's outbox to other hosts.
-  std::vector<Run> landings;    ///< From other hosts into this rank's second window.
-  std::int64_t local_rows = 0;  ///< At the start of the outbox, for neighbours.
+  std::vector<std::int64_t> needed;  ///< By origin: how many it reads; `invariant` may add.
+  std::vector<Run> sends;            ///< From this rank's outbox to other hosts.
+  std::vector<Run> landings;         ///< From other hosts into this rank's second window.
+  std::int64_t local_rows = 0;       ///< At the start of the outbox, for neighbours.
   std::int64_t landed_rows = 0;
 };
 

@@ -130,8 +130,4 @@ const std::byte* Crossing::come_back(const Operation& operation, Passage& passag
   return landing;
 }
 
-void Crossing::add_stats(ExpertGroupStats& stats) const {
-  stats.network_bytes = network_->counters().wire_sent;
-}
-
 }  // namespace tokenferry::ep

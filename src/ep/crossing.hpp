@@ -40,7 +40,7 @@ class Crossing {
   const std::byte* come_back(const Operation& operation, Passage& passage,
                              fabric::Harbour& harbour);
 
-  void add_stats(ExpertGroupStats& stats) const;
+  [[nodiscard]] std::int64_t sent_bytes() const { return network_->counters().wire_sent; }
   void cancel() { network_->cancel(); }
   void close() { network_->close(); }
 

@@ -10,6 +10,7 @@
 #include "ep/fixed_carrier.hpp"
 #include "ep/traded_carrier.hpp"
 #include "ep/turns.hpp"
+#include "ep/witness.hpp"
 
 namespace tokenferry::ep {
 namespace {
@@ -40,17 +41,19 @@ Shape checked_shape(const ExpertGroupOptions& options, const Tuning& tuning,
 struct Engine::Resources {
   Resources(Engine& engine, const fabric::Meeting& meeting, std::int64_t mail_bytes, Parts parts)
       : kernels(std::move(parts.kernels)),
-        fabric(meeting, engine.shape_.rank, std::move(parts.backend), mail_bytes,
+        fabric(meeting, engine.shape_.rank, parts.backend, mail_bytes,
                {engine.options_.timeout, engine.options_.interrupt}),
         context{engine.options_, engine.tuning_, engine.shape_, fabric, *kernels},
         steps(context),
-        turns(fabric.backend()) {}
+        turns(fabric.backend()),
+        witness(context, meeting, parts.backend) {}
 
   std::unique_ptr<Kernels> kernels;
   fabric::Fabric fabric;
   Context context;
   Steps steps;
   Turns turns;
+  Witness witness;
   std::vector<Handle> open;
   std::unique_ptr<Carrier> carrier;
 };
@@ -89,19 +92,25 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
       parts.coder = gpu ? fabric::cuda_coder(options_.device.index) : fabric::cpu_coder(threads);
     }
     // On one host it only admits the ranks.
-    network = std::make_unique<fabric::Network>(
-        "ExpertGroup", collective, parts.backend, std::move(parts.coder),
-        fabric::NetworkOptions{options_.credentials, options_.timeout});
+    try {
+      network = std::make_unique<fabric::Network>(
+          "ExpertGroup", collective, parts.backend, std::move(parts.coder),
+          fabric::NetworkOptions{options_.credentials, options_.timeout});
+    } catch (const Error&) {
+      observe::post_refusal("ExpertGroup");
+      throw;
+    }
   }
   held_ = std::make_unique<Resources>(*this, meeting, mail_bytes, std::move(parts));
   if (options_.static_shapes) {
     held_->carrier = std::make_unique<FixedCarrier>(held_->context);
-    return;
+  } else {
+    held_->carrier = std::make_unique<TradedCarrier>(
+        held_->context,
+        spans ? std::make_unique<Crossing>(held_->context, held_->steps, std::move(network))
+              : nullptr);
   }
-  held_->carrier = std::make_unique<TradedCarrier>(
-      held_->context,
-      spans ? std::make_unique<Crossing>(held_->context, held_->steps, std::move(network))
-            : nullptr);
+  held_->witness.join();
 }
 
 Engine::~Engine() {
@@ -123,6 +132,7 @@ Engine::Handle Engine::dispatch(const DispatchRequest& request, Start start) {
   const std::scoped_lock lock(mutex_);
   Resources& held = usable("dispatch");
   check_dispatch(options_, request);
+  observe::admit("dispatch");
   auto handle = std::make_shared<Operation>();
   Operation& operation = *handle;
   operation.name = "dispatch";
@@ -184,12 +194,15 @@ void Engine::begin(const Handle& handle, Start start, const Send& send) {
   Resources& held = *held_;
   const Turns::Turn turn(held.turns, start.stream);
   make_room(*handle, start.stream);
+  const observe::Range range(handle->name, " start");
+  held.witness.start(*handle, start.stream);
   handle->stream = start.stream;
   handle->deferred = start.deferred;
   handle->inputs = std::move(start.inputs);
   send(held.carrier->open(*handle, start.stream), start.stream);
   held.carrier->depart(*handle, start.stream);
   held.open.push_back(handle);
+  held.witness.started(*handle, start.stream);
 }
 
 /// Finishes the open calls that `operation` displaces, and those that nobody will wait for.
@@ -214,6 +227,8 @@ void Engine::make_room(const Operation& operation, Stream stream) {
 void Engine::conclude(const Handle& handle, Stream stream, bool wanted) {
   Resources& held = *held_;
   Operation& operation = *handle;
+  const observe::Range range(operation.name, " finish");
+  held.witness.finish(operation, stream);
   held.carrier->arrive(operation, stream);
   try {
     if (wanted && !operation.failure) {
@@ -240,6 +255,7 @@ void Engine::conclude(const Handle& handle, Stream stream, bool wanted) {
   operation.finished = true;
   operation.inputs.reset();
   std::erase(held.open, handle);
+  held.witness.finished(operation, stream);
 }
 
 Outcome Engine::finish(const Handle& handle, Stream stream) {
@@ -347,6 +363,7 @@ void Engine::close() {
   const std::scoped_lock lock(mutex_);
   const auto held = std::move(held_);
   if (!held) return;
+  held->witness.leave();
   held->carrier->close();
   held->turns.finish(held->fabric.device_timeout());
   options_.allocator = nullptr;

@@ -18,10 +18,11 @@ struct Note {
   std::uint64_t format;   ///< Of the rows.
   Call call;
   std::uint8_t weighted;
-  std::uint8_t by_legs;  ///< Whether the outbox holds each leg's rows apart.
-  std::uint8_t relayed;  ///< Whether a leg to another host serves all of it.
-  std::uint16_t packs;   ///< Whether the sender finds that packing pays between hosts.
-  std::int16_t parts;    ///< Into how many the sender would split its `apply`.
+  std::uint8_t by_legs;     ///< Whether the outbox holds each leg's rows apart.
+  std::uint8_t relayed;     ///< Whether a leg to another host serves all of it.
+  std::uint16_t packs;      ///< Whether the sender finds that packing pays between hosts.
+  std::int16_t parts;       ///< Into how many the sender would split its `apply`.
+  std::int64_t waited = 0;  ///< Nanoseconds that it waited for the notes of its last call.
 
   static std::int64_t bytes(int bins) {
     return round_up(std::int64_t{sizeof(Note)} + (std::int64_t{bins} * 4), 8);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ep/routing.hpp"
+#include "observe/events.hpp"
 
 namespace tokenferry::ep {
 
@@ -114,6 +115,7 @@ struct Operation {
   bool finished = false;
   std::exception_ptr failure;
   Outcome outcome;
+  std::unique_ptr<observe::Exchange> account;  ///< Null without an observer.
 
   [[nodiscard]] bool outward() const { return call != Call::combine; }
 };

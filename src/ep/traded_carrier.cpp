@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ep/arguments.hpp"
+#include "observe/hooks.hpp"
 
 namespace tokenferry::ep {
 namespace {
@@ -120,6 +121,7 @@ void TradedCarrier::run(Operation& operation, Place& place) {
     trade(operation, place);
   } catch (...) {
     operation.failure = std::current_exception();
+    observe::post_refusal(operation.name);
     context_.fabric.end_on_failure(operation.name);
     if (crossing_) crossing_->close();
   }
@@ -134,13 +136,66 @@ void TradedCarrier::trade(Operation& operation, Place& place) {
   }
   if (crossing_) {
     if (!operation.failure && operation.outward())
-      crossing_->go_out(operation, place, harbour_, notes_);
+      cross(operation, [&] { crossing_->go_out(operation, place, harbour_, notes_); });
     crossing_->meet(operation.name, place, harbour_, mail_);
   }
   if (!operation.failure) {
     operation.outward() ? find_sources(operation, place) : find_replies(operation, place);
+    if (operation.account) account_for(operation, place);
   }
   harbour_.moor(*place.berth);
+}
+
+template <class Move>
+void TradedCarrier::cross(const Operation& operation, const Move& move) {
+  const std::int64_t sent = crossing_->sent_bytes();
+  const auto begun = observe::Clock::now();
+  move();
+  if (!operation.account) return;
+  operation.account->network = observe::Clock::now() - begun;
+  operation.account->network_bytes = crossing_->sent_bytes() - sent;
+}
+
+void TradedCarrier::account_for(const Operation& operation, Place& place) {
+  observe::Exchange& account = *operation.account;
+  const Routing& routing = *operation.routing;
+  const Census& census = routing.census;
+  account.received.resize(notes_.size());
+  const auto count = [&](const Run& run) {
+    if (run.rank != routing.shape.rank)
+      account.received[run.rank] += run.rows * operation.cargo.stride;
+  };
+  if (operation.outward()) {
+    // What has landed in this rank's own window is among the landings.
+    for (std::size_t origin = 0; origin < notes_.size(); ++origin)
+      count({census.outward.sources[origin].rank, 0, census.outward.needed[origin]});
+    std::ranges::for_each(census.outward.landings, count);
+  } else {
+    std::ranges::for_each(census.homeward.fetches, count);
+    std::ranges::for_each(census.homeward.landings, count);
+  }
+  for (const Note* note : notes_) {
+    // Another host's note may hold any number.
+    const auto waited = std::clamp<std::int64_t>(note->waited, 0, std::int64_t{1} << 50);
+    account.earlier_waits.emplace_back(std::chrono::nanoseconds(waited));
+  }
+  if (operation.making) {
+    account.slots.resize(counts_.size());
+    add_slots(routing, account.slots);
+  }
+  account.traded = traded_;
+  account.waited = waited_;
+  account.arrived = {observe::Clock::now()};
+  if (place.berth->inbound)
+    account.arrived = observe::now(context_.backend(), harbour_.inbound(*place.berth));
+}
+
+void TradedCarrier::add_slots(const Routing& routing, std::vector<std::int64_t>& by_expert) const {
+  for (const Note* note : notes_) {
+    for (int entry = 0; entry < routing.shape.placement.experts; ++entry)
+      by_expert[routing.seating ? routing.seating->expert_of(entry) : entry] +=
+          note->counts()[entry];
+  }
 }
 
 /// Starts the outbox on its way, and trades notes with all ranks.
@@ -157,7 +212,8 @@ void TradedCarrier::post(const Operation& operation, Place& place) {
           .by_legs = static_cast<std::uint8_t>(routing.by_legs),
           .relayed = static_cast<std::uint8_t>(routing.relayed),
           .packs = static_cast<std::uint8_t>(operation.packs),
-          .parts = static_cast<std::int16_t>(operation.parts)};
+          .parts = static_cast<std::int16_t>(operation.parts),
+          .waited = waited_.count()};
   const Census& census = routing.census;
   std::int64_t rows = operation.outward() ? census.outward.local_rows : census.homeward.local_rows;
   if (operation.making) {
@@ -173,11 +229,15 @@ void TradedCarrier::post(const Operation& operation, Place& place) {
     notes_[rank] = reinterpret_cast<const Note*>(&mail_[rank * size]);
   }
   const std::span mine(reinterpret_cast<const std::byte*>(&note), size);
+  // Timed with or without an observer, since another rank may have one.
+  const auto posted = observe::Clock::now();
   if (crossing_) {
     crossing_->gather(operation.name, mine, mail_);
   } else {
     harbour_.trade(operation.name, berth, mine, mail_);
   }
+  traded_ = observe::Clock::now();
+  waited_ = traded_ - posted;
 }
 
 void TradedCarrier::read_notes(Operation& operation, Place& place) {
@@ -195,11 +255,7 @@ void TradedCarrier::read_notes(Operation& operation, Place& place) {
   routing.census = take_census(shape, context_.hosts(), alignment, notes_, place.tables);
   routing.batch = ++batches_;
   const std::scoped_lock lock(counts_mutex_);
-  for (const Note* note : notes_) {
-    for (int entry = 0; entry < shape.placement.experts; ++entry) {
-      counts_[routing.seating ? routing.seating->expert_of(entry) : entry] += note->counts()[entry];
-    }
-  }
+  add_slots(routing, counts_);
 }
 
 void TradedCarrier::find_sources(const Operation& operation, Place& place) {
@@ -239,7 +295,9 @@ void TradedCarrier::find_replies(const Operation& operation, Place& place) {
   const auto found = harbour_.fetch(*place.berth, ranges);
   Peer* peers = place.peers();
   for (std::size_t i = 0; i < ranges.size(); ++i) peers[ranges[i].rank].rows = found[i];
-  const std::byte* landed = crossing_ ? crossing_->come_back(operation, place, harbour_) : nullptr;
+  const std::byte* landed = nullptr;
+  if (crossing_)
+    cross(operation, [&] { landed = crossing_->come_back(operation, place, harbour_); });
   for (int rank = 0; rank < hosts.ranks(); ++rank) {
     const std::byte* rows = hosts.together(rank, self) ? peers[rank].rows : landed;
     if (rows != nullptr) peers[rank].rows = rows + (home.bases[rank] * stride);
@@ -289,7 +347,7 @@ void TradedCarrier::add_stats(ExpertGroupStats& stats) {
   stats.replies_sent = replies_sent_;
   stats.replies_received = replies_received_;
   stats.copied_calls = copied_calls_;
-  if (crossing_) crossing_->add_stats(stats);
+  if (crossing_) stats.network_bytes = crossing_->sent_bytes();
 }
 
 std::vector<std::int64_t> TradedCarrier::expert_counts(bool reset) {

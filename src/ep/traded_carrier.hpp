@@ -56,6 +56,10 @@ class TradedCarrier final : public Carrier {
   void trade(Operation& operation, Place& place);
   void post(const Operation& operation, Place& place);
   void read_notes(Operation& operation, Place& place);
+  template <class Move>
+  void cross(const Operation& operation, const Move& move);
+  void account_for(const Operation& operation, Place& place);
+  void add_slots(const Routing& routing, std::vector<std::int64_t>& by_expert) const;
   void find_sources(const Operation& operation, Place& place);
   void find_replies(const Operation& operation, Place& place);
 
@@ -73,6 +77,8 @@ class TradedCarrier final : public Carrier {
   std::vector<std::int64_t> counts_;
   // The worker's.
   std::int64_t batches_ = 0;
+  observe::Time traded_;  // Of the last notes.
+  std::chrono::nanoseconds waited_{};
   std::vector<std::byte> mail_;
   std::vector<const Note*> notes_;
   Worker worker_;  // Last, so that it stops first.

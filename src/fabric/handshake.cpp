@@ -178,7 +178,8 @@ Meeting handshake(Collective& collective, device::Backend& backend, const Terms&
     // As hosts of their own they use the network's path, which seals.
     if (!reach_each_other(rank)) spaces[rank] = concat(rank);
   }
-  Meeting meeting{plan::Hosts(spaces), std::move(boxes), Window::Kind::local, sealed};
+  Meeting meeting{plan::Hosts(spaces), std::move(boxes), Window::Kind::local, sealed,
+                  hellos[0].mark};
   for (int rank = 0; rank < collective.size(); ++rank) {
     if (!meeting.hosts.together(rank, self)) meeting.boxes[rank].reset();
   }

@@ -30,6 +30,7 @@ struct Meeting {
   std::vector<std::shared_ptr<Window>> boxes;  ///< A control window of each rank of this host.
   Window::Kind data_kind;                      ///< The fastest kind that all of those can read.
   bool sealed;                                 ///< Whether any rank has credentials.
+  std::uint64_t id = 0;                        ///< Random, and the same on all ranks.
 };
 
 /// Checks that the ranks agree, finds their hosts, and maps the boxes of this one. Whatever fails

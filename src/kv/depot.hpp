@@ -16,11 +16,13 @@ struct Depot {
   const Layout& layout;
   const Pool& pool;
   Index& index;
+  Index::Share* share;  ///< The tenant's, if it has one.
   Tiers& tiers;
   Mover& mover;
   record::Tickets tickets;
+  std::int64_t page_tokens;
 
-  Shipment::Setting setting() { return {layout, pool, tickets}; }
+  Shipment::Setting setting() { return {layout, pool, tickets, page_tokens}; }
 };
 
 /// What a lookup found. Each level holds a prefix, and a chunk comes from the highest that has it.

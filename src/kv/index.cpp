@@ -55,6 +55,8 @@ void Index::lease(Chunk& chunk) {
   if (chunk.leases++ > 0) return;
   ++counts_.leased;
   eviction_.lease(chunk);
+  if (Share* share = chunk.share)
+    share->leased_.splice(share->leased_.end(), share->idle_, chunk.in_share);
 }
 
 void Index::release(std::span<Chunk* const> chunks) {
@@ -63,12 +65,27 @@ void Index::release(std::span<Chunk* const> chunks) {
     Chunk& chunk = *chunks[left - 1];
     if (--chunk.leases > 0) continue;
     --counts_.leased;
+    if (Share* share = chunk.share)
+      share->idle_.splice(share->idle_.end(), share->leased_, chunk.in_share);
     chunk.dropped ? erase(chunk) : eviction_.release(chunk);
   }
 }
 
-std::optional<Extent> Index::reserve(std::int64_t bytes) {
+Index::Share* Index::make_share(std::int64_t bytes) {
   const std::scoped_lock lock(mutex_);
+  return &shares_.emplace_back(bytes);
+}
+
+std::optional<Extent> Index::reserve(std::int64_t bytes, Share* share) {
+  const std::scoped_lock lock(mutex_);
+  while (share != nullptr && share->left_ < bytes) {
+    if (share->idle_.empty()) return std::nullopt;
+    Chunk& victim = *share->idle_.front();
+    eviction_.remove(victim);
+    forget(victim);
+    erase(victim);
+    ++counts_.evicted;
+  }
   auto room = space_.take(bytes);
   for (; !room; room = space_.take(bytes)) {
     auto* victim = static_cast<Chunk*>(eviction_.evict());
@@ -77,6 +94,7 @@ std::optional<Extent> Index::reserve(std::int64_t bytes) {
     erase(*victim);
     ++counts_.evicted;
   }
+  if (room && share != nullptr) share->left_ -= room->bytes;
   return room;
 }
 
@@ -86,7 +104,7 @@ Extent Index::reserve_rest() {
 }
 
 void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks,
-                   std::span<const std::int64_t> tags) {
+                   std::span<const std::int64_t> tags, Share* share) {
   const std::scoped_lock lock(mutex_);
   counts_.refused += std::ssize(keys) - std::ssize(chunks);
   for (std::size_t i = 0; i < chunks.size(); ++i) {
@@ -95,7 +113,7 @@ void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records
     // The prefix may have been dropped while these were saved.
     const bool orphan = before != nullptr && before->dropped;
     if (Chunk* held = by_key_.find(keys[i]); !orphan && held != nullptr) {
-      for (const Extent extent : chunks[i]) space_.give_back(extent);
+      free_room(chunks[i], share);
       forgotten_(tag);
       prefix.chunks_.push_back(held);
       lease(*held);
@@ -103,6 +121,8 @@ void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records
     }
     const auto bytes = bytes_of(chunks[i]);
     Chunk& chunk = make(keys[i], before, std::move(chunks[i]), tag);
+    chunk.share = share;
+    if (share != nullptr) chunk.in_share = share->idle_.insert(share->idle_.end(), &chunk);
     prefix.chunks_.push_back(&chunk);
     lease(chunk);
     if (orphan) {
@@ -200,9 +220,14 @@ std::uint64_t Index::standing(const Lease& lease, std::int64_t chunk) const {
   return eviction_.standing(*lease.chunks_[chunk]);
 }
 
-void Index::give_back(const Records& records) {
+void Index::give_back(const Records& records, Share* share) {
   const std::scoped_lock lock(mutex_);
+  free_room(records, share);
+}
+
+void Index::free_room(const Records& records, Share* share) {
   for (const Extent extent : records) space_.give_back(extent);
+  if (share != nullptr) share->left_ += bytes_of(records);
 }
 
 void Index::drop(const Lease& lease, std::int64_t chunk) {
@@ -231,7 +256,8 @@ void Index::forget(Chunk& chunk) {
 }
 
 void Index::erase(Chunk& chunk) {
-  for (const Extent extent : chunk.records) space_.give_back(extent);
+  free_room(chunk.records, chunk.share);
+  if (chunk.share != nullptr) chunk.share->idle_.erase(chunk.in_share);
   chunks_.erase(chunk.self);
 }
 

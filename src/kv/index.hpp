@@ -58,19 +58,24 @@ class Index : public std::enable_shared_from_this<Index> {
   explicit Index(std::int64_t capacity) : Index(Extent{0, capacity}) {}
   explicit Index(Extent room, Forgotten forgotten = {});
 
+  /// A part of the room that some chunks may not exceed. They follow no others, nor others them.
+  class Share;
+  /// It lasts as long as the index.
+  Share* make_share(std::int64_t bytes);
+
   /// Leases the longest prefix of `keys` that is held.
   std::shared_ptr<Lease> find(std::span<const Key> keys, Use use);
 
   /// Room for a record, if evicting what is not leased can make it. It goes to `insert` or
-  /// `give_back`.
-  std::optional<Extent> reserve(std::int64_t bytes);
+  /// `give_back`, with the same `share`. In a full share, its own least recently used chunks go.
+  std::optional<Extent> reserve(std::int64_t bytes, Share* share = nullptr);
   /// The free room behind all that is in use, which may be none.
   Extent reserve_rest();
   /// Adds chunks after those of `prefix`, and to that lease; keys without records count as refused.
   /// A chunk that another caller has added meanwhile is leased instead. `tags` may be empty.
   void insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks,
-              std::span<const std::int64_t> tags = {});
-  void give_back(const Records& records);
+              std::span<const std::int64_t> tags = {}, Share* share = nullptr);
+  void give_back(const Records& records, Share* share = nullptr);
 
   /// Forgets a chunk of `lease` and all that follow it in any sequence. Their room is freed once no
   /// lease has them.
@@ -100,6 +105,8 @@ class Index : public std::enable_shared_from_this<Index> {
     Records records;
     std::int64_t tag = 0;
     std::list<Chunk>::iterator self;
+    Share* share = nullptr;
+    std::list<Chunk*>::iterator in_share;
   };
 
   Chunk& make(const Key& key, Chunk* before, Records records, std::int64_t tag);
@@ -107,6 +114,7 @@ class Index : public std::enable_shared_from_this<Index> {
   void release(std::span<Chunk* const> chunks);
   void forget(Chunk& chunk);
   void erase(Chunk& chunk);
+  void free_room(const Records& records, Share* share);
 
   mutable std::mutex mutex_;
   Extent room_;
@@ -117,6 +125,19 @@ class Index : public std::enable_shared_from_this<Index> {
   KeyTable<Chunk> by_key_;
   std::vector<Eviction::Entry*> found_;  // Of the lookup at hand.
   Counts counts_;
+  std::list<Share> shares_;
+};
+
+class Index::Share {
+ public:
+  explicit Share(std::int64_t bytes) : left_(bytes) {}
+
+ private:
+  friend class Index;
+  std::int64_t left_;
+  // A lease is released from its end, so nothing follows the first of these.
+  std::list<Chunk*> idle_;
+  std::list<Chunk*> leased_;
 };
 
 /// Keeps a prefix from eviction.

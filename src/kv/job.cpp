@@ -4,17 +4,20 @@
 #include <utility>
 
 #include "core/check.hpp"
+#include "observe/hooks.hpp"
 
 namespace tokenferry::kv {
 
 Job::Job(std::shared_ptr<device::Backend> backend, std::size_t layers, Stream stream,
-         Seconds timeout, Body body)
+         Seconds timeout, observe::Transfer account, Body body)
     : backend_(std::move(backend)),
       timeout_(timeout),
+      account_(std::move(account)),
       ready_(backend_->make_event()),
       end_(backend_->make_event()),
       layer_ends_(layers),
       body_(std::move(body)) {
+  if (observe::on()) account_.ready = observe::now(*backend_, stream);
   backend_->record(ready_, stream);
 }
 
@@ -25,15 +28,24 @@ std::exception_ptr Job::run() {
   lock.unlock();
   std::exception_ptr failure;
   bool unsound = false;
+  account_.begun = observe::Clock::now();
   try {
+    const observe::Range range(account_.name, "");
     body(*this);
   } catch (const IntegrityError&) {
+    observe::post_refusal(account_.name, &account_.tenant);
     failure = std::current_exception();
     unsound = true;
   } catch (...) {
     failure = std::current_exception();
   }
   body = nullptr;
+  if (observe::on()) {
+    account_.ended = observe::Clock::now();
+    if (cancelled_) account_.error = "cancelled";
+    if (failure) account_.error = unsound ? "integrity" : "failed";
+    observe::post({account_, backend_});
+  }
   lock.lock();
   failure_ = failure;
   unsound_ = unsound;
@@ -66,6 +78,7 @@ bool Job::move(Mover& mover, Shipment& shipment, const Pass& pass) {
   backend_->finish(end_, timeout_);
   if (failure) std::rethrow_exception(failure);
   mover.collect();
+  shipment.add_to(account_, layer);
   return layer == layer_ends_.size();
 }
 
@@ -85,8 +98,16 @@ void Job::pass_all_layers() {
   changed_.notify_all();
 }
 
+bool Job::ended(Seconds patience) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_until(lock, Deadline(patience).end(), [this] { return done_; });
+}
+
 void Job::wait_layer(std::int64_t layer, Stream stream) {
   require_range("wait_layer", "the layer", layer, 0, std::ssize(layer_ends_) - 1);
+  const observe::Range range(account_.name, " wait");
+  const bool observed = observe::on();
+  const auto begin = observed ? observe::now(*backend_, stream) : observe::Moment();
   std::unique_lock lock(mutex_);
   await(lock, "wait_layer", [&] { return done_ || layer < queued_layers_; });
   // A failed check comes to light only at the end, so it is left to `wait` on every device.
@@ -94,11 +115,20 @@ void Job::wait_layer(std::int64_t layer, Stream stream) {
   if (layer >= queued_layers_)
     refuse("wait_layer", "the transfer was cancelled before layer ", layer);
   backend_->wait(stream, layer_ends_[layer]);
+  if (observed)
+    observe::post(
+        {observe::Wait{account_.name, {begin, observe::now(*backend_, stream)}}, backend_});
 }
 
 void Job::wait() {
   std::unique_lock lock(mutex_);
-  await(lock, "wait", [this] { return done_; });
+  if (!done_) {
+    const observe::Range range(account_.name, " wait");
+    const auto begin = observe::Clock::now();
+    await(lock, "wait", [this] { return done_; });
+    if (observe::on())
+      observe::post({observe::Wait{account_.name, {{begin}, {observe::Clock::now()}}}});
+  }
   if (failure_) std::rethrow_exception(failure_);
 }
 

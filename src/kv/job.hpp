@@ -11,6 +11,7 @@
 
 #include "device/backend.hpp"
 #include "kv/mover.hpp"
+#include "observe/events.hpp"
 
 namespace tokenferry::kv {
 
@@ -20,9 +21,9 @@ class Job {
   /// Whatever the body holds, such as a lease, is let go before the job counts as done.
   using Body = std::function<void(Job&)>;
 
-  /// The job will start behind the work queued on `stream` so far.
+  /// The job will start behind the work queued on `stream` so far. `account` says what it is.
   Job(std::shared_ptr<device::Backend> backend, std::size_t layers, Stream stream, Seconds timeout,
-      Body body);
+      observe::Transfer account, Body body);
 
   /// Runs the body unless the job was cancelled, and returns what it threw.
   std::exception_ptr run();
@@ -41,6 +42,11 @@ class Job {
   /// Finishes the layers after passes of which none knew that it was the last.
   void pass_all_layers();
 
+  /// What it has moved. For the body, and for any thread once the job has ended.
+  observe::Transfer& account() { return account_; }
+  /// Whether the body has ended or will never run, within `patience`.
+  bool ended(Seconds patience);
+
   void wait_layer(std::int64_t layer, Stream stream);
   void wait();
   bool done();
@@ -52,6 +58,7 @@ class Job {
 
   std::shared_ptr<device::Backend> backend_;
   Seconds timeout_;
+  observe::Transfer account_;
   device::Event ready_;
   device::Event end_;
   std::vector<device::Event> layer_ends_;

@@ -2,7 +2,9 @@
 
 #include <utility>
 
+#include "kv/hosted/hardware.hpp"
 #include "kv/store.hpp"
+#include "observe/hooks.hpp"
 
 namespace tokenferry {
 namespace {
@@ -10,6 +12,11 @@ namespace {
 std::unique_ptr<kv::Mover> make_mover(const kv::MoverOptions& options) {
   return options.layout.device.kind == DeviceKind::cpu ? kv::cpu_mover(options)
                                                        : kv::cuda_mover(options);
+}
+
+kv::Hardware hardware_for(const KVStoreOptions& options) {
+  return options.porters ? kv::hosted::hardware(options)
+                         : kv::Hardware{device::open_backend, make_mover};
 }
 
 }  // namespace
@@ -22,9 +29,11 @@ void Transfer::wait() const { job_->wait(); }
 bool Transfer::done() const { return job_->done(); }
 void Transfer::cancel() const { job_->cancel(); }
 
-KVStore::KVStore(const Pages& pages, const KVStoreOptions& options)
-    : store_(std::make_unique<kv::Store>(pages, options,
-                                         kv::Hardware{device::open_backend, make_mover})) {}
+KVStore::KVStore(const Pages& pages, const KVStoreOptions& options) try
+    : store_(std::make_unique<kv::Store>(pages, options, hardware_for(options))) {
+} catch (const Error&) {
+  observe::post_refusal("KVStore");
+}
 
 KVStore::KVStore(KVStore&&) noexcept = default;
 KVStore& KVStore::operator=(KVStore&&) noexcept = default;

@@ -45,8 +45,10 @@ class Loading {
   void fetch(std::int64_t lowest, std::vector<Records> records) {
     const Manifest manifest(found_.below, found_.keys, lowest, end_);
     if (!job_.await_from_body([&](Seconds patience) { return manifest.read(patience); })) return;
+    manifest.add_to(job_.account());
     const std::int64_t most = depot_.pool.most_chunks() - std::ssize(records);
-    Fetch main(manifest, depot_.pool, depot_.index, lowest, std::min(end_, lowest + most));
+    Fetch main(manifest, depot_.pool, {depot_.index, depot_.share}, lowest,
+               std::min(end_, lowest + most));
     if (!overflow(manifest, main)) return;
     std::ranges::copy(main.room().records(), std::back_inserter(records));
     const bool whole = pass(first_, records, arrival(main, true));
@@ -70,9 +72,9 @@ class Loading {
         main.start();
         return;
       }
-      fetches[half] = std::make_unique<Fetch>(manifest, depot_.pool,
-                                              indices[half].emplace(depot_.pool.spare(half)), next,
-                                              std::min(end_, next + depot_.pool.spare_chunks()));
+      fetches[half] = std::make_unique<Fetch>(
+          manifest, depot_.pool, Room{indices[half].emplace(depot_.pool.spare(half))}, next,
+          std::min(end_, next + depot_.pool.spare_chunks()));
       fetches[half]->start();
       next = fetches[half]->end();
     };

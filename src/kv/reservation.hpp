@@ -9,10 +9,17 @@
 
 namespace tokenferry::kv {
 
+/// Where room comes from.
+struct Room {
+  Index& index;
+  Index::Share* share = nullptr;
+};
+
 /// Room for the records of consecutive chunks. What is not committed goes back with it.
 class Reservation {
  public:
-  Reservation(Index& index, std::int64_t chunks) : index_(index), records_(chunks) {}
+  Reservation(Room room, std::int64_t chunks)
+      : index_(room.index), share_(room.share), records_(chunks) {}
   Reservation(const Reservation&) = delete;
   Reservation& operator=(const Reservation&) = delete;
   ~Reservation() { keep(0); }
@@ -25,7 +32,7 @@ class Reservation {
   /// none, it gives up the last chunks and reuses their room.
   void place(std::size_t layer, std::int64_t first, std::span<const std::uint32_t> sizes) {
     for (auto chunk = first; chunk < first + std::ssize(sizes) && chunk < chunks();) {
-      if (const auto room = index_.reserve(sizes[chunk - first])) {
+      if (const auto room = index_.reserve(sizes[chunk - first], share_)) {
         records_[chunk].resize(layer + 1);
         records_[chunk++][layer] = *room;
       } else {
@@ -36,16 +43,17 @@ class Reservation {
 
   /// Gives up all but the first `count` chunks.
   void keep(std::int64_t count) {
-    for (; chunks() > count; records_.pop_back()) index_.give_back(records_.back());
+    for (; chunks() > count; records_.pop_back()) index_.give_back(records_.back(), share_);
   }
 
   /// Adds the chunks to the index, behind `prefix`.
   void commit(Lease& prefix, std::span<const Key> keys) {
-    index_.insert(prefix, keys, std::exchange(records_, {}));
+    index_.insert(prefix, keys, std::exchange(records_, {}), {}, share_);
   }
 
  private:
   Index& index_;
+  Index::Share* share_;
   std::vector<Records> records_;
 };
 

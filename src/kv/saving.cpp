@@ -6,12 +6,12 @@
 namespace tokenferry::kv {
 namespace {
 
-/// Saves up to `most` of the chunks from `first` on into `index`, behind `prefix`. False if the job
-/// was cancelled.
-bool save_pass(Depot& depot, Job& job, Index& index, Lease& prefix, std::span<const Key> keys,
+/// Saves up to `most` of the chunks from `first` on into room `from` an index, behind `prefix`.
+/// False if the job was cancelled.
+bool save_pass(Depot& depot, Job& job, Room from, Lease& prefix, std::span<const Key> keys,
                const PageList& pages, std::int64_t first, std::int64_t most) {
   const auto lacking = keys.subspan(first);
-  Reservation room(index, std::min(std::ssize(lacking), most));
+  Reservation room(from, std::min(std::ssize(lacking), most));
   Shipment shipment(depot.setting(), pages.part(first, room.chunks(), depot.layout.chunk_pages),
                     lacking, room);
   // With lower tiers, a further pass may read the same layers.
@@ -35,8 +35,8 @@ std::int64_t run_save(Depot depot, Job& job, const std::shared_ptr<const std::ve
   const auto roomy = [&](Seconds patience) {
     return held == all || depot.index.counts().leased <= spare || depot.tiers.written(patience);
   };
-  if (!job.await_from_body(roomy) ||
-      !save_pass(depot, job, depot.index, *prefix, *keys, pages, held, depot.pool.most_chunks())) {
+  if (!job.await_from_body(roomy) || !save_pass(depot, job, {depot.index, depot.share}, *prefix,
+                                                *keys, pages, held, depot.pool.most_chunks())) {
     return 0;
   }
   const std::int64_t gained = prefix->size() - held;
@@ -52,7 +52,7 @@ std::int64_t run_save(Depot depot, Job& job, const std::shared_ptr<const std::ve
     if (next == all) break;
     const auto index = std::make_shared<Index>(depot.pool.spare(Pool::kSaveSpare));
     const auto pass = index->find({}, Use::transfer);
-    if (!save_pass(depot, job, *index, *pass, *keys, pages, next, depot.pool.spare_chunks()))
+    if (!save_pass(depot, job, {*index}, *pass, *keys, pages, next, depot.pool.spare_chunks()))
       return gained;
     writing.add({depot.pool, pass, next});
     next += pass->size();

@@ -25,6 +25,17 @@ Shipment::Shipment(const Setting& setting, PageList pages, std::span<const Key> 
                    const std::vector<Records>& records)
     : setting_(setting), pages_(std::move(pages)), keys_(keys), records_(records) {}
 
+void Shipment::add_to(observe::Transfer& account, std::size_t layers) const {
+  const auto pages = std::min(std::ssize(pages_.ids), chunks() * layout().chunk_pages);
+  account.tokens += layers == layout().layers.size() ? pages * setting_.page_tokens : 0;
+  for (std::size_t layer = 0; layer < layers; ++layer)
+    account.bytes += pages * (layout().layers[layer].raw_bytes / layout().chunk_pages);
+  for (const Records& records : records_) {
+    for (const Extent extent : std::span(records).first(std::min(layers, records.size())))
+      account.stored_bytes += extent.bytes;
+  }
+}
+
 record::Ticket Shipment::ticket(std::size_t layer, std::int64_t chunk) {
   const record::Subject subject{keys_[chunk], static_cast<std::uint32_t>(layer),
                                 static_cast<std::uint32_t>(layout().layers[layer].raw_bytes)};

@@ -8,6 +8,7 @@
 #include "kv/layout.hpp"
 #include "kv/pool.hpp"
 #include "kv/reservation.hpp"
+#include "observe/events.hpp"
 #include "record/tickets.hpp"
 
 namespace tokenferry::kv {
@@ -34,6 +35,7 @@ class Shipment {
     const Layout& layout;
     const Pool& pool;
     record::Tickets& tickets;
+    std::int64_t page_tokens = 1;
   };
 
   /// To save chunks with these keys into `room`.
@@ -56,6 +58,9 @@ class Shipment {
   void place(std::size_t layer, std::int64_t first, std::span<const std::uint32_t> sizes) {
     room_->place(layer, first, sizes);
   }
+
+  /// Adds what the first `layers` layers have moved.
+  void add_to(observe::Transfer& account, std::size_t layers) const;
 
   void fail(std::int64_t chunk) { failed_.insert(chunk); }
   [[nodiscard]] const std::set<std::int64_t>& failed() const { return failed_; }

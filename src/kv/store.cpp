@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <iterator>
+#include <limits>
 #include <utility>
 
 #include "core/check.hpp"
+#include "observe/hooks.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -29,12 +31,25 @@ KVStoreOptions checked(KVStoreOptions options) {
            " tier needs a key_file, since random keys die with the store; "
            "make one with tokenferry keygen");
   }
+  // A rate costs a thread.
+  require_range<std::size_t>(operation, "the number of quotas", options.quotas.size(), 0, 1024);
+  for (const auto& [tenant, quota] : options.quotas) {
+    const std::int64_t most = std::numeric_limits<std::int64_t>::max();
+    require_range(operation, "a quota's pool", quota.pool.value_or(0), 0, most);
+    require_range(operation, "a quota's rate", quota.rate.value_or(1), 1, most);
+  }
   return options;
 }
 
 record::KeyRing ring_for(const KVStoreOptions& options) {
-  if (options.key_file) return record::KeyRing::read("KVStore", *options.key_file);
-  return tiered(options) ? record::KeyRing::blank() : record::KeyRing::random();
+  if (!options.key_file)
+    return tiered(options) ? record::KeyRing::blank() : record::KeyRing::random();
+  auto ring = record::KeyRing::read("KVStore", *options.key_file);
+  if (ring.role() == KeyRole::auditor) {
+    throw AccessDenied(
+        concat("KVStore: key_file ", *options.key_file, " is an auditor's, which opens no KV"));
+  }
+  return ring;
 }
 
 /// Two writers of one page would leave a mixture in it.
@@ -54,9 +69,9 @@ Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardwar
       ring_(ring_for(options_)),
       keys_(options_, layout_),
       backend_(hardware.open_backend(layout_.device)),
+      device_name_(hardware.device_name.empty() ? to_string(layout_.device) : hardware.device_name),
       pool_(std::make_unique<Pool>(*backend_, layout_, options_.capacity, tiered(options_),
                                    hardware.pin_bytes)),
-      index_(std::make_shared<Index>(pool_->bytes())),
       tiers_(options_, layout_, ring_) {
   const auto make_mover = [&](Direction direction) {
     return hardware.make_mover({direction, *backend_, *pool_, layout_, options_.timeout});
@@ -64,34 +79,64 @@ Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardwar
   saver_ = make_mover(Direction::save);
   loader_ = make_mover(Direction::load);
   if (!tiers_.empty()) fetcher_ = make_mover(Direction::load);
+  make_index();
+  for (const auto& [tenant, quota] : options_.quotas) {
+    if (quota.rate) throttles_.try_emplace(tenant, *quota.rate);
+  }
+  if (observe::on() && options_.key_file)
+    observe::post(
+        {observe::KeyEvent{"use", std::nullopt, record::to_hex(ring_.id()).substr(0, 16)}});
+}
+
+void Store::make_index() {
+  index_ = std::make_shared<Index>(pool_->bytes());
+  for (const auto& [tenant, quota] : options_.quotas) {
+    if (quota.pool) shares_[tenant] = index_->make_share(*quota.pool);
+  }
+}
+
+record::TenantKeys Store::admit(const char* operation, const std::string& tenant) const {
+  observe::admit(operation);
+  try {
+    return ring_.of(operation, tenant);
+  } catch (const AccessDenied&) {
+    observe::post_refusal(operation, &tenant);
+    throw;
+  }
 }
 
 Transfer Store::save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
                      const KeyScope& scope, Stream stream) {
-  auto tenant = ring_.of("save", scope.tenant);
+  auto tenant = admit("save", scope.tenant);
   auto keys =
       std::make_shared<const std::vector<Key>>(keys_.of("save", tenant.naming, tokens, scope));
   const auto lock = enter("save");
   PageList pages{select_pages("save", page_ids, 0, std::ssize(*keys) * options_.chunk_tokens)};
   return submit(
-      saves_, stream,
+      "save", scope.tenant, saves_, stream,
       [this, tenant = std::move(tenant), keys = std::move(keys), pages = std::move(pages)](
-          Job& job) { saved_chunks_ += run_save(depot(*saver_, tenant), job, keys, pages); });
+          Job& job) { saved_chunks_ += run_save(depot(job, *saver_, tenant), job, keys, pages); });
 }
 
-Depot Store::depot(Mover& mover, const record::TenantKeys& tenant) {
+Depot Store::depot(Job& job, Mover& mover, const record::TenantKeys& keys) {
+  const auto share = shares_.find(job.account().tenant);
   return {layout_,
           *pool_,
           *index_,
+          share == shares_.end() ? nullptr : share->second,
           tiers_,
           mover,
-          {tenant, options_.pack ? record::Codec::bfloat16 : record::Codec::none,
-           options_.seal ? record::Cipher::chacha20_poly1305 : record::Cipher::none}};
+          {keys, options_.pack ? record::Codec::bfloat16 : record::Codec::none,
+           options_.seal ? record::Cipher::chacha20_poly1305 : record::Cipher::none},
+          options_.page_tokens};
 }
 
 Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
+  const observe::Range range("lookup", "");
+  const bool observed = observe::on();
+  const auto begin = observed ? observe::Clock::now() : observe::Time();
   auto found = std::make_shared<Found>();
-  found->keys = keys_.of("lookup", ring_.of("lookup", scope.tenant).naming, tokens, scope);
+  found->keys = keys_.of("lookup", admit("lookup", scope.tenant).naming, tokens, scope);
   {
     const auto lock = enter("lookup");
     found->pooled = index_->find(found->keys, Use::lookup);
@@ -104,6 +149,10 @@ Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
   hit.found_ = std::move(found);
   lookup_tokens_ += std::ssize(tokens);
   hit_tokens_ += hit.tokens_;
+  if (observed) {
+    const observe::Interval call{{begin}, {observe::Clock::now()}};
+    observe::post({observe::Lookup{scope.tenant, call, std::ssize(tokens), hit.tokens_}});
+  }
   return hit;
 }
 
@@ -127,11 +176,11 @@ Transfer Store::load(const Hit& hit, std::span<const std::int32_t> page_ids,
 
   const bool pooled = stop <= hit.found_->pooled->size() * options_.chunk_tokens;
   // The job shares what was found, so the caller may release the hit at once.
-  return submit(pooled ? loads_ : fetches_, options.stream,
-                [this, &mover = pooled ? *loader_ : *fetcher_,
-                 tenant = ring_.of("load", hit.tenant_), found = hit.found_,
-                 first = start / options_.chunk_tokens, pages = std::move(pages)](Job& job) {
-                  run_load(depot(mover, tenant), job, *found, first, pages);
+  return submit("load", hit.tenant_, pooled ? loads_ : fetches_, options.stream,
+                [this, &mover = pooled ? *loader_ : *fetcher_, tenant = admit("load", hit.tenant_),
+                 found = hit.found_, first = start / options_.chunk_tokens,
+                 pages = std::move(pages)](Job& job) {
+                  run_load(depot(job, mover, tenant), job, *found, first, pages);
                 });
 }
 
@@ -154,15 +203,19 @@ std::vector<std::int32_t> Store::select_pages(const char* operation,
   return {page_ids.begin() + begin, page_ids.begin() + end};
 }
 
-Transfer Store::submit(Lane& lane, Stream stream, Job::Body body) {
-  auto job = std::make_shared<Job>(backend_, layout_.layers.size(), stream, options_.timeout,
-                                   std::move(body));
-  lane.submit(job);
+Transfer Store::submit(const char* operation, const std::string& tenant, Lane& lane, Stream stream,
+                       Job::Body body) {
+  auto job =
+      std::make_shared<Job>(backend_, layout_.layers.size(), stream, options_.timeout,
+                            observe::Transfer{operation, tenant, device_name_}, std::move(body));
+  const auto throttle = throttles_.find(tenant);
+  throttle == throttles_.end() ? lane.submit(job) : throttle->second.submit(lane, job);
   return Transfer(std::move(job));
 }
 
 bool Store::flush() {
   enter("flush").unlock();
+  for (auto& [tenant, throttle] : throttles_) throttle.drain("flush", options_.timeout, false);
   if (const auto failure = saves_.drain("flush", options_.timeout)) std::rethrow_exception(failure);
   return tiers_.flush("flush");
 }
@@ -179,7 +232,7 @@ void Store::reset() {
   const auto lock = enter("reset");
   drain("reset");
   tiers_.flush("reset");  // Their writes read the pool.
-  index_ = std::make_shared<Index>(pool_->bytes());
+  make_index();
   saved_chunks_ = lookup_tokens_ = hit_tokens_ = 0;
   tiers_.clear("reset");
 }
@@ -224,6 +277,7 @@ std::unique_lock<std::mutex> Store::enter(const char* operation) {
 
 /// Returns a failed save, which nobody may have waited for. A load's caller sees its own.
 std::exception_ptr Store::drain(const char* operation) {
+  for (auto& [tenant, throttle] : throttles_) throttle.drain(operation, options_.timeout, true);
   loads_.drain(operation, options_.timeout);
   fetches_.drain(operation, options_.timeout);
   return saves_.drain(operation, options_.timeout);

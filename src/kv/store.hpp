@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 
@@ -9,6 +10,7 @@
 #include "kv/depot.hpp"
 #include "kv/lane.hpp"
 #include "kv/mover.hpp"
+#include "kv/throttle.hpp"
 #include "tokenferry/kv_store.hpp"
 
 namespace tokenferry::kv {
@@ -18,6 +20,7 @@ struct Hardware {
   std::function<std::shared_ptr<device::Backend>(Device)> open_backend;
   std::function<std::unique_ptr<Mover>(const MoverOptions&)> make_mover;
   std::int64_t pin_bytes = Pool::kPinBytes;
+  std::string device_name{};  ///< For a device that `Device` cannot name.
 };
 
 /// Checks requests and turns them into jobs. `KVStore` documents the methods.
@@ -44,8 +47,12 @@ class Store {
   [[nodiscard]] std::vector<std::int32_t> select_pages(const char* operation,
                                                        std::span<const std::int32_t> page_ids,
                                                        std::int64_t start, std::int64_t stop) const;
-  Transfer submit(Lane& lane, Stream stream, Job::Body body);
-  Depot depot(Mover& mover, const record::TenantKeys& tenant);
+  /// Refuses a tenant without keys, and any while work cannot be audited.
+  [[nodiscard]] record::TenantKeys admit(const char* operation, const std::string& tenant) const;
+  Transfer submit(const char* operation, const std::string& tenant, Lane& lane, Stream stream,
+                  Job::Body body);
+  Depot depot(Job& job, Mover& mover, const record::TenantKeys& keys);
+  void make_index();
   std::exception_ptr drain(const char* operation);
 
   KVStoreOptions options_;
@@ -53,9 +60,11 @@ class Store {
   record::KeyRing ring_;
   ChunkKeys keys_;
   std::shared_ptr<device::Backend> backend_;
+  std::string device_name_;
   std::mutex mutex_;
   std::unique_ptr<Pool> pool_;  // Null once closed.
   std::shared_ptr<Index> index_;
+  std::map<std::string, Index::Share*> shares_;
   Tiers tiers_;  // After the pool, which its writes read.
   std::unique_ptr<Mover> saver_;
   std::unique_ptr<Mover> loader_;
@@ -66,6 +75,7 @@ class Store {
   Lane saves_;  // Last, so that jobs end before what they use.
   Lane loads_;
   Lane fetches_;  // Loads that need a lower tier, for which a hit in the pool should not wait.
+  std::map<std::string, Throttle> throttles_;  // After the lanes, which they feed.
 };
 
 }  // namespace tokenferry::kv

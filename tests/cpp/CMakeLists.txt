@@ -18,6 +18,7 @@ add_executable(tokenferry_tests
   kv/store_test.cpp
   kv/tier_formats_test.cpp
   kv/tiers_test.cpp
+  observe/observer_test.cpp
   plan/balance_test.cpp
   plan/cost_test.cpp
   record/aead_test.cpp

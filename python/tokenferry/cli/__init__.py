@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tokenferry.cli import balance, plan, replay, report
+from tokenferry.cli import audit, balance, keygen, keys, plan, replay, report
 from tokenferry.cli.failure import report_failure
 from tokenferry.errors import Error
 
@@ -15,20 +15,22 @@ def _app(command: str) -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    # The planner's commands answer in less time than PyTorch takes to import.
-    if command not in ("plan", "balance", "replay", "report"):
-        from tokenferry.cli import bench, certs, doctor, keygen, run, tune
+    # These commands answer in less time than PyTorch takes to import.
+    if command not in ("audit", "keygen", "keys", "plan", "balance", "replay", "report"):
+        from tokenferry.cli import bench, certs, doctor, run, tune
 
         app.command()(run.run)
         app.command()(doctor.doctor)
         app.command()(tune.tune)
-        app.command()(keygen.keygen)
         app.command()(certs.certs)
         app.add_typer(bench.app, name="bench")
     app.command()(plan.plan)
     app.command()(balance.balance)
     app.command()(replay.replay)
     app.command()(report.report)
+    app.command()(keygen.keygen)
+    app.add_typer(keys.app, name="keys")
+    app.add_typer(audit.app, name="audit")
     return app
 
 

@@ -6,6 +6,7 @@ from tokenferry.cli import (
     bench_ep,
     bench_kv,
     bench_model,
+    bench_observe,
     bench_overlap,
     bench_serve,
     bench_tiers,
@@ -20,4 +21,5 @@ app.command()(bench_tiers.tiers)
 app.command()(bench_serve.serve)
 app.command()(bench_overlap.overlap)
 app.command()(bench_model.model)
+app.command()(bench_observe.observe)
 app.command()(bench_kv.sample)

@@ -30,6 +30,8 @@ class CpuBackend final : public Backend {
   void record(const Event& /*event*/, Stream /*stream*/) override {}
   void wait(Stream /*stream*/, const Event& /*event*/) override {}
   bool passed(const Event& /*event*/) override { return true; }
+  Event stamp(Stream /*stream*/) override { return {}; }
+  Seconds between(const Event& /*first*/, const Event& /*second*/) override { return {}; }
   void copy(std::span<const Copy> copies, Stream /*stream*/) override {
     for (const auto& one : copies) std::memcpy(one.to, one.from, one.bytes);
   }

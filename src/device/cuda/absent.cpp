@@ -14,4 +14,7 @@ std::shared_ptr<Backend> open_cuda(int index) {
 
 CudaInfo cuda_info() { return {.problem = kAbsent, .gpus = {}}; }
 
+void push_range(const char* /*name*/) {}
+void pop_range() {}
+
 }  // namespace tokenferry::device

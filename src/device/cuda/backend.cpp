@@ -1,5 +1,7 @@
 #include "device/backend.hpp"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <algorithm>
 #include <bit>
 #include <cctype>
@@ -14,6 +16,16 @@ namespace {
 
 cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
+
+/// By default a graph capture on any thread forbids queries on all, and is spoilt by one.
+template <class Query>
+cudaError_t beside_captures(const Query& query) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t status = query();
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return status;
+}
 
 std::string pci_address(int index) {
   std::array<char, 32> text{};
@@ -93,14 +105,29 @@ class CudaBackend final : public Backend, private PeerMemory {
 
   bool passed(const Event& event) override {
     const ContextScope scope(context_);
-    // By default a graph capture on any thread forbids queries on all, and is spoilt by one.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    const cudaError_t status = cudaEventQuery(native(event));
-    cudaThreadExchangeStreamCaptureMode(&mode);
+    const cudaError_t status = beside_captures([&] { return cudaEventQuery(native(event)); });
     if (status == cudaErrorNotReady) return false;
     check_cuda(status, "work on the GPU");
     return true;
+  }
+
+  Event stamp(Stream stream) override {
+    const ContextScope scope(context_);
+    cudaEvent_t event = nullptr;
+    check_cuda(cudaEventCreate(&event), "cudaEventCreate");
+    Event owned = own(event, cudaEventDestroy);
+    record(owned, stream);
+    return owned;
+  }
+
+  Seconds between(const Event& first, const Event& second) override {
+    const ContextScope scope(context_);
+    float milliseconds = 0;
+    check_cuda(beside_captures([&] {
+                 return cudaEventElapsedTime(&milliseconds, native(first), native(second));
+               }),
+               "cudaEventElapsedTime");
+    return std::chrono::duration<double, std::milli>(milliseconds);
   }
 
   void copy(std::span<const Copy> copies, Stream stream) override {
@@ -229,5 +256,8 @@ CudaInfo cuda_info() {
   for (int index = 0; index < count; ++index) info.gpus.push_back(describe(index, count));
   return info;
 }
+
+void push_range(const char* name) { nvtxRangePushA(name); }
+void pop_range() { nvtxRangePop(); }
 
 }  // namespace tokenferry::device

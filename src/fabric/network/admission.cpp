@@ -5,6 +5,7 @@
 #include <string>
 
 #include "fabric/network/tls.hpp"
+#include "observe/hooks.hpp"
 
 namespace tokenferry::fabric {
 namespace {
@@ -130,6 +131,9 @@ Channels admit(const char* operation, Wire& wire, const std::optional<Credential
   for (const auto& [rank, session] : sessions) {
     channels.out[rank].key = session.key(wire.rank(), rank);
     channels.in[rank].key = session.key(rank, wire.rank());
+    if (!observe::on()) continue;
+    const auto [subject, fingerprint] = session.peer();
+    observe::post({observe::Handshake{wire.rank(), rank, subject, record::to_hex(fingerprint)}});
   }
   return channels;
 }

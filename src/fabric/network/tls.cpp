@@ -105,15 +105,30 @@ std::string TlsSession::failure() const {
   return failure_.empty() ? "the handshake broke off" : failure_;
 }
 
-record::Digest TlsSession::key(std::int32_t sender, std::int32_t receiver) const {
+std::pair<std::string, record::Digest> TlsSession::peer() const {
+  const X509* certificate = SSL_get0_peer_certificate(ssl_.get());
+  record::Digest fingerprint{};
+  std::array<char, 256> subject{};
+  check_openssl(
+      certificate != nullptr &&
+          X509_digest(certificate, EVP_sha256(), letters(fingerprint.data()), nullptr) == 1 &&
+          X509_NAME_oneline(X509_get_subject_name(certificate), subject.data(),
+                            static_cast<int>(subject.size())) != nullptr,
+      "reading a certificate");
+  return {subject.data(), fingerprint};
+}
+
+record::SecretKey TlsSession::key(std::int32_t sender, std::int32_t receiver) const {
   constexpr std::string_view kLabel = "EXPORTER-tokenferry-channel";
   const std::array ends{sender, receiver};
-  record::Digest key;
-  check_openssl(
-      SSL_export_keying_material(ssl_.get(), letters(key.data()), key.size(), kLabel.data(),
-                                 kLabel.size(), letters(ends.data()), sizeof ends, 1) == 1,
-      "exporting a key");
-  return key;
+  return with_wiped_stack([&] {
+    record::Digest key;
+    check_openssl(
+        SSL_export_keying_material(ssl_.get(), letters(key.data()), key.size(), kLabel.data(),
+                                   kLabel.size(), letters(ends.data()), sizeof ends, 1) == 1,
+        "exporting a key");
+    return record::SecretKey(key);
+  });
 }
 
 }  // namespace tokenferry::fabric

@@ -5,8 +5,9 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
-#include "record/digest.hpp"
+#include "record/secret_key.hpp"
 #include "tokenferry/credentials.hpp"
 
 namespace tokenferry::fabric {
@@ -33,8 +34,10 @@ class TlsSession {
   /// Why the handshake is not complete.
   [[nodiscard]] std::string failure() const;
 
+  /// The subject of the peer's certificate, and its SHA-256. For a complete handshake.
+  [[nodiscard]] std::pair<std::string, record::Digest> peer() const;
   /// The key of one direction, from the exporter of a complete handshake.
-  [[nodiscard]] record::Digest key(std::int32_t sender, std::int32_t receiver) const;
+  [[nodiscard]] record::SecretKey key(std::int32_t sender, std::int32_t receiver) const;
 
  private:
   std::shared_ptr<SSL> ssl_;

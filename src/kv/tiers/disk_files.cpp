@@ -16,41 +16,7 @@ namespace {
 
 constexpr std::string_view kDataStem = "tokenferry-data-";
 
-[[noreturn]] void fail_writing(int code, const std::filesystem::path& path) {
-  const auto message =
-      concat("cannot write ", path.string(), ": ", std::generic_category().message(code));
-  if (code == ENOSPC || code == EDQUOT || code == EFBIG) throw DiskFull(message);
-  throw Error(message);
-}
-
 }  // namespace
-
-void write_at(const FileDescriptor& file, const std::filesystem::path& path, std::int64_t offset,
-              std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const auto done = pwrite(file.get(), bytes.data(), bytes.size(), offset);
-    if (done < 0 && errno == EINTR) continue;
-    if (done <= 0) fail_writing(done < 0 ? errno : ENOSPC, path);
-    offset += done;
-    bytes = bytes.subspan(done);
-  }
-}
-
-std::int64_t read_at(const FileDescriptor& file, const std::filesystem::path& path,
-                     std::int64_t offset, std::span<std::byte> bytes) {
-  std::int64_t all = 0;
-  while (all < std::ssize(bytes)) {
-    const auto done = pread(file.get(), &bytes[all], bytes.size() - all, offset + all);
-    if (done < 0 && errno != EINTR) fail_system(errno, "cannot read ", path.string());
-    if (done == 0) break;
-    all += std::max<std::int64_t>(done, 0);
-  }
-  return all;
-}
-
-void sync_file(const FileDescriptor& file, const std::filesystem::path& path) {
-  if (fdatasync(file.get()) != 0) fail_writing(errno, path);
-}
 
 DiskFiles::DiskFiles(std::filesystem::path folder, std::int64_t file_bytes)
     : folder_(std::move(folder)), file_bytes_(file_bytes), found_(list()) {}

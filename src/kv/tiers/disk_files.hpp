@@ -7,28 +7,13 @@
 #include <mutex>
 #include <span>
 
-#include "core/file_descriptor.hpp"
+#include "core/files.hpp"
 #include "kv/space.hpp"
-#include "tokenferry/errors.hpp"
 
 namespace tokenferry::kv {
 
 /// Offsets, sizes and addresses are multiples of this, as reading past the page cache needs.
 inline constexpr std::int64_t kDiskBlock = 4096;
-
-/// The file system, or a quota, has no room.
-class DiskFull : public Error {
- public:
-  using Error::Error;
-};
-
-/// These throw Error, or DiskFull, and name `path`.
-void write_at(const FileDescriptor& file, const std::filesystem::path& path, std::int64_t offset,
-              std::span<const std::byte> bytes);
-/// Returns the number of bytes read, which is smaller only at the end of the file.
-std::int64_t read_at(const FileDescriptor& file, const std::filesystem::path& path,
-                     std::int64_t offset, std::span<std::byte> bytes);
-void sync_file(const FileDescriptor& file, const std::filesystem::path& path);
 
 /// One range of addresses, kept in large files that grow as they are written. They bypass the page
 /// cache where the file system allows: the pool is the cache. Any thread may call it.

@@ -109,6 +109,17 @@ Manifest::~Manifest() { state_->arrivals.stopped = true; }
 
 bool Manifest::read(Seconds patience) const { return state_->arrivals.complete(0, patience); }
 
+void Manifest::add_to(observe::Transfer& account) const {
+  for (const auto& source : state_->holdings.sources) {
+    auto& bytes = source.level->tally.name() == "disk" ? account.disk_bytes : account.remote_bytes;
+    const auto end = std::min(source.holding->end(), state_->first + std::ssize(state_->keys));
+    for (auto chunk = std::max(source.first, state_->first); chunk < end; ++chunk) {
+      for (std::int64_t layer = 0; layer < state_->parcels().layers(); ++layer)
+        bytes += state_->record_bytes(chunk, layer);
+    }
+  }
+}
+
 struct Fetch::State {
   State(std::shared_ptr<const Manifest::State> manifest, const Pool& pool, std::int64_t first,
         std::vector<Records> records)
@@ -149,9 +160,9 @@ struct Fetch::State {
   bool started = false;
 };
 
-Fetch::Fetch(const Manifest& manifest, const Pool& pool, Index& index, std::int64_t first,
+Fetch::Fetch(const Manifest& manifest, const Pool& pool, Room from, std::int64_t first,
              std::int64_t end)
-    : first_(first), room_(index, end - first) {
+    : first_(first), room_(from, end - first) {
   const Manifest::State& tables = *manifest.state_;
   std::vector<std::uint32_t> sizes;
   for (std::int64_t layer = 0; layer < tables.parcels().layers(); ++layer) {

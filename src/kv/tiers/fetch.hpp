@@ -7,6 +7,7 @@
 
 #include "kv/reservation.hpp"
 #include "kv/tiers/tiers.hpp"
+#include "observe/events.hpp"
 
 // Reading from the lower tiers into the pool. Chunks are numbered from the start of their sequence.
 // The tiers' threads share the state of these classes, so that a cancel need not wait for a read.
@@ -24,6 +25,8 @@ class Manifest {
 
   /// Whether all have been read or have failed, within `patience`.
   [[nodiscard]] bool read(Seconds patience) const;
+  /// Once they have: adds the size of their records to `account`, by tier.
+  void add_to(observe::Transfer& account) const;
 
  private:
   friend class Fetch;
@@ -36,7 +39,7 @@ class Manifest {
 /// so that it fails its check.
 class Fetch {
  public:
-  Fetch(const Manifest& manifest, const Pool& pool, Index& index, std::int64_t first,
+  Fetch(const Manifest& manifest, const Pool& pool, Room from, std::int64_t first,
         std::int64_t end);
   Fetch(const Fetch&) = delete;
   Fetch& operator=(const Fetch&) = delete;

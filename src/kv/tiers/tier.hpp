@@ -22,6 +22,7 @@ class Tally {
 
   /// Counts an error, and logs it unless another was logged in the last ten seconds.
   void fault(const std::string& cause);
+  [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] TierStats stats() const;
   void reset();
 

@@ -19,6 +19,11 @@ struct Mark {
   std::int64_t length = 0;
 };
 
+struct Stamp {
+  Mark mark;  // First, so that a stamp is an event.
+  Deadline::Clock::time_point time;
+};
+
 struct Step {
   ModelGpu::Work work;
   Mark after{};
@@ -215,6 +220,18 @@ void ModelGpu::wait(Stream stream, const device::Event& event) {
 bool ModelGpu::passed(const device::Event& event) {
   const std::scoped_lock lock(world.mutex);
   return world.reach(*static_cast<Mark*>(event.get()));
+}
+
+device::Event ModelGpu::stamp(Stream stream) {
+  const auto made = std::make_shared<Stamp>();
+  enqueue(stream, [made] { made->time = Deadline::Clock::now(); });
+  record(made, stream);
+  return made;
+}
+
+Seconds ModelGpu::between(const device::Event& first, const device::Event& second) {
+  const std::scoped_lock lock(world.mutex);
+  return static_cast<Stamp*>(second.get())->time - static_cast<Stamp*>(first.get())->time;
 }
 
 void ModelGpu::copy(std::span<const device::Copy> copies, Stream stream) {

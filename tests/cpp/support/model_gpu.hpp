@@ -53,6 +53,8 @@ class ModelGpu final : public device::Backend, private device::PeerMemory {
   void record(const device::Event& event, Stream stream) override;
   void wait(Stream stream, const device::Event& event) override;
   bool passed(const device::Event& event) override;
+  device::Event stamp(Stream stream) override;
+  Seconds between(const device::Event& first, const device::Event& second) override;
   void copy(std::span<const device::Copy> copies, Stream stream) override;
   void signal(std::uint32_t* flag, std::uint32_t value, Stream stream) override;
   void await(const std::uint32_t* flag, std::uint32_t value, Stream stream) override;

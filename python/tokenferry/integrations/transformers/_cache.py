@@ -18,7 +18,8 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
 )
 
-from tokenferry._arguments import integer, integers, size, typed
+from tokenferry._arguments import integer, size, typed
+from tokenferry._sequences import integers
 from tokenferry.errors import IntegrityError, InvalidArgument
 from tokenferry.kv import KVStore, Transfer
 

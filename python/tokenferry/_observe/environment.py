@@ -1,0 +1,39 @@
+"""Starts an observer in a program that does not call `observe`."""
+
+import os
+import threading
+from typing import Any
+
+from tokenferry._observe import observer
+from tokenferry.errors import InvalidArgument
+
+_OPTIONS = (
+    "trace",
+    "audit_log",
+    "key_file",
+    "metrics_port",
+    "metrics_address",
+    "audit_when_full",
+    "audit_rotate",
+)
+_SWITCHES = ("TRACE", "AUDIT_LOG", "METRICS_PORT")
+_starting = threading.Lock()
+
+
+def observe_if_asked() -> None:
+    """For each new group and store. By then the process knows its rank, and has been forked."""
+    asked = any(os.environ.get(f"TOKENFERRY_{name}") for name in _SWITCHES)
+    if not asked and os.environ.get("TOKENFERRY_ALERTS", "") in ("", "0"):
+        return
+    given = {name: os.environ.get(f"TOKENFERRY_{name.upper()}") for name in _OPTIONS}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value}
+    if "audit_log" not in options:
+        options.pop("key_file", None)
+    if options.get("metrics_port", "").strip().isdecimal():
+        options["metrics_port"] = int(options["metrics_port"])
+    with _starting:
+        try:
+            if not observer.running:
+                observer.observe(**options)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{error} (from the TOKENFERRY_ variables)") from None

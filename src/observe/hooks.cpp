@@ -1,0 +1,92 @@
+#include "observe/hooks.hpp"
+
+#include <pthread.h>
+
+#include <mutex>
+#include <utility>
+
+namespace tokenferry::observe {
+namespace {
+
+struct Queue {
+  std::mutex mutex;
+  Inbox::Round round;
+  bool lossless = false;
+  std::string refusal;
+};
+
+/// Never freed, since the engine's threads may outlast the statics.
+Queue*& queue() {
+  static auto* shared = new Queue();
+  return shared;
+}
+
+}  // namespace
+
+void Inbox::open(bool lossless) {
+  // A forked child has no observer's thread, and its copy of the mutex may be held.
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+    open_ = refusing_ = false;
+    queue() = new Queue();
+  });
+  const std::scoped_lock lock(queue()->mutex);
+  if (open_.exchange(true)) refuse("observe", "a process has one observer at a time");
+  queue()->lossless = lossless;
+}
+
+Inbox::Round Inbox::take() {
+  const std::scoped_lock lock(queue()->mutex);
+  refusing_ = !queue()->refusal.empty();
+  return std::exchange(queue()->round, {});
+}
+
+void Inbox::close() {
+  const std::scoped_lock lock(queue()->mutex);
+  open_ = refusing_ = false;
+  queue()->refusal.clear();
+}
+
+void Inbox::refuse_work(const std::string& why) {
+  const std::scoped_lock lock(queue()->mutex);
+  if (!open_ || why == queue()->refusal) return;
+  queue()->refusal = why;
+  refusing_ = !why.empty();
+}
+
+void Inbox::throw_refusal(const char* operation) {
+  const std::scoped_lock lock(queue()->mutex);
+  const std::string& why = queue()->refusal;
+  throw Error(concat(operation, ": refused, since it could not be audited: ",
+                     why.empty() ? "the log has fallen behind" : why));
+}
+
+void post(Event event) {
+  Queue& shared = *queue();
+  const std::scoped_lock lock(shared.mutex);
+  if (!on()) return;
+  const bool full = shared.round.events.size() >= Inbox::kMost;
+  if (full && !shared.lossless) {
+    ++shared.round.dropped;
+    return;
+  }
+  if (full) Inbox::refusing_ = true;
+  shared.round.events.push_back(std::move(event));
+}
+
+void post_refusal(const char* operation, const std::string* tenant) {
+  if (!on()) return;
+  const auto tell = [&](const char* kind, const Error& error) {
+    post({tenant != nullptr ? Refusal{operation, kind, *tenant}
+                            : Refusal{operation, kind, std::nullopt, error.what()}});
+  };
+  try {
+    throw;
+  } catch (const AccessDenied& error) {
+    tell("access", error);
+  } catch (const IntegrityError& error) {
+    tell("integrity", error);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the caller goes on handling it.
+  }
+}
+
+}  // namespace tokenferry::observe
