@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenferry import _native
+from tokenferry.planning import detection
 from tokenferry.planning import topology as topologies
 from tokenferry.report.model import Flow, Process, text
 
@@ -60,8 +61,11 @@ def choose(
         description, basis = topologies.describe(shipped.pop()), "going by the device's name"
     elif devices <= {"cpu"}:
         return Platform(None, "the ranks ran on CPUs", []), None
-    elif here and _native.cuda_info().gpus:
-        description, basis = topologies.describe(), "detected on this host"
+    elif here and (gpus := _native.cuda_info().gpus):
+        # `describe()` would also look for NPUs, which takes PyTorch.
+        found = detection.detect(gpus)
+        base = topologies.describe(found.pop("base")) if "base" in found else {}
+        description, basis = base | found, "detected on this host"
     else:
         return Platform(None, "the traces are not known to be of this machine", []), None
     topology = topologies.bind(description)
