@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Measures the connector in real vLLM servers, beside vLLM alone and the other offloaders.
 
-The servers come from scripts/vllm-env.sh, run side by side on loopback (3 GiB each), and take
+The servers come from scripts/vllm-env.sh, run side by side on loopback (4 GiB each), and take
 turns. One that does not start is reported with its reason. LMCache must be in that environment.
 """
 
