@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 
@@ -11,7 +12,7 @@
 #include "core/check.hpp"
 #include "integers.hpp"
 #include "kv/tiers/remote_queue.hpp"
-#include "tokenferry/keys.hpp"
+#include "porters.hpp"
 #include "tokenferry/kv_store.hpp"
 #include "torch.hpp"
 
@@ -23,12 +24,28 @@ using namespace nb::literals;
 using PageObjects = std::vector<std::vector<nb::object>>;
 using Extra = std::map<std::int64_t, nb::bytes>;
 
-Pages views_of(const char* operation, const PageObjects& layers) {
+/// `rows` is a `Rows` of the torch back end, by whose address its porters will know the tensor.
+TensorView view_of_rows(const char* operation, const char* name, nb::handle rows) {
+  const auto shape = nb::cast<std::vector<std::int64_t>>(rows.attr("shape"));
+  const auto strides = nb::cast<std::vector<std::int64_t>>(rows.attr("strides"));
+  if (shape.size() > TensorView::kMaxDims) {
+    refuse(operation, name, " must have at most ", TensorView::kMaxDims, " dimensions, got ",
+           shape.size());
+  }
+  TensorView view{rows.ptr(), view_of(operation, name, rows.attr("blank")).dtype, Device{},
+                  static_cast<int>(shape.size())};
+  std::ranges::copy(shape, view.shape.begin());
+  std::ranges::copy(strides, view.strides.begin());
+  return view;
+}
+
+Pages views_of(const char* operation, const PageObjects& layers, bool hosted) {
+  const auto view = hosted ? view_of_rows : view_of;
   Pages pages;
   for (const auto& tensors : layers) {
     const auto name = concat("pages[", pages.size(), "]");
     auto& views = pages.emplace_back();
-    for (const auto& tensor : tensors) views.push_back(view_of(operation, name.c_str(), tensor));
+    for (const auto& tensor : tensors) views.push_back(view(operation, name.c_str(), tensor));
   }
   return pages;
 }
@@ -39,13 +56,21 @@ KeyScope scope_of(const nb::bytes& tenant, const Extra& extra) {
   return scope;
 }
 
+/// The caller's stream. A store with porters has no `device`, and trades events instead.
+Stream stream_of(std::optional<Device> device, kv::hosted::Handle& event) {
+  return device ? current_stream(*device) : Stream{&event};
+}
+
 struct DeviceTransfer {
   Transfer transfer;
-  Device device;
+  std::optional<Device> device;
 
-  void wait_layer(std::int64_t layer) const {
-    const Stream stream = current_stream(device);
+  /// Returns the event that the caller must still make its stream wait for, or None.
+  [[nodiscard]] nb::object wait_layer(std::int64_t layer) const {
+    kv::hosted::Handle event;
+    const Stream stream = stream_of(device, event);
     without_gil([&] { transfer.wait_layer(layer, stream); });
+    return take_back(event);
   }
 };
 
@@ -74,15 +99,17 @@ class Store {
  public:
   Store(PageObjects pages, const KVStoreOptions& options)
       : pages_(std::move(pages)),
-        store_(make(views_of("KVStore", pages_), options)),
-        device_(view_of("KVStore", "pages", pages_[0][0]).device) {}
+        store_(make(views_of("KVStore", pages_, options.porters != nullptr), options)) {
+    if (!options.porters) device_ = view_of("KVStore", "pages", pages_[0][0]).device;
+  }
 
   DeviceTransfer save(nb::handle tokens, nb::handle page_ids, const nb::bytes& tenant,
-                      const Extra& extra) {
+                      const Extra& extra, nb::handle ready) {
     const Integers token_values("save", "tokens", tokens);
     const Integers ids("save", "page_ids", page_ids);
     const KeyScope scope = scope_of(tenant, extra);
-    const Stream stream = current_stream(device_);
+    auto event = hand_over(ready);
+    const Stream stream = stream_of(device_, event);
     return {without_gil(
                 [&] { return store_.save(token_values.values(), ids.values(), scope, stream); }),
             device_};
@@ -95,16 +122,17 @@ class Store {
   }
 
   DeviceTransfer load(const Hit& hit, nb::handle page_ids, std::int64_t start,
-                      std::optional<std::int64_t> stop) {
+                      std::optional<std::int64_t> stop, nb::handle ready) {
     const Integers ids("load", "page_ids", page_ids);
-    const LoadOptions options{start, stop, current_stream(device_)};
+    auto event = hand_over(ready);
+    const LoadOptions options{start, stop, stream_of(device_, event)};
     // The copy is made under the GIL: another thread may release the hit.
     return {without_gil([&, held = hit] { return store_.load(held, ids.values(), options); }),
             device_};
   }
 
   void rebind(PageObjects pages) {
-    const Pages views = views_of("rebind", pages);
+    const Pages views = views_of("rebind", pages, !device_);
     without_gil([&] {
       const std::scoped_lock lock(binding_);
       store_.rebind(views);
@@ -119,6 +147,7 @@ class Store {
       store_.close();
       pages_.swap(released);
     });
+    free_dropped();
   }
 
   KVStore& operator*() { return store_; }
@@ -134,7 +163,7 @@ class Store {
   std::mutex binding_;  // Keeps `pages_` the tensors that the store uses.
   PageObjects pages_;   // Before `store_`, so that they outlive its transfers.
   KVStore store_;
-  Device device_;
+  std::optional<Device> device_;
 };
 
 std::map<std::string, std::int64_t> stats_of(Store& store) {
@@ -184,14 +213,22 @@ void bind_kv(nb::module_& module) {
       .def_rw("disk_capacity", &Options::disk_capacity)
       .def_rw("remote", &Options::remote)
       .def(
+          "set_porters",
+          [](Options& self, const kv::hosted::Porters& porters) {
+            self.porters = std::make_shared<kv::hosted::Porters>(porters);
+          },
+          "porters"_a)
+      .def(
+          "set_quota",
+          [](Options& self, const nb::bytes& tenant, std::optional<std::int64_t> pool,
+             std::optional<std::int64_t> rate) { self.quotas[text_of(tenant)] = {pool, rate}; },
+          "tenant"_a, "pool"_a.none(), "rate"_a.none())
+      .def(
           "set_disk", [](Options& self, const nb::bytes& path) { self.disk = text_of(path); },
           "path"_a)
       .def(
           "set_key_file",
           [](Options& self, const nb::bytes& path) { self.key_file = text_of(path); }, "path"_a);
-  module.def(
-      "generate_key_file", [](const nb::bytes& path) { generate_key_file(text_of(path)); },
-      "path"_a);
 
   nb::class_<Hit>(module, "Hit").def("tokens", &Hit::tokens).def("release", &Hit::release);
 
@@ -205,9 +242,11 @@ void bind_kv(nb::module_& module) {
 
   nb::class_<Store>(module, "KVStore")
       .def(nb::init<PageObjects, const Options&>(), "pages"_a, "options"_a)
-      .def("save", &Store::save, "tokens"_a, "page_ids"_a, "tenant"_a, "extra"_a)
+      .def("save", &Store::save, "tokens"_a, "page_ids"_a, "tenant"_a, "extra"_a,
+           "ready"_a.none() = nb::none())
       .def("lookup", &Store::lookup, "tokens"_a, "tenant"_a, "extra"_a)
-      .def("load", &Store::load, "hit"_a, "page_ids"_a, "start"_a, "stop"_a.none())
+      .def("load", &Store::load, "hit"_a, "page_ids"_a, "start"_a, "stop"_a.none(),
+           "ready"_a.none() = nb::none())
       .def("rebind", &Store::rebind, "pages"_a)
       .def(
           "flush", [](Store& self) { return (*self).flush(); }, no_gil)

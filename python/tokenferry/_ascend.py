@@ -12,7 +12,7 @@ _PLATFORMS = {
     r"Ascend910B\d": "ascend-910a2",
     r"Ascend910_93\d\d": "ascend-910a3",
 }
-_BASE_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW.
+_BASE_FORMATS = (0, 1, 2, 30, 35, 47)  # NCHW, NHWC, ND, NCDHW, NC and NCL.
 
 
 def platform(device: torch.device) -> str | None:

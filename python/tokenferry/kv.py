@@ -2,8 +2,11 @@
 
 import logging
 import os
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
@@ -11,7 +14,12 @@ import torch
 from numpy.typing import NDArray
 
 from tokenferry import _native
-from tokenferry._arguments import integer, integers, path, size, typed, utf8
+from tokenferry._arguments import integer, path, size, typed, utf8
+from tokenferry._engines import choose_backend
+from tokenferry._observe import observer
+from tokenferry._observe.environment import observe_if_asked
+from tokenferry._sequences import integers
+from tokenferry._torch_kv.crew import Crew
 from tokenferry.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -20,6 +28,18 @@ if TYPE_CHECKING:
 _Integers: TypeAlias = Sequence[int] | NDArray[np.integer] | torch.Tensor
 _Pages: TypeAlias = Sequence[torch.Tensor | Sequence[torch.Tensor]]
 _Extra: TypeAlias = bytes | Mapping[int, bytes]
+
+_numbers = count()
+
+
+@dataclass(frozen=True)
+class Quota:
+    """What one tenant may take of a store. Each is bytes, or text such as "8GiB"."""
+
+    pool: int | str | None = None
+    """Of the host pool. Beyond it the tenant's own least recently used chunks make room."""
+    rate: int | str | None = None
+    """Of KV a second, in saves and loads together. Beyond it the tenant's transfers wait."""
 
 
 class Hit:
@@ -50,12 +70,14 @@ class Transfer:
     After `wait()`, `cancel()` or a true `done()`, the device has left the pages.
     """
 
-    def __init__(self, native: _native.Transfer) -> None:
-        self._native = native
+    def __init__(self, native: _native.Transfer, crew: Crew | None) -> None:
+        self._native, self._crew = native, crew
 
     def wait_layer(self, layer: int) -> None:
         """The current stream waits for one layer; the host, only until that layer is queued."""
-        self._native.wait_layer(integer("wait_layer", "layer", layer))
+        event = self._native.wait_layer(integer("wait_layer", "layer", layer))
+        if self._crew is not None:
+            self._crew.link.hold(event)
 
     def wait(self) -> None:
         """Blocks until the transfer has ended, and raises what went wrong in it.
@@ -95,6 +117,9 @@ class KVStore:
         remote: The URL of a Valkey or Redis server, or of one node of a cluster.
         key_file: From `tokenferry keygen`. Without one the keys are random, and die with the store,
             so a sealed disk or remote tier needs one.
+        quotas: By tenant. Other tenants have no limit.
+        backend: "native" is for the CPU and CUDA. "torch" drives any device through PyTorch, and
+            packs and seals on the host. "auto" is "native" where that can run.
     """
 
     def __init__(
@@ -112,8 +137,11 @@ class KVStore:
         disk_capacity: int | str | None = None,
         remote: str | None = None,
         key_file: str | os.PathLike[str] | None = None,
+        quotas: Mapping[str, Quota] | None = None,
+        backend: str = "auto",
     ) -> None:
         operation = "KVStore"
+        observe_if_asked()
         if not isinstance(shard, tuple | list) or len(shard) != 2:
             raise InvalidArgument(f"KVStore: shard must be (index, count), got {shard!r}")
         options = _native.KVStoreOptions()
@@ -130,16 +158,34 @@ class KVStore:
             options.set_disk(path(operation, "disk", disk))
         if disk_capacity is not None:
             options.disk_capacity = size(operation, "disk_capacity", disk_capacity)
+        if quotas is not None:
+            _set_quotas(options, quotas)
         layers = _layers(operation, pages)
-        self._remote = None if remote is None else _connect(remote, options)
-        self._native = _native.KVStore(layers, options)
+        device = next((t.device for layer in layers for t in layer), torch.device("cpu"))
+        self._backend = choose_backend(operation, backend, device)
         self._tiered = disk is not None or remote is not None
+        self._remote = None if remote is None else _connect(remote, options)
+        self._crew = Crew(device, self._tiered) if self._backend == "torch" else None
+        try:
+            if self._crew is not None:
+                options.set_porters(self._crew.native)
+            self._native = _native.KVStore(self._described(operation, layers), options)
+        except BaseException:
+            if self._crew is not None:
+                self._crew.close()
+            raise
         if self._remote is not None:
             self._remote.start()
-        if self._tiered:
+        if self._tiered or self._crew is not None:
             # A store that is dropped, or still open at exit, finishes its writes first.
-            weakref.finalize(self, _close_in, os.getpid(), self._native, self._remote)
+            weakref.finalize(self, _close_in, os.getpid(), self._native, self._remote, self._crew)
+        observer.stores[self] = next(_numbers)
         self._log()
+
+    @property
+    def backend(self) -> str:
+        """The back end in use: "native" or "torch"."""
+        return self._backend
 
     def save(
         self,
@@ -168,7 +214,9 @@ class KVStore:
                 integers("save", "page_ids", page_ids),
                 utf8("save", "tenant", tenant),
                 _positioned("save", extra),
-            )
+                self._ready(),
+            ),
+            self._crew,
         )
 
     def lookup(self, tokens: _Integers, *, tenant: str = "default", extra: _Extra = b"") -> Hit:
@@ -201,7 +249,9 @@ class KVStore:
                 integers("load", "page_ids", page_ids),
                 integer("load", "start", start),
                 None if stop is None else integer("load", "stop", stop),
-            )
+                self._ready(),
+            ),
+            self._crew,
         )
 
     def flush(self) -> bool:
@@ -213,7 +263,7 @@ class KVStore:
 
     def rebind(self, pages: _Pages) -> None:
         """Waits for all transfers, then uses other pages of the same layout on the same device."""
-        self._native.rebind(_layers("rebind", pages))
+        self._native.rebind(self._described("rebind", _layers("rebind", pages)))
 
     def reset(self) -> None:
         """Waits for all transfers, then forgets everything, on disk too. Earlier hits cannot be
@@ -229,11 +279,22 @@ class KVStore:
         A lower tier adds, behind `disk_` or `remote_`: `written_chunks`, `unwritten_chunks`,
         `loaded_chunks` and `errors`; the disk also `chunks`, `bytes` and `evicted_chunks`."""
         self._log()
-        return self._native.stats()
+        stats = self._native.stats()
+        if self._crew is not None and self._crew.link.pool_is_pinned:
+            stats["pinned"] = 1
+        return stats
 
     def close(self) -> None:
         """Waits for all transfers, flushes and frees the pool."""
-        _close(self._native, self._remote)
+        _close(self._native, self._remote, self._crew)
+
+    def _described(
+        self, operation: str, layers: list[list[torch.Tensor]]
+    ) -> Sequence[Sequence[object]]:
+        return layers if self._crew is None else self._crew.describe(operation, layers)
+
+    def _ready(self) -> object:
+        return None if self._crew is None else self._crew.link.mark()
 
     def _log(self) -> None:
         if self._tiered:
@@ -244,6 +305,18 @@ class KVStore:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _set_quotas(options: _native.KVStoreOptions, quotas: Mapping[str, Quota]) -> None:
+    if not isinstance(quotas, Mapping):
+        raise InvalidArgument(f"KVStore: quotas must be a dict, got {type(quotas).__name__}")
+    for tenant, given in quotas.items():
+        quota = typed("KVStore", "each of quotas", given, Quota)
+        pool, rate = (
+            None if value is None else size("KVStore", f"a quota's {name}", value)
+            for name, value in (("pool", quota.pool), ("rate", quota.rate))
+        )
+        options.set_quota(utf8("KVStore", "a tenant in quotas", tenant), pool, rate)
 
 
 def _connect(url: str, options: _native.KVStoreOptions) -> "Remote":
@@ -259,18 +332,27 @@ def _log_faults(store: _native.KVStore) -> None:
         logging.getLogger("tokenferry").warning("%s", line.decode(errors="replace"))
 
 
-def _close(store: _native.KVStore, remote: "Remote | None") -> None:
+def _close(store: _native.KVStore, remote: "Remote | None", crew: Crew | None) -> None:
     try:
         store.close()
     finally:
         _log_faults(store)
         if remote is not None:
             remote.close()
+        if crew is not None:
+            crew.close()
 
 
-def _close_in(process: int, store: _native.KVStore, remote: "Remote | None") -> None:
-    if os.getpid() == process:  # A forked child has none of the store's threads.
-        _close(store, remote)
+def _close_in(
+    process: int, store: _native.KVStore, remote: "Remote | None", crew: Crew | None
+) -> None:
+    if os.getpid() != process:  # A forked child has none of the store's threads.
+        return
+    if crew is not None and crew.is_calling():
+        # The collector runs on any thread, and this one would wait for itself.
+        threading.Thread(target=_close, args=(store, remote, crew), daemon=False).start()
+    else:
+        _close(store, remote, crew)
 
 
 def _layers(operation: str, pages: _Pages) -> list[list[torch.Tensor]]:

@@ -42,10 +42,7 @@ Pool::Pool(device::Backend& backend, const Layout& layout, std::int64_t capacity
           allocate(with_spare && capacity < (std::int64_t{1} << 60) ? spare(3).offset : capacity,
                    backend.numa_node())) {
   const std::int64_t all = memory_.handle().bytes;
-  if (backend.peer_memory() == nullptr) {
-    pinned_ = mlock(at(0), all) == 0;
-    return;
-  }
+  if (backend.peer_memory() == nullptr) pinned_ = mlock(at(0), all) == 0;
   for (std::int64_t offset = 0; offset < all; offset += pin_bytes) {
     pins_.push_back(backend.pin(at(offset), std::min(pin_bytes, round_up(all, 4096) - offset)));
   }

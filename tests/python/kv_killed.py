@@ -46,12 +46,12 @@ def kill_writer(options, point):
         return flushed + pipe.read()
 
 
-def main(folder, key_file, points):
+def main(folder, key_file, points, backend):
     torch.set_num_threads(1)
     survivors = 0
     for point in range(int(points)):
         tight = point % 2 == 1
-        options = {"disk": Path(folder) / str(tight), "key_file": key_file}
+        options = {"disk": Path(folder) / str(tight), "key_file": key_file, "backend": backend}
         # A tight folder has to evict. Its pool holds no whole prompt, so a hit leases the disk.
         options |= {"disk_capacity": "250KB", "pool": 2} if tight else {"pool": 8}
         flushed = kill_writer(options, point)

@@ -11,6 +11,8 @@ from usage import assert_flat, resident_bytes
 
 from tokenferry import Error, InvalidArgument, KVStore
 
+pytestmark = pytest.mark.usefixtures("kv_backend")
+
 CHUNK = 8  # Tokens, in two pages.
 CHUNK_BYTES = 2 * (96 + CHUNK * 32 * 4)
 
@@ -59,7 +61,8 @@ def test_restores_any_layout_bit_for_bit_and_touches_nothing_else(device, data):
     begin, end = sorted(data.draw(st.integers(0, whole)) for _ in range(2))
 
     sizes = {"page_tokens": page_tokens, "chunk_tokens": page_tokens * chunk_pages}
-    with KVStore(pages, model="m", capacity="4MiB", **sizes) as store:
+    form = {"pack": data.draw(st.booleans()), "seal": data.draw(st.booleans())}
+    with KVStore(pages, model="m", capacity="4MiB", **sizes, **form) as store:
         store.save(tokens, source).wait()
         expected = [torch.full_like(tensor, 7) for tensor in bits]
         for tensor, wanted in zip(bits, expected, strict=True):
@@ -237,6 +240,7 @@ def test_the_pool_is_its_capacity_and_not_a_power_of_two():
         store.lookup([1])
 
 
+@pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
 def test_memory_is_flat_over_ten_thousand_calls(device):
     store, _ = make_store(device)
 

@@ -14,6 +14,8 @@ from tiered import CHUNK, PAGE, Engine, prompt
 
 from tokenferry import AccessDenied, Error, IntegrityError, InvalidArgument, _native
 
+pytestmark = pytest.mark.usefixtures("kv_backend")
+
 DATA = Path(__file__).parents[1] / "data"
 
 
@@ -218,10 +220,11 @@ def test_the_stored_sample_of_format_1_opens_whole(device, tmp_path, seal):
         assert (engine.stat("disk_chunks"), engine.stat("disk_errors")) == (4, 0)
 
 
+@pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("points", [20, pytest.param(200, marks=pytest.mark.slow)])
-def test_what_was_flushed_survives_a_kill_at_any_later_point(disk, points):
+def test_what_was_flushed_survives_a_kill_at_any_later_point(disk, points, backend):
     program = Path(__file__).with_name("kv_killed.py")
-    command = [sys.executable, program, disk["disk"], disk["key_file"], str(points)]
+    command = [sys.executable, program, disk["disk"], disk["key_file"], str(points), backend]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) >= points

@@ -32,6 +32,7 @@ def hand_over(url, key_file, device="cpu", chunks=40):
         assert (decode.stat("remote_loaded_chunks"), decode.stat("remote_errors")) == (chunks, 0)
 
 
+@pytest.mark.usefixtures("kv_backend")
 def test_one_store_saves_and_another_restores(device, server, key_file):
     hand_over(server.url.replace("redis", "valkey"), key_file, device)
     assert server.admin.dbsize() == 40
@@ -54,6 +55,7 @@ def test_the_server_sees_no_kv_and_another_key_finds_none(server, key_file, tmp_
         assert engine.found(prompt(0, 1)) == 0
 
 
+@pytest.mark.usefixtures("kv_backend")
 def test_a_hit_may_span_the_pool_the_disk_and_the_server(server, key_file, tmp_path):
     with Engine(disk=tmp_path, key_file=key_file) as engine:
         engine.save(prompt(0, 7))
@@ -233,6 +235,7 @@ def test_a_process_that_ends_without_closing_still_hands_its_context_over(server
         assert engine.restore(prompt(0, 50)) == 50
 
 
+@pytest.mark.usefixtures("kv_backend")
 def test_cancel_does_not_wait_for_a_slow_server(server, key_file):
     hand_over(server.url, key_file, chunks=4)
     with Relay(server) as relay:

@@ -16,6 +16,8 @@ from tiny_models import CACHE, assert_same, greedy, make_model, prompt
 from tokenferry import AccessDenied, IntegrityError, InvalidArgument, KVStore
 from tokenferry.integrations.transformers import StoredCache
 
+pytestmark = pytest.mark.usefixtures("kv_backend")
+
 KEYS = Path(__file__).parents[1] / "data/keys-v1.txt"
 TOKENS, IDS = list(range(768)), list(range(48))
 
@@ -129,11 +131,11 @@ def test_a_flipped_bit_gives_zeros_and_an_error_and_the_store_goes_on(device, wh
 
 
 def test_records_open_under_the_same_key_file_alone_and_on_any_device(device):
-    ours, theirs = Saved(device, key_file=KEYS), Saved("cpu", key_file=str(KEYS))
+    ours, theirs = Saved(device, key_file=KEYS), Saved("cpu", key_file=str(KEYS), backend="native")
     ours.pool[:], theirs.pool[:] = theirs.pool[:], ours.pool[:]
     assert ours.restores()
     assert theirs.restores()
-    assert Saved(device, seal=False).pool[:] == Saved("cpu", seal=False).pool[:]
+    assert Saved(device, seal=False).pool[:] == Saved("cpu", seal=False, backend="native").pool[:]
     stranger = Saved(device)
     stranger.pool[:] = ours.pool[:]
     with pytest.raises(IntegrityError):
@@ -147,6 +149,7 @@ def writers_and_nonces(rank):
     return [saved.pool[record][16:56] for record in saved.records()]
 
 
+@pytest.mark.parametrize("backend", ["native"])
 def test_no_nonce_repeats_across_saves_processes_and_restarts():
     uses = [use for _ in range(2) for own in run_ranks(2, writers_and_nonces) for use in own]
     assert len(set(uses)) == len(uses) == 48
@@ -167,6 +170,7 @@ def test_a_model_emits_no_token_from_a_damaged_record(device):
         assert_same(greedy(model, ids, cache), greedy(model, ids))
 
 
+@pytest.mark.parametrize("backend", ["native"])
 def test_keygen_writes_a_private_file_and_overwrites_none(tmp_path):
     line = [sys.executable, "-m", "tokenferry", "keygen", tmp_path / "keys"]
     subprocess.run(line, check=True, umask=0)

@@ -1,0 +1,1 @@
+"""The torch back end of a KVStore: the engine decides, and PyTorch moves the bytes."""

@@ -1,0 +1,46 @@
+"""The threads that drive one store's device."""
+
+import threading
+
+import torch
+
+from tokenferry import _native
+from tokenferry._torch_kv.link import Link
+from tokenferry._torch_kv.porter import Porter
+from tokenferry._torch_kv.rows import Rows
+from tokenferry.errors import InvalidArgument
+
+
+class Crew:
+    """A porter for saves, one for loads, and with lower tiers one for loads from those. The engine
+    needs them from before it is made until it has been closed."""
+
+    def __init__(self, device: torch.device, tiered: bool) -> None:
+        self.link = Link(device)
+        self.native = _native.Porters(str(device), self.link.numa_node(), 3 if tiered else 2)
+        self._porters = [Porter(self.link, orders) for orders in self.native.orders]
+        for porter in self._porters:
+            porter.start()
+
+    def describe(self, operation: str, layers: list[list[torch.Tensor]]) -> list[list[Rows]]:
+        for index, layer in enumerate(layers):
+            for tensor in layer:
+                if tensor.device != self.link.device:
+                    raise InvalidArgument(
+                        f"{operation}: pages[{index}] must be on {self.link.device}, got"
+                        f" {tensor.device}; use one store for each device"
+                    )
+        return [
+            [Rows(operation, f"pages[{index}]", tensor) for tensor in layer]
+            for index, layer in enumerate(layers)
+        ]
+
+    def is_calling(self) -> bool:
+        return threading.current_thread() in self._porters
+
+    def close(self) -> None:
+        for orders in self.native.orders:
+            orders.close()
+        porters, self._porters = self._porters, []  # Their buffers go with them.
+        for porter in porters:
+            porter.join(1)  # Any longer only if the device has hung.
