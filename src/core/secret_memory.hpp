@@ -21,7 +21,7 @@ struct SecretAllocator {
 
   SecretAllocator() = default;
   template <class Other>
-  SecretAllocator(const SecretAllocator<Other>& /*other*/) {}
+  explicit SecretAllocator(const SecretAllocator<Other>& /*other*/) {}
 
   Item* allocate(std::size_t count) {
     return static_cast<Item*>(allocate_secret(count * sizeof(Item)));

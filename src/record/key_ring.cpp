@@ -17,7 +17,7 @@ SecretKey derived_secret(const SecretKey& key, const Digest& salt, std::string_v
 
 TenantKeys fresh_tenant(std::uint32_t id) { return {fresh_secret(), {{id, fresh_secret()}}}; }
 
-const KeyRing::Tenants& at_least_one(const char* operation, const KeyRing::Tenants& tenants) {
+std::span<const std::string> at_least_one(const char* operation, const KeyRing::Tenants& tenants) {
   if (tenants.empty()) refuse(operation, "tenants must name at least one, got none");
   return tenants;
 }

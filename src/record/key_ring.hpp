@@ -37,7 +37,7 @@ class KeyRing {
   [[nodiscard]] Digest id() const { return id_; }
   /// Keys the audit log and its pseudonyms, and reveals no other key. Every file that was issued
   /// from one ring has the same, and no rotation or revocation changes it. Keep it in a SecretKey.
-  [[nodiscard]] Digest audit_key() const { return audit_; }
+  [[nodiscard]] Digest audit_key() const { return audit_.bytes(); }
   /// No sealing key of the ring had a higher id when this file was written. Each change takes the
   /// next number as the id of all keys that it adds, so a file has every key of its own tenants up
   /// to this id, whichever tenants were rotated.

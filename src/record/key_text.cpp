@@ -16,13 +16,20 @@ using Words = std::vector<std::string_view>;
 using Tenant = std::optional<std::string>;
 
 constexpr std::array<std::string_view, 3> kRoleNames{"administrator", "worker", "auditor"};
-constexpr std::string_view kBlanks = " \t\r\v\f";
+constexpr std::string_view kBlanks = " \t\v\f";
 
 /// Removes the start of `text`, up to and with the first of `ends`, and returns it without that.
 std::string_view take_until(std::string_view& text, std::string_view ends) {
   const std::string_view start = text.substr(0, text.find_first_of(ends));
   text.remove_prefix(std::min(text.size(), start.size() + 1));
   return start;
+}
+
+std::string_view take_line(std::string_view& text) {
+  const std::string_view all = text;
+  const std::string_view line = take_until(text, "\r\n");
+  if (all.substr(line.size()).starts_with("\r\n")) text.remove_prefix(1);
+  return line;
 }
 
 Words words_of(std::string_view line) {
@@ -60,7 +67,7 @@ class KeyParser {
   KeyRing parse(std::string_view text) {
     if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
     for (; !text.empty(); ++line_) {
-      const Words words = words_of(take_until(text, "\n"));
+      const Words words = words_of(take_line(text));
       if (words.empty()) continue;
       require(!seen_.contains("end"), "comes after 'end'");
       if (version_ == 0) {
@@ -200,7 +207,7 @@ SecretVector<char> KeyRing::text(std::string_view earlier) const {
     add("\n");
   };
   while (!earlier.empty()) {
-    const std::string_view line = take_until(earlier, "\n");
+    const std::string_view line = take_line(earlier);
     if (const auto at = line.find('#'); at != std::string_view::npos) {
       add(line.substr(at, line.find_last_not_of(kBlanks) + 1 - at));
       add("\n");

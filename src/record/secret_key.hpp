@@ -14,6 +14,7 @@ class SecretKey {
       : key_(std::allocate_shared<Digest>(SecretAllocator<Digest>(), key)) {}
 
   [[nodiscard]] const Digest& bytes() const { return *key_; }
+  // NOLINTNEXTLINE(misc-explicit-constructor): it stands in for a key, without a copy.
   operator const Digest&() const { return *key_; }
   bool operator==(const SecretKey& other) const { return *key_ == *other.key_; }
 

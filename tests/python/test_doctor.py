@@ -96,6 +96,7 @@ def test_a_minimum_decides_the_exit_status(doctor, root, monkeypatch):
     assert (done.status, done.out.count("passed")) == (0, 3)
     done = doctor("--minimum", "nvidia_driver=575")
     assert (done.status, done.out.count("FAILED")) == (1, 1)
+    assert done.err.endswith("fails the minimum for nvidia_driver\n")
     shutil.rmtree(root / "proc/driver")
     done = doctor()
     assert (done.status, "not found" in done.out) == (1, True)

@@ -236,9 +236,11 @@ def test_the_stored_samples_open(tmp_path):
     ],
 )
 def test_a_bad_file_of_version_2_is_refused(tmp_path, old, new, words):
-    (tmp_path / "keys").write_text((DATA / "keys-v2.txt").read_text().replace(old, new))
-    with pytest.raises(InvalidArgument, match=words):
-        Engine(key_file=tmp_path / "keys")
+    text = (DATA / "keys-v2.txt").read_text().replace(old, new)
+    for newline in ("\n", "\r\n", "\r"):
+        (tmp_path / "keys").write_text(text, newline=newline)
+        with pytest.raises(InvalidArgument, match=words):
+            Engine(key_file=tmp_path / "keys")
 
 
 def test_names_stay_text_and_no_key_is_shown(admin):

@@ -12,6 +12,7 @@ import typer
 
 from tokenferry import _native
 from tokenferry.cli import exposure, launch, minimums, output, self_test
+from tokenferry.errors import Error
 
 
 def doctor(
@@ -69,8 +70,10 @@ def doctor(
         output.print_json(report)
     else:
         _print(report)
-    if any(check["passed"] is False for check in tests + report["components"]):
-        raise typer.Exit(1)
+    failed = [f"the {test['backend']} {test['part']} test" for test in tests if not test["passed"]]
+    failed += [f"the minimum for {one.name}" for one in components if one.passed is False]
+    if failed:
+        raise Error(f"doctor: this host fails {', '.join(dict.fromkeys(failed))}")
 
 
 def _versions(cuda: _native.CudaInfo) -> dict[str, str | None]:
