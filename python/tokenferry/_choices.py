@@ -18,8 +18,8 @@ from tokenferry._ranks import Ranks
 from tokenferry.errors import InvalidArgument, PeerLost
 from tokenferry.planning import topology as topologies
 from tokenferry.planning import tuning
+from tokenferry.planning.accelerators import device_name
 from tokenferry.planning.choices import Choice, Setting, combined, pack_from, relay_from
-from tokenferry.planning.detection import device_name
 
 ALGORITHMS = ("auto", "direct", "relay")
 

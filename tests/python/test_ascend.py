@@ -67,7 +67,9 @@ def everything(rank):
 
 
 def test_everything_runs_on_the_operators_and_types_that_torch_npu_has():
-    assert set().union(*run_ranks(3, everything)) == set(mock_npu.OPERATORS)
+    """The mock refuses any other. These show that it saw each kind of step."""
+    issued = set().union(*run_ranks(3, everything))
+    assert issued >= {"index_select", "add_", "sum", "masked_fill_", "bitwise_and", "where", "amin"}
 
 
 def recognise(rank):

@@ -119,13 +119,12 @@ def test_neither_dispatches_what_cannot_be_audited(backend, tmp_path, key_file):
             time.sleep(0.01)
             group.dispatch(*inputs)
 
-    with observe(audit_log=log, key_file=key_file):
+    group, other = (ExpertGroup(device="cpu", backend=backend, **OPTIONS) for _ in range(2))
+    with observe(audit_log=log, key_file=key_file), group:
         resource.setrlimit(resource.RLIMIT_FSIZE, (log.stat().st_size, limits[1]))
         try:
-            with (
-                ExpertGroup(device="cpu", backend=backend, **OPTIONS) as group,
-                pytest.raises(Error, match=r"dispatch: .*could not be audited"),
-            ):
+            other.close()  # An entry that finds no room.
+            with pytest.raises(Error, match=r"dispatch: .*could not be audited"):
                 dispatch_for_a_while(group)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)

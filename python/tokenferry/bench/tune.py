@@ -121,7 +121,9 @@ class Tuner:
         starts = [0, *(math.isqrt(a.tokens * b.tokens) + 1 for a, b in pairwise(cases))]
         offload = self.offload_wins(cases)
         winners = without_repeats(
-            self._ways[self._best(case, bool(offload))][0]._replace(tokens=start)
+            self._ways[case.best if offload is None else self._best(case, offload)][0]._replace(
+                tokens=start
+            )
             for case, start in zip(cases, starts, strict=True)
         )
         failure = None

@@ -14,7 +14,7 @@ from tokenferry.bench import sample as kv_sample
 from tokenferry.bench.timing import Timing
 from tokenferry.cli import output
 from tokenferry.errors import InvalidArgument
-from tokenferry.planning.detection import device_name
+from tokenferry.planning.accelerators import device_name
 
 
 def _checked_plot(path: Path | None) -> Path | None:

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from tokenferry import _ascend, _native
+from tokenferry import _native
 
 # By GPU name. Cards that say PCIe or NVL have NVLink for pairs at most.
 _SHIPPED = {"H100": "h100", "H200": "h100", "H800": "h800", "H20": "h20"}
@@ -19,26 +17,9 @@ _TCP_LATENCY_US = 200
 _RDMA_LATENCY_US = 5
 
 
-def device_name(device: torch.device) -> str:
-    if device.type == "cpu":
-        return "cpu"
-    names = getattr(torch.get_device_module(device), "get_device_name", None)
-    return str(names(device)) if names else device.type
-
-
-def detect_for(device: torch.device | None, sysfs: Path = Path("/sys")) -> dict[str, Any]:
-    """For ranks on devices like this one; for None, on the host's NPUs, GPUs or else CPUs."""
-    device = device or next(iter(_ascend.devices()), None)
-    gpus = _native.cuda_info().gpus if device is None or device.type == "cuda" else []
-    if gpus or device is None or device.type == "cpu":
-        return detect(gpus, sysfs)
-    count = torch.get_device_module(device).device_count()
-    found = {"name": f"{count} x {device_name(device)}", "ranks_per_host": count}
-    if base := _ascend.platform(device):
-        note = f"the NPUs and their hosts are joined as in platform {base}, going by their name"
-        # The back end makes the two hops of a relay in turn.
-        return found | {"base": base, "pipelined": False, "assumed": [note]}
-    found |= _any_host() | {"local": {"gb_s": _PCIE_GB_S}, "host_link": {"gb_s": _PCIE_GB_S}}
+def unknown_cards(count: int, sysfs: Path = Path("/sys")) -> dict[str, Any]:
+    """The links of a host with accelerators of which nothing else is known."""
+    found = _any_host() | {"local": {"gb_s": _PCIE_GB_S}, "host_link": {"gb_s": _PCIE_GB_S}}
     found["assumed"].append(f"the devices reach each other over PCIe, at {_PCIE_GB_S} GB/s")
     _add_network(found, count, sysfs)
     return found

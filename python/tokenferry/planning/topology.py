@@ -1,16 +1,19 @@
 """Finds a topology by name, by path or by detection, and hands it to the engine."""
 
 import os
+import sys
 import tomllib
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeAlias
-
-import torch
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tokenferry import _native
 from tokenferry.errors import InvalidArgument
 from tokenferry.planning import detection
 from tokenferry.planning.files import read_text, shown
+
+if TYPE_CHECKING:
+    import torch
 
 Description: TypeAlias = dict[str, Any]
 """The keys of a topology file. It is plain JSON data, so one rank can send it to the others."""
@@ -46,11 +49,11 @@ def platforms() -> list[str]:
 
 
 def describe(
-    platform: str | os.PathLike[str] | None = None, *, device: torch.device | None = None
+    platform: str | os.PathLike[str] | None = None, *, device: "torch.device | None" = None
 ) -> Description:
     """A shipped platform, a TOML file, or for None this host; with `device`, only those like it."""
     if platform is None:
-        return _on_base("platform", detection.detect_for(device))
+        return _on_base("platform", _detect(device))
     path = Path(platform)
     if isinstance(platform, str) and platform.lower() in platforms():
         path = _PLATFORMS / f"{platform.lower()}.toml"
@@ -91,6 +94,14 @@ def bind(description: Description, operation: str = "topology") -> _native.Topol
     topology: _native.Topology = filled(_native.Topology(), description, "", required)
     topology.check(operation)
     return topology
+
+
+def _detect(device: "torch.device | None") -> Description:
+    if device is None and "torch_npu" not in sys.modules and not find_spec("torch_npu"):
+        return detection.detect(_native.cuda_info().gpus)
+    from tokenferry.planning import accelerators  # PyTorch takes seconds to import.
+
+    return accelerators.detect(device)
 
 
 def _on_base(operation: str, table: Description) -> Description:

@@ -89,9 +89,8 @@ class Lister {
     std::vector<std::int64_t> bases(ranks_);
     for (int owner = 0; owner < ranks_; ++owner) {
       const bool near = found_.hosts.together(owner, self_);
-      bases[owner] = near     ? starts[owner] + home.bases[owner]
-                     : summed ? starts[found_.hosts.gateway(self_, owner)]
-                              : starts[owner];
+      const int sender = summed && !near ? found_.hosts.gateway(self_, owner) : owner;
+      bases[owner] = starts[sender] + (near ? home.bases[owner] : 0);
     }
     std::vector<List> lists;
     add_lists(lists, args_.totals, plan_.shape.top_k, {self_, 0, plan_.tokens});
@@ -212,7 +211,7 @@ class Lister {
   Piece piece_of(std::span<const List> lists, std::span<const std::int64_t> bases) {
     Indices longest(lists.size());
     std::iota(longest.begin(), longest.end(), 0);
-    std::ranges::stable_sort(longest, std::greater(), [&](int i) { return lists[i].size(); });
+    std::ranges::sort(longest, {}, [&](int i) { return std::pair(-std::ssize(lists[i]), i); });
     Indices places(lists.size());
     for (int place = 0; place < std::ssize(lists); ++place) places[longest[place]] = place;
 

@@ -28,19 +28,13 @@ fabric::Meeting meet(Collective& collective, device::Backend& backend,
                      const std::string& device) {
   fabric::Settings settings = shared_settings(options, 0);
   for (auto& [name, value] : settings) {
-    value = name == "backend" ? "torch" : name == "device" ? device : value;
+    if (name == "backend") value = "torch";
+    if (name == "device") value = device;
   }
   auto meeting = fabric::handshake(
       collective, backend, {"ExpertGroup", settings, 1, options.timeout, false, tuning.host_name});
   meeting.boxes.clear();  // Notes travel on the collective.
   return meeting;
-}
-
-void add_slots(const Routing& routing, Notes notes, std::vector<std::int64_t>& by_expert) {
-  for (int entry = 0; entry < routing.shape.placement.experts; ++entry) {
-    const int expert = routing.seating ? routing.seating->expert_of(entry) : entry;
-    for (const Note* note : notes) by_expert[expert] += note->counts()[entry];
-  }
 }
 
 Note& note_of(Errand& errand) { return *reinterpret_cast<Note*>(errand.note.data()); }
