@@ -33,6 +33,7 @@ $(VENV)/.installed: requirements-dev.txt
 	touch $@
 
 test-slow: build
+	scripts/vllm-env.sh $(VENV)/bin/python
 	pytest -m slow
 
 lint: build
@@ -72,6 +73,7 @@ bench: kv-sample
 	mpiexec -n 2 tokenferry bench ep --mpi --seconds 3
 	tokenferry bench kv --device cpu --seconds 5 --sample build/kv-sample.npy
 	tokenferry bench tiers --device cpu --disk build --sample build/kv-sample.npy
+	tokenferry bench observe --device cpu
 	scripts/bench-eviction.py
 	tokenferry bench ttft --device cpu --sample build/kv-sample.npy --plot build/ttft.png
 
