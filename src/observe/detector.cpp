@@ -15,7 +15,8 @@ using namespace std::chrono_literals;
 
 constexpr auto kCalm = 5min;
 constexpr auto kStep = 5s;
-constexpr std::int64_t kLearningWindows = 24;
+constexpr std::int64_t kLearningWindows = 18;
+constexpr std::size_t kUnlearntWindows = 6;
 constexpr double kMeanWindows = 120;   // Ten minutes of activity.
 constexpr double kPeakFading = 0.998;  // To half in thirty.
 constexpr double kLeastSpike = 16 << 20;
@@ -62,9 +63,11 @@ void Detector::Volume::advance(Time time) {
       step = now;
       break;
     }
-    if (time >= learns) {
-      mean += (window() - mean) / std::min(static_cast<double>(++windows), kMeanWindows);
-      peak = std::max(window(), peak * kPeakFading);
+    if (time >= learns) unlearnt.push_back(window());
+    if (unlearnt.size() > kUnlearntWindows) {
+      mean += (unlearnt[0] - mean) / std::min(static_cast<double>(++windows), kMeanWindows);
+      peak = std::max(unlearnt[0], peak * kPeakFading);
+      unlearnt.erase(unlearnt.begin());
     }
     recent = {recent[1], recent[2], 0};
     ++step;
@@ -86,6 +89,7 @@ void Detector::volume(const std::string& subject, bool of_tenant, Time time, dou
   if (one.windows < kLearningWindows || one.window() <= limit || !one.calm.broken(time)) return;
   // A short spike must not raise the bar for the next. One that lasts is the new normal.
   one.learns = time + 2min;
+  one.unlearnt.clear();
   raised_.push_back({"spike", key.second,
                      concat("moved ", rounded(one.window() / 1e9), " GB in 15 s; ",
                             rounded(one.mean / 1e9), " GB is usual"),

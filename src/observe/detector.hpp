@@ -38,6 +38,7 @@ class Detector final : public Sink {
   struct Volume {
     std::int64_t step = 0;
     std::array<double, 3> recent{};
+    std::vector<double> unlearnt;  // The newest windows wait, or a spike's onset would hide it.
     std::int64_t windows = 0;
     double mean = 0;
     double peak = 0;

@@ -39,6 +39,8 @@ TEST(Detector, CatchesASpikeOnceAndTakesNoPauseForOne) {
     ASSERT_EQ(alerts.size(), 1U);
     EXPECT_NEAR(alerts[0], 1015, 15);
   }
+  // However its onset falls into the steps.
+  for (int first = 1001; first < 1005; ++first) EXPECT_EQ(spikes(first, 1060, 10).size(), 1U);
 }
 
 TEST(Detector, FurtherTenantsShareOneHistory) {
