@@ -47,6 +47,7 @@ fi
 step 60 tokenferry bench overlap --device cuda --seconds 0.5 --plot build/gpu/overlap.png
 step 90 tokenferry bench kv --device cuda --seconds 0.5 "${values[@]}"
 step 45 tokenferry bench serve --device cuda
+step 20 tokenferry bench observe --device cuda --seconds 1.5 --no-metrics
 step 270 pytest -m 'gpu and not slow' --need-gpu --timeout=90 --verbose --tb=short --durations=5
 # 1M tokens run last and apart, so that running out of time loses no other figure.
 ttft=(tokenferry bench ttft --device cuda "${values[@]}")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class Error(Exception):
-    """The base of all of them."""
+    """The base of all that tokenferry raises."""
 
 
 class InvalidArgument(Error, ValueError):

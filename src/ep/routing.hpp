@@ -80,4 +80,12 @@ struct Routing {
   [[nodiscard]] Tables tables() const { return {shape, static_cast<std::byte*>(lists.data)}; }
 };
 
+/// Adds what all ranks have sent to each expert.
+inline void add_slots(const Routing& routing, Notes notes, std::vector<std::int64_t>& by_expert) {
+  for (int entry = 0; entry < routing.shape.placement.experts; ++entry) {
+    const int expert = routing.seating ? routing.seating->expert_of(entry) : entry;
+    for (const Note* note : notes) by_expert[expert] += note->counts()[entry];
+  }
+}
+
 }  // namespace tokenferry::ep

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ep/arguments.hpp"
+#include "ep/parts.hpp"
 #include "observe/hooks.hpp"
 
 namespace tokenferry::ep {
@@ -13,11 +14,6 @@ using namespace std::chrono_literals;
 using fabric::Hold;
 using fabric::Range;
 using fabric::Region;
-
-// With fewer rows for each expert, reading the experts' weights once more costs more than it hides.
-constexpr std::int64_t kRowsAnExpertAndPart = 128;
-// Between CPUs, a smaller part would spend much of its time on the network's latency.
-constexpr std::int64_t kNetworkPartBytes = std::int64_t{512} << 10;
 
 }  // namespace
 
@@ -36,20 +32,9 @@ TradedCarrier::TradedCarrier(const Context& context, std::unique_ptr<Crossing> c
       notes_(context.shape.ranks()) {}
 
 int TradedCarrier::parts(std::int64_t tokens) const {
-  const Shape& shape = context_.shape;
-  const std::int64_t bytes = tokens * context_.options.hidden * context_.options.dtype.bytes();
-  const std::int64_t expert_rows = tokens * shape.top_k * shape.ranks() / shape.placement.experts;
-  const bool gpu = context_.backend().queues();
-  const std::int64_t least = gpu ? harbour_.copy_bytes() : kNetworkPartBytes;
-  if (!crossing_ && (!gpu || shape.ranks() == 1)) return 1;
-  // Each number of parts, and how many of the smallest make up all tokens.
-  for (const auto& [parts, share] : {std::pair(6, 10), std::pair(4, 6), std::pair(2, 2)}) {
-    // A network is slow enough that two parts pay however few rows an expert gets.
-    const bool enough_rows =
-        expert_rows / share >= kRowsAnExpertAndPart || (crossing_ && parts == 2);
-    if (enough_rows && bytes / share >= least) return parts;
-  }
-  return 1;
+  const PartRule rule{context_.options.hidden * context_.options.dtype.bytes(),
+                      context_.backend().queues(), crossing_ != nullptr, harbour_.copy_bytes()};
+  return rule.parts(context_.shape, tokens);
 }
 
 Outbox TradedCarrier::open(Operation& operation, Stream stream) {
@@ -181,21 +166,13 @@ void TradedCarrier::account_for(const Operation& operation, Place& place) {
   }
   if (operation.making) {
     account.slots.resize(counts_.size());
-    add_slots(routing, account.slots);
+    add_slots(routing, notes_, account.slots);
   }
   account.traded = traded_;
   account.waited = waited_;
   account.arrived = {observe::Clock::now()};
   if (place.berth->inbound)
     account.arrived = observe::now(context_.backend(), harbour_.inbound(*place.berth));
-}
-
-void TradedCarrier::add_slots(const Routing& routing, std::vector<std::int64_t>& by_expert) const {
-  for (const Note* note : notes_) {
-    for (int entry = 0; entry < routing.shape.placement.experts; ++entry)
-      by_expert[routing.seating ? routing.seating->expert_of(entry) : entry] +=
-          note->counts()[entry];
-  }
 }
 
 /// Starts the outbox on its way, and trades notes with all ranks.
@@ -255,7 +232,7 @@ void TradedCarrier::read_notes(Operation& operation, Place& place) {
   routing.census = take_census(shape, context_.hosts(), alignment, notes_, place.tables);
   routing.batch = ++batches_;
   const std::scoped_lock lock(counts_mutex_);
-  add_slots(routing, counts_);
+  add_slots(routing, notes_, counts_);
 }
 
 void TradedCarrier::find_sources(const Operation& operation, Place& place) {

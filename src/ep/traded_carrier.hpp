@@ -59,7 +59,6 @@ class TradedCarrier final : public Carrier {
   template <class Move>
   void cross(const Operation& operation, const Move& move);
   void account_for(const Operation& operation, Place& place);
-  void add_slots(const Routing& routing, std::vector<std::int64_t>& by_expert) const;
   void find_sources(const Operation& operation, Place& place);
   void find_replies(const Operation& operation, Place& place);
 

@@ -10,7 +10,6 @@ import time
 import pytest
 
 PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
-redis = pytest.importorskip("redis")
 
 
 def free_ports(count):
@@ -30,6 +29,7 @@ class Server:
     """A context manager. `settings` are the server's, with `_` for `-`. `admin` is a client."""
 
     def __init__(self, folder, *, tls=False, **settings):
+        redis = pytest.importorskip("redis")
         if PROGRAM is None:
             pytest.skip("neither valkey-server nor redis-server is installed")
         self.port, self.bus_port = free_ports(2)

@@ -13,7 +13,6 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 from ranks import run_ranks
 from tiered import CHUNK, Engine, prompt
 
@@ -31,6 +30,9 @@ def events(path, category, name=None):
 
 
 def scrape(observer):
+    # Not at the top, since the GPU tests also run where it is not installed.
+    from prometheus_client.parser import text_string_to_metric_families
+
     time.sleep(0.25)  # The observer takes events ten times a second.
     with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{observer.metrics_port}") as reply:
         families = list(text_string_to_metric_families(reply.read().decode()))

@@ -38,6 +38,7 @@ class Alert:
     subject: str
     """A tenant's name, a rank, a link or a file."""
     message: str
+    """What the subject did, for people to read."""
 
 
 class Observer:

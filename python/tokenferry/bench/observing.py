@@ -25,20 +25,20 @@ _TURN_SECONDS = 0.3
 
 @dataclass(frozen=True)
 class Cost:
-    """`share` is the median, over neighbouring turns, of the time with over that without, less 1."""
+    """`share` is the median of on / off - 1 over neighbouring turns."""
 
     timings: dict[str, Timing]
     share: float
 
 
-def measure_round_trip(stage: RankStage, seconds: float) -> Cost:
+def measure_round_trip(stage: RankStage, seconds: float, metrics: bool) -> Cost:
     shape = Shape(7168, 8, 256)
     inputs = shape.inputs(TOKENS, stage.device)
     with shape.group(stage, TOKENS) as group:
-        return _in_turns(stage, lambda: round_trip(group, inputs), seconds)
+        return _in_turns(stage, lambda: round_trip(group, inputs), seconds, metrics)
 
 
-def measure_restore(device: torch.device, seconds: float) -> Cost:
+def measure_restore(device: torch.device, seconds: float, metrics: bool) -> Cost:
     """A short one, plain and with a wait for each layer: where the hooks weigh most."""
     cache = Cache(QWEN, RESTORED_TOKENS, sample.noise(), device)
 
@@ -51,7 +51,7 @@ def measure_restore(device: torch.device, seconds: float) -> Cost:
 
     with cache.open_store(sealed=False) as store:
         cache.save_to(store)
-        return _in_turns(Stage(device), restore, seconds)
+        return _in_turns(Stage(device), restore, seconds, metrics)
 
 
 def measure_hook() -> float:
@@ -62,9 +62,10 @@ def measure_hook() -> float:
     return (time.perf_counter() - start) / count
 
 
-def _in_turns(stage: Stage, call: Callable[[], object], seconds: float) -> Cost:
+def _in_turns(stage: Stage, call: Callable[[], object], seconds: float, metrics: bool) -> Cost:
     cost = stage.slowest([min(stage.once(call) for _ in range(5))])[0]
     calls = max(1, int(min(seconds, _TURN_SECONDS) / cost))
+    port = 0 if metrics else None
     samples: dict[str, list[float]] = {"off": [], "on": []}
     with tempfile.TemporaryDirectory() as name:
         trace, log, keys = (Path(name) / file for file in ("trace.json", "audit.log", "keys"))
@@ -76,7 +77,7 @@ def _in_turns(stage: Stage, call: Callable[[], object], seconds: float) -> Cost:
 
         for pair in range(max(2, int(seconds / _TURN_SECONDS))):
             for state in sorted(samples, reverse=pair % 2 == 1):
-                with observe(trace, log, keys, metrics_port=0) if state == "on" else nullcontext():
+                with observe(trace, log, keys, port) if state == "on" else nullcontext():
                     for _ in range(calls // 10 + 1):
                         call()
                     samples[state].append(stage.once(turn) / calls)

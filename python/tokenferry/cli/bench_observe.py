@@ -1,6 +1,9 @@
 """`tokenferry bench observe`: its options and tables."""
 
 from dataclasses import asdict
+from typing import Annotated
+
+import typer
 
 from tokenferry.bench import observing
 from tokenferry.bench.ep import RankStage
@@ -11,6 +14,7 @@ from tokenferry.cli.bench_shared import SecondsOption, describe_hardware, print_
 def observe(
     device: launch.DeviceOption = launch.DeviceChoice.AUTO,
     seconds: SecondsOption = 10.0,
+    metrics: Annotated[bool, typer.Option(help="Serving them needs prometheus-client.")] = True,
     json: output.JsonFlag = False,
 ) -> None:
     """A round trip and a restore, without an observer and with all of its parts."""
@@ -19,12 +23,14 @@ def observe(
         output.progress(rank.index == 0) as step,
     ):
         step("Timing round trips")
-        costs = {"round_trip": observing.measure_round_trip(RankStage(rank.device), seconds)}
+        costs = {
+            "round_trip": observing.measure_round_trip(RankStage(rank.device), seconds, metrics)
+        }
     if rank.index > 0:
         return
     with output.progress() as step:
         step("Timing restores")
-        costs["restore"] = observing.measure_restore(rank.device, seconds)
+        costs["restore"] = observing.measure_restore(rank.device, seconds, metrics)
     hook = observing.measure_hook()
     hardware = describe_hardware(rank.device, rank.count)
     if json:
