@@ -4,6 +4,8 @@ on both."""
 import gc
 import json
 import resource
+import subprocess
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -156,3 +158,13 @@ def leave(rank):
 
 def test_a_torch_group_leaves_no_thread_and_no_rank_waiting():
     assert run_ranks(2, leave, group_timeout=50) == [[1], [1]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["bench", "ep"], ["tune"]])
+def test_the_commands_take_a_backend(command):
+    options = "--backend torch --device cpu --tokens 4 --hidden 64 --seconds 0 --json"
+    line = [sys.executable, "-m", "tokenferry", *command, *options.split()]
+    found = json.loads(subprocess.run(line, check=True, capture_output=True).stdout)
+    assert (found["backend"], found["ranks"]) == ("torch", 2)
+    assert all(timing["median"] > 0 for timing in found["cases"][0]["timings"].values())

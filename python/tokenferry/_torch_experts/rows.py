@@ -43,7 +43,7 @@ class Rows:
     def __init__(self, device: Device, hidden: int) -> None:
         self._device = device
         # A CPU wants its FP32 terms to stay in the cache, and a device wants few launches.
-        self.piece_terms = max(1, ((256 if device.queues else 3) << 20) // (4 * max(1, hidden)))
+        self.piece_terms = max(1, ((256 if device.queues else 2) << 20) // (4 * max(1, hidden)))
 
     def route(self, itinerary: _native.Itinerary) -> Route:
         kinds = zip(itinerary.sizes, (torch.int32, torch.float32), strict=True)

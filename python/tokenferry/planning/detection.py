@@ -19,7 +19,8 @@ _RDMA_LATENCY_US = 5
 
 def unknown_cards(count: int, sysfs: Path = Path("/sys")) -> dict[str, Any]:
     """The links of a host with accelerators of which nothing else is known."""
-    found = _any_host() | {"local": {"gb_s": _PCIE_GB_S}, "host_link": {"gb_s": _PCIE_GB_S}}
+    found = _any_host()
+    found |= {"local": {"gb_s": _PCIE_GB_S}, "host_link": {"gb_s": _PCIE_GB_S}}
     found["assumed"].append(f"the devices reach each other over PCIe, at {_PCIE_GB_S} GB/s")
     _add_network(found, count, sysfs)
     return found
