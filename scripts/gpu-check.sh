@@ -39,13 +39,14 @@ step() {
 values=(--noise)
 if [ -f build/kv-sample.npy ]; then values=(--sample build/kv-sample.npy); fi
 
-step 30 tokenferry doctor
+step 60 tokenferry doctor --output build/gpu/doctor.json
 step 30 tokenferry bench ep --device cuda --ranks 1 --seconds 0.5
 if [ "$("$python" -c 'import torch; print(torch.cuda.device_count())')" -gt 1 ]; then
   step 45 tokenferry bench ep --device cuda --seconds 0.5
 fi
 step 60 tokenferry bench overlap --device cuda --seconds 0.5 --plot build/gpu/overlap.png
 step 90 tokenferry bench kv --device cuda --seconds 0.5 "${values[@]}"
+step 45 tokenferry bench kv --device cuda --backend torch --size 2GiB --seconds 0.3 "${values[@]}"
 step 45 tokenferry bench serve --device cuda
 step 20 tokenferry bench observe --device cuda --seconds 1.5 --no-metrics
 step 270 pytest -m 'gpu and not slow' --need-gpu --timeout=90 --verbose --tb=short --durations=5

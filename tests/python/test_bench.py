@@ -44,10 +44,11 @@ def test_bench_kv_times_both_shapes_and_the_lookup(device):
 
 
 def test_bench_kv_reports_how_its_sample_packs(sample_file):
-    options = ("--device", "cpu", "--size", "1MiB", "--seconds", 0, "--json")
+    options = ("--backend", "torch", "--device", "cpu", "--size", "1MiB", "--seconds", 0, "--json")
     result = json.loads(bench("kv", *options, "--sample", sample_file).stdout)
-    assert result["sample"] == "the sample own.npy"
+    assert (result["sample"], result["backend"]) == ("the sample own.npy", "torch")
     for case in result["cases"]:
+        assert case["ratios"]["restore_over_copy"] > 0
         assert case["ratios"]["sealed_restore_over_openssl"] > 0
         assert 1.25 < case["ratios"]["raw_over_stored"] < 1.6
 
@@ -140,7 +141,7 @@ def test_a_restore_that_writes_nothing_is_noticed(monkeypatch):
     monkeypatch.setattr(KVStore, "load", lambda self, *_: self.save([], []))
     monkeypatch.setattr(Transfer, "wait_layer", lambda *_: None)
     with pytest.raises(Error, match="the plain store restored differ"):
-        kv.measure_transfers("mla-576", 1, sample.noise(), CPU, 0)
+        kv.measure_transfers("mla-576", 1, sample.noise(), CPU, 0, "auto")
     with pytest.raises(Error, match="tokenferry restored differ"):
         small_bench().measure(ttft.TRANSFER, 256)
 

@@ -135,19 +135,25 @@ def test_text_stays_text():
     assert output.printable("\x1b[2Jé\r\n") == "\\x1b[2Jé\\r\n"
 
 
-def test_doctor_tests_each_back_end(device):
-    report = figures("doctor")
+def test_doctor_tests_each_back_end(device, tmp_path):
+    report = figures("doctor", "--output", tmp_path / "report.json")
     assert (
         report["versions"]["tokenferry"] == tokenferry.__version__ == metadata.version("tokenferry")
     )
-    passed = [t["part"] for t in report["self_tests"] if t["backend"] == device and t["passed"]]
-    assert passed == ["experts", "kv"]
+    passed = {(t["backend"], t["part"]) for t in report["self_tests"] if t["device"] == device}
+    assert passed == {(b, part) for b in ("native", "torch") for part in ("experts", "kv")}
+    timed = {row["candidate"] for row in report["benchmarks"] if row["device"] == device}
+    assert {"native", "torch", "copy", "torch, plain", "native, packed and sealed"} <= timed
+    saved = json.loads((tmp_path / "report.json").read_text())
+    assert (saved["self_tests"], saved["unfinished"]) == (report["self_tests"], None)
 
 
 def test_the_self_test_notices_wrong_results(monkeypatch):
     monkeypatch.setattr(tokenferry.ExpertGroup, "apply", lambda self, x, *_: x)
-    monkeypatch.setattr(tokenferry.KVStore, "load", lambda self, *_: self.save([], []))
-    assert [test["passed"] for test in self_test.run("cpu", 1)] == [False, False]
+    monkeypatch.setattr(tokenferry.KVStore, "load", lambda self, *_, **__: self.save([], []))
+    results = [case.run() for case in self_test.cases(torch.device("cpu"), None)]
+    unharmed = {"row order", "a rank without tokens", "cancel"}
+    assert {result["case"] for result in results if result["passed"]} == unharmed
 
 
 def test_bench_ep_times_the_floor_and_the_baseline(device, tmp_path):

@@ -6,11 +6,14 @@ import json
 import os
 import resource
 import shutil
+import socket
 
 import pytest
+import torch
 from in_process import attempt, refusal
+from ranks import run_ranks
 
-from tokenferry.cli import exposure, launch, minimums, self_test
+from tokenferry.cli import bug_report, examination, exposure, launch, minimums
 
 GPU = "Model: \t\t NVIDIA H100\nVideo BIOS: \t {}\nBus Type: \t PCIe\nGPU Firmware: \t {}\n"
 HOST = {
@@ -24,6 +27,11 @@ HOST = {
 }
 
 
+def add_test(report, passed=True, detail=""):
+    names = {"device": "cpu", "backend": "torch", "part": "kv", "case": "plain"}
+    report["self_tests"].append(names | {"passed": passed, "detail": detail})
+
+
 @pytest.fixture
 def root(tmp_path):
     for name, text in HOST.items():
@@ -35,10 +43,10 @@ def root(tmp_path):
 @pytest.fixture
 def doctor(root, monkeypatch):
     """The command on that host, without its ranks and their self-tests."""
-    rank = launch.Rank(0, 1, None)
-    passed = {"backend": "cpu", "part": "kv", "passed": True, "detail": ""}
-    monkeypatch.setattr(launch, "ranks", lambda *_: contextlib.nullcontext(rank))
-    monkeypatch.setattr(self_test, "run", lambda *_: [passed])
+    rank = launch.Rank(0, 1, torch.device("cpu"))
+    monkeypatch.chdir(root)
+    monkeypatch.setattr(launch, "ranks", lambda *_, **__: contextlib.nullcontext(rank))
+    monkeypatch.setattr(examination, "examine", lambda _, report, *__: add_test(report))
     monkeypatch.setattr(minimums, "check", functools.partial(minimums.check, root=root))
     monkeypatch.setattr(exposure, "of_swap", list)
     for name in ("TOKENFERRY_MINIMUMS", "TOKENFERRY_KEY_FILE"):
@@ -144,3 +152,65 @@ def test_it_warns_where_keys_can_reach_swap(tmp_path, monkeypatch, areas, lockab
     (tmp_path / "swaps").write_text("Filename Type Size\n" + "/swap.img file 8388604\n" * areas)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (lockable, lockable))
     assert len(list(exposure.of_swap(tmp_path / "swaps"))) == warned
+
+
+def test_the_file_names_no_secret_and_no_site(doctor, key_file, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
+    monkeypatch.setenv("HCCL_BUFFSIZE", "200")
+    monkeypatch.setenv("TOKENFERRY_PLATFORM", "/home/ann/site.toml")
+    monkeypatch.setenv("LOGNAME", "ann")
+    monkeypatch.setattr(socket, "gethostname", lambda: "node7.corp.example")
+    detail = (
+        "c10::Error 507018 as ann on node7.corp.example [10.1.2.3]:29500 or fe80::1ff:fe23, with"
+        f" hf_abcdefgh and {'5a' * 32}, at '/home/ann/x.py' and redis://u:pw@db/0"
+    )
+    monkeypatch.setattr(examination, "examine", lambda _, r, *__: add_test(r, False, detail))
+    done = doctor("--key-file", key_file.with_name("absent"))
+    assert (done.status, "attach tokenferry-doctor.json" in done.out) == (1, True)
+    text = bug_report.DEFAULT.read_text()
+    saved = json.loads(text)
+    assert saved["self_tests"][0]["detail"] == (
+        "c10::Error 507018 as <user> on <host> [<address>]:29500 or <address>, with"
+        " <secret> and <hex>, at '<path>' and <url>"
+    )
+    assert saved["settings"]["HCCL_BUFFSIZE"] == "200"
+    assert not any(word in text for word in ("absent", "/home", "node7", "HF_TOKEN"))
+
+
+def test_the_file_tells_at_which_step_a_run_ended(doctor, monkeypatch):
+    def examine(device, report, step, benchmark):
+        add_test(report)
+        step("the second case")
+        raise MemoryError
+
+    monkeypatch.setattr(examination, "examine", examine)
+    assert doctor().status == 1
+    saved = json.loads(bug_report.DEFAULT.read_text())
+    assert (len(saved["self_tests"]), saved["unfinished"]) == (1, "the second case")
+
+
+def test_only_a_file_that_was_asked_for_must_be_written(doctor, root):
+    bug_report.DEFAULT.symlink_to(other := root / "proc/cpuinfo")
+    done = doctor()
+    assert (done.status, "cannot be written" in done.out, "attach" in done.out) == (0, True, False)
+    assert other.read_text() == HOST["proc/cpuinfo"]
+    assert "cannot be written" in refusal("doctor", "--output", root / "absent/report.json")
+
+
+def cases_on_a_mock_npu(rank):
+    import mock_npu
+
+    mock_npu.install("Ascend950DT_9581")
+    report = {"self_tests": [], "benchmarks": [], "benchmark_errors": []}
+    examination.examine(torch.device("npu", 0), report, lambda *_, **__: None, benchmark=True)
+    return report
+
+
+@pytest.mark.slow
+def test_the_cases_pass_on_a_mock_npu():
+    report, _ = run_ranks(2, cases_on_a_mock_npu)
+    assert report["benchmark_errors"] == []
+    assert {"torch", "copy", "torch, plain"} <= {row["candidate"] for row in report["benchmarks"]}
+    results = report["self_tests"]
+    assert [result for result in results if not result["passed"]] == []
+    assert {(result["device"], result["backend"]) for result in results} == {("npu", "torch")}

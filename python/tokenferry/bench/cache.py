@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from tokenferry._ascend import index_widths
 from tokenferry.bench.sample import Sample
 from tokenferry.errors import Error
 from tokenferry.kv import KVStore
@@ -78,14 +79,16 @@ class Cache:
         store.save(self.sequence, ids).wait()
         require_all_saved(store)
 
-    def open_store(self, *, sealed: bool, sequences: int = 1) -> KVStore:
+    def open_store(self, *, sealed: bool, sequences: int = 1, backend: str = "auto") -> KVStore:
         capacity = int(sequences * self.bytes * (POOL_SLACK if sealed else 1.005)) + 2**20
-        return KVStore(self.pages, model="bench", capacity=capacity, pack=sealed, seal=sealed)
+        return KVStore(
+            self.pages, model="bench", capacity=capacity, pack=sealed, seal=sealed, backend=backend
+        )
 
 
 def words(pages: torch.Tensor) -> torch.Tensor:
-    """A row of int64 a page: it compares by bits, and PyTorch moves wide elements faster."""
-    return pages.flatten(1).view(torch.int64)
+    """A row of integers a page: it compares by bits, and PyTorch moves wide elements faster."""
+    return pages.flatten(1).view(torch.int64 if 8 in index_widths(pages.device) else torch.int32)
 
 
 def require_all_saved(store: KVStore) -> None:

@@ -32,6 +32,7 @@ SHAPES = {"qwen2.5-7b": QWEN, "mla-576": MLA}
 
 # Each figure is the rate of the first candidate over that of the second, where both ran.
 RATIOS = {
+    "restore_over_copy": ("restore", "copy"),
     "sealed_restore_over_copy": ("sealed_restore", "copy"),
     "sealed_save_over_copy_to_host": ("sealed_save", "copy_to_host"),
     "sealed_restore_over_openssl": ("sealed_restore", "openssl_decrypt"),
@@ -59,10 +60,10 @@ class Case:
 
 
 def measure_transfers(
-    name: str, size: int, sample: Sample, device: torch.device, seconds: float
+    name: str, size: int, sample: Sample, device: torch.device, seconds: float, backend: str
 ) -> Case:
     """Moves at least `size` bytes of BF16 KV between each store's pool and shuffled pages."""
-    shape, on_gpu = SHAPES[name], device.type == "cuda"
+    shape, on_gpu = SHAPES[name], device.type != "cpu"
     tokens = -(-size // (shape.token_bytes * CHUNK_TOKENS)) * CHUNK_TOKENS
     size = tokens * shape.token_bytes
     # The host holds two pools of two sequences, and PyTorch's copy, which pinning may double.
@@ -85,17 +86,16 @@ def measure_transfers(
 
     def pytorch_restore() -> None:
         for kept, tensor in zip(host, cache.tensors, strict=True):
-            torch.index_select(
-                words(kept).to(device, non_blocking=True), 0, order, out=words(tensor)
-            )
+            arrived = words(kept.to(device, non_blocking=True))
+            torch.index_select(arrived, 0, order, out=words(tensor))
 
     def save(store: KVStore) -> None:
         store.save(cache.sequence, cache.ids, tenant=next(tenants)).wait()
 
     with ExitStack() as stack:
         # Room for two sequences: the one that is restored, and the one that the last save brought.
-        plain = stack.enter_context(cache.open_store(sealed=False, sequences=2))
-        sealed = stack.enter_context(cache.open_store(sealed=True, sequences=2))
+        plain = stack.enter_context(cache.open_store(sealed=False, sequences=2, backend=backend))
+        sealed = stack.enter_context(cache.open_store(sealed=True, sequences=2, backend=backend))
         for label, store in (("the plain store", plain), ("the sealed store", sealed)):
             cache.save_to(store)
             stack.enter_context(store.lookup(cache.sequence))
@@ -115,7 +115,9 @@ def measure_transfers(
         timings = Stage(device).compare(candidates, seconds)
         for store in (plain, sealed):
             require_all_saved(store)  # A save that skips chunks would look fast.
-        products = contention.measure(partial(restore, sealed), device, seconds) if on_gpu else None
+        products = None
+        if device.type == "cuda":
+            products = contention.measure(partial(restore, sealed), device, seconds)
         return Case(name, tokens, size, stored, sealed.stats()["staging_bytes"], timings, products)
 
 

@@ -7,11 +7,13 @@ from typing import Annotated
 import typer
 
 from tokenferry._arguments import size as parse_size
+from tokenferry._engines import choose_backend
 from tokenferry.bench import contention
 from tokenferry.bench import kv as kv_bench
 from tokenferry.bench import sample as kv_sample
 from tokenferry.bench.cache import PAGE_TOKENS
 from tokenferry.cli import launch, output
+from tokenferry.cli.bench_hosts import Backend, BackendOption
 from tokenferry.cli.bench_shared import (
     TIME_HEADER,
     NoiseFlag,
@@ -34,13 +36,15 @@ def kv(
     sample: SampleOption = None,
     noise: NoiseFlag = False,
     device: launch.DeviceOption = launch.DeviceChoice.AUTO,
+    backend: BackendOption = Backend.AUTO,
     seconds: SecondsOption = 2.0,
     json: output.JsonFlag = False,
     plot: PlotOption = None,
 ) -> None:
     """Restore into shuffled pages and save, both plain and packed and sealed; look up 1M tokens."""
-    chosen = launch.pick_device(device)
-    wanted = parse_size("bench kv", "--size", size or ("4GiB" if chosen.type == "cuda" else "1GiB"))
+    chosen = launch.other_accelerator(device) or launch.pick_device(device)
+    engine = choose_backend("bench kv", backend.value, chosen)
+    wanted = parse_size("bench kv", "--size", size or ("1GiB" if chosen.type == "cpu" else "4GiB"))
     if wanted < 1:
         raise InvalidArgument(f"--size must be positive, got {size}")
     cases = []
@@ -48,19 +52,26 @@ def kv(
         values = choose_sample(sample, noise, step)
         for name in kv_bench.SHAPES:
             step(f"Timing transfers of {name}")
-            cases.append(kv_bench.measure_transfers(name, wanted, values, chosen, seconds))
+            cases.append(kv_bench.measure_transfers(name, wanted, values, chosen, seconds, engine))
         step("Timing lookups")
         lookup = kv_bench.measure_lookup(seconds)
 
     hardware = describe_hardware(chosen, 1)
     title = f"KV from {values.source}, in shuffled {PAGE_TOKENS}-token pages\n{hardware}"
+    title += f"; {engine} back end"
     named = {f"{c.shape}: {c.tokens:,} tokens, {output.amount(c.bytes)}": c for c in cases}
     lookup_name = f"Lookup of {kv_bench.LOOKUP_TOKENS:,} tokens"
     if json:
         lookups = {name: asdict(timing) for name, timing in lookup.items()}
         figures = [asdict(case) | {"ratios": case.ratios()} for case in cases]
         output.print_json(
-            {"hardware": hardware, "sample": values.source, "cases": figures, "lookup": lookups}
+            {
+                "hardware": hardware,
+                "backend": engine,
+                "sample": values.source,
+                "cases": figures,
+                "lookup": lookups,
+            }
         )
     else:
         print(output.printable(f"{title}\n"))

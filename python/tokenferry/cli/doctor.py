@@ -4,15 +4,19 @@ import platform
 import resource
 from dataclasses import asdict
 from importlib import metadata
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 
-from tokenferry import _native
-from tokenferry.cli import exposure, launch, minimums, output, self_test
+from tokenferry import _ascend, _native
+from tokenferry.cli import bug_report, examination, exposure, launch, minimums, output
+from tokenferry.cli.bench_hosts import default_ranks
 from tokenferry.errors import Error
+from tokenferry.planning.accelerators import device_name
 
 
 def doctor(
@@ -36,47 +40,81 @@ def doctor(
         list[Path] | None,
         typer.Option(readable=False, help="The same for a certificate's private key."),
     ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            dir_okay=False,
+            help=f"The file for a bug report. Default: {bug_report.DEFAULT}.",
+        ),
+    ] = None,
+    benchmark: Annotated[bool, typer.Option(help="Time each back end for a moment.")] = True,
     json: output.JsonFlag = False,
 ) -> None:
-    """Show devices, links, versions and limits, and test each back end that is present."""
+    """Show devices, links, versions and limits, test and time each back end that is present, and
+    write a file for a bug report."""
     cuda = _native.cuda_info()
     versions = _versions(cuda)
     components = minimums.check(minimums.parse(minimum or [], list(versions)), versions)
-    tests = []
-    # A rank for each GPU, and two at least, so that the tests cross real process bounds and links.
-    with (
-        launch.ranks(None, max(2, len(cuda.gpus)), launch.DeviceChoice.CPU) as rank,
-        output.progress(rank.index == 0) as step,
-    ):
-        for device in ["cpu", f"cuda:{rank.index % len(cuda.gpus)}"] if cuda.gpus else ["cpu"]:
-            step(f"Testing {torch.device(device).type} on {rank.count} ranks")
-            tests += self_test.run(device, rank.count)
-    if rank.index > 0:
-        return
     report: dict[str, Any] = {
         "versions": versions,
         "components": [asdict(component) for component in components],
         "host": _host(),
         "gpus": [_gpu(gpu) for gpu in cuda.gpus],
         "no_gpu_because": cuda.problem or None,
-        "self_tests": tests,
-        "warnings": [
-            *(warning for path in key_file or [] for warning in exposure.of_key_file(path)),
-            *(warning for path in tls_key or [] for warning in exposure.of_secret_file(path)),
-            *exposure.of_swap(),
-        ],
+        "accelerator": _accelerator(),
+        "ranks": None,
+        "self_tests": [],
+        "benchmarks": [],
+        "benchmark_errors": [],
     }
+    saved = bug_report.BugReport(file)
+    # A rank for each device, and two at least, so that the tests cross process bounds and links.
+    count = max(2, default_ranks(launch.DeviceChoice.AUTO, any_device=True))
+    with (
+        launch.ranks(None, count, launch.DeviceChoice.AUTO, any_device=True) as rank,
+        output.progress(rank.index == 0) as show,
+    ):
+
+        def step(name: str | None, shown: bool = True) -> None:
+            if rank.index == 0:
+                saved.write(report, name)
+            if name and shown:
+                show(name)
+
+        report["ranks"] = rank.count
+        for device in dict.fromkeys([torch.device("cpu"), rank.device]):
+            examination.examine(device, report, step, benchmark)
+        step(None)
+    if rank.index > 0:
+        return
+    report["warnings"] = [
+        *(warning for path in key_file or [] for warning in exposure.of_key_file(path)),
+        *(warning for path in tls_key or [] for warning in exposure.of_secret_file(path)),
+        *exposure.of_swap(),
+        *filter(None, [saved.problem]),
+    ]
     if json:
         output.print_json(report)
     else:
         _print(report)
-    failed = [f"the {test['backend']} {test['part']} test" for test in tests if not test["passed"]]
+        if not saved.problem:
+            print(f"For a bug report, attach {output.path_text(saved.path)}")
+    failed = [
+        f"the {test['part']} test of the {test['backend']} back end on {test['device']}"
+        for test in report["self_tests"]
+        if not test["passed"]
+    ]
+    failed += ["the benchmark" for _ in report["benchmark_errors"]]
     failed += [f"the minimum for {one.name}" for one in components if one.passed is False]
     if failed:
         raise Error(f"doctor: this host fails {', '.join(dict.fromkeys(failed))}")
 
 
 def _versions(cuda: _native.CudaInfo) -> dict[str, str | None]:
+    def installed(name: str) -> str | None:
+        return next((found.version for found in metadata.distributions(name=name)), None)
+
     def dotted(number: int) -> str | None:
         return f"{number // 1000}.{number % 1000 // 10}" if number else None
 
@@ -84,9 +122,9 @@ def _versions(cuda: _native.CudaInfo) -> dict[str, str | None]:
         "tokenferry": _native.version(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "transformers": next(
-            (d.version for d in metadata.distributions(name="transformers")), None
-        ),
+        "transformers": installed("transformers"),
+        "torch_npu": installed("torch_npu"),
+        "hip": torch.version.hip,
         "openssl": _native.openssl_version(),
         "cuda_runtime": dotted(cuda.runtime_version),
         "cuda_driver": dotted(cuda.driver_version),
@@ -97,6 +135,7 @@ def _versions(cuda: _native.CudaInfo) -> dict[str, str | None]:
 def _host() -> dict[str, Any]:
     lockable = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return {
+        "machine": platform.machine(),
         "vectors": _native.vector_set(),
         "threads": _native.threads(),
         "numa_nodes": len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) or 1,
@@ -117,6 +156,19 @@ def _gpu(gpu: _native.GpuInfo) -> dict[str, Any]:
         "numa_node": gpu.numa_node if gpu.numa_node >= 0 else None,
         "host_link": f"{speed} x{width}" if speed else None,
         "peers": gpu.peers,
+    }
+
+
+def _accelerator() -> dict[str, Any] | None:
+    """The devices that only PyTorch can drive."""
+    if (found := launch.other_accelerator(launch.DeviceChoice.AUTO)) is None:
+        return None
+    device = torch.device(found.type, 0)
+    return {
+        "type": device.type,
+        "name": device_name(device),
+        "count": torch.get_device_module(device).device_count(),
+        "platform": _ascend.platform(device),
     }
 
 
@@ -161,20 +213,28 @@ def _print(report: dict[str, Any]) -> None:
     output.print_table("Host", None, rows(report["host"], "no limit or not known"))
     for index, gpu in enumerate(report["gpus"]):
         output.print_table(f"cuda:{index}", None, rows(gpu, "not known"))
-    if report["no_gpu_because"]:
+    if report["accelerator"]:
+        output.print_table("Accelerator", None, rows(report["accelerator"], "not known"))
+    elif report["no_gpu_because"]:
         print(f"No GPU: {report['no_gpu_because']}\n")
     output.print_table(
         "Self-tests",
-        ("Back end", "Part", "Result", "Detail"),
+        ("Device", "Back end", "Case", "Result", "Detail"),
         [
             (
+                test["device"],
                 test["backend"],
-                test["part"],
+                f"{test['part']}: {test['case']}",
                 "passed" if test["passed"] else "FAILED",
                 test["detail"],
             )
             for test in report["self_tests"]
         ],
     )
+    for (device, case), timed in groupby(report["benchmarks"], itemgetter("device", "case")):
+        times = [(row["candidate"], output.duration(row["seconds"])) for row in timed]
+        output.print_table(f"{device}: {case}", None, times)
+    for error in report["benchmark_errors"]:
+        print("The benchmark FAILED:", output.printable(error))
     for warning in report["warnings"]:
         print("Warning:", output.printable(" ".join(warning.splitlines())))

@@ -1,71 +1,63 @@
-"""Small checks of each rank's device against plain PyTorch."""
+"""Runs the conformance cases on each rank's device, with each back end that can drive it."""
 
+import textwrap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from tokenferry._engines import choose_backend
 from tokenferry._ranks import Ranks
-from tokenferry.errors import Error
-from tokenferry.experts import Batch, ExpertGroup
-from tokenferry.kv import KVStore
+from tokenferry.cli import self_test_experts, self_test_kv
 
-_REPORT_BYTES = 400
+_REPORT_BYTES = 600
 
 
-def run(device: str, ranks: int) -> list[dict[str, Any]]:
-    """Collective. Each result is rank 0's, or that of the first rank that failed."""
-    results = []
-    for part, test in (("experts", _experts), ("kv", _kv)):
-        try:
-            passed, detail = test(device)
-        except (Error, RuntimeError, AssertionError) as error:  # PyTorch asserts that it has CUDA.
-            passed, detail = False, str(error)
-        mine = (bytes([passed]) + detail.encode())[:_REPORT_BYTES].ljust(_REPORT_BYTES)
-        joined = Ranks(None, torch.device("cpu"), None).gather(mine)
-        rank = min(range(ranks), key=lambda index: joined[index * _REPORT_BYTES])
-        report = joined[rank * _REPORT_BYTES :][:_REPORT_BYTES]
-        passed, detail = bool(report[0]), report[1:].decode(errors="replace").strip()
-        results.append(
-            {
-                "backend": torch.device(device).type,
-                "part": part,
-                "passed": passed,
-                "detail": detail if passed else f"rank {rank}: {detail}",
-            }
-        )
-    return results
+@dataclass(frozen=True)
+class Case:
+    device: str
+    backend: str
+    part: str
+    case: str
+    check: Callable[[], str]
+    """Returns a remark, or raises."""
+
+    def run(self) -> dict[str, Any]:
+        passed, detail = on_all_ranks(self.check)
+        names = {name: getattr(self, name) for name in ("device", "backend", "part", "case")}
+        return names | {"passed": passed, "detail": detail}
 
 
-def _experts(device: str) -> tuple[bool, str]:
-    """Small whole numbers, so that every sum is exact."""
-    x = torch.randint(-4, 5, (100, 520), device=device).bfloat16()
-    ids = torch.randint(-1, 8, (100, 2), device=device)
-    weights = torch.randint(1, 3, (100, 2), device=device).float()
-
-    def scale_by_id(batch: Batch) -> torch.Tensor:
-        factors = batch.offsets.new_tensor(batch.experts).repeat_interleave(batch.counts)
-        return batch.x * factors[:, None]
-
-    with ExpertGroup(num_experts=8, hidden=520, top_k=2, device=device, timeout=60) as group:
-        y = group.apply(x, ids, weights, scale_by_id)
-        link = "shared host memory" if group.stats()["through_host"] else "device memory"
-    expected = x.float() * (weights * ids.clamp(min=0)).sum(1, keepdim=True)
-    if not torch.equal(y.float(), expected):
-        return False, "the sums differ from PyTorch's"
-    return True, f"ranks trade rows in {link}"
+def on_all_ranks(check: Callable[[], str]) -> tuple[bool, str]:
+    """Collective. Whether it passed, and rank 0's remark or the error of the first that failed."""
+    try:
+        passed, detail = True, check()
+    except Exception as error:  # An unknown device may raise anything.
+        passed, detail = False, f"{type(error).__name__}: {error}"
+    # Cut between words: half of a secret would not be recognised, and so not be left out.
+    text = textwrap.shorten(detail, _REPORT_BYTES - 1, break_on_hyphens=False)
+    mine = (bytes([passed]) + text.encode("ascii", "replace")).ljust(_REPORT_BYTES)
+    joined = Ranks(None, torch.device("cpu"), None).gather(mine)
+    rank = min(range(len(joined) // _REPORT_BYTES), key=lambda n: joined[n * _REPORT_BYTES])
+    report = joined[rank * _REPORT_BYTES :][:_REPORT_BYTES]
+    passed, detail = bool(report[0]), report[1:].decode().strip()
+    return passed, detail if passed else f"rank {rank}: {detail}"
 
 
-def _kv(device: str) -> tuple[bool, str]:
-    pages = [torch.randn(64, 16, 576, device=device).bfloat16() for _ in range(4)]
-    tokens, order = list(range(512)), torch.randperm(64)
-    saved = [layer[order[:32]] for layer in pages]
-    with KVStore(pages, model="self-test", capacity="64MiB") as store:
-        store.save(tokens, order[:32]).wait()
-        with store.lookup(tokens) as hit:
-            store.load(hit, order[32:]).wait()
-        pinned = store.stats()["pinned"]
-    if not all(torch.equal(a[order[32:]], b) for a, b in zip(pages, saved, strict=True)):
-        return False, "the restored pages differ from the saved ones"
-    return True, "a 64 MiB pool is " + (
-        "locked in memory" if pinned else "not locked: see ulimit -l"
-    )
+def backends(device: torch.device) -> list[str]:
+    return list(dict.fromkeys([choose_backend("doctor", "auto", device), "torch"]))
+
+
+def cases(device: torch.device, collectives: dist.ProcessGroup | None) -> Iterator[Case]:
+    """`collectives` is the group with the device's own, on which the torch back end sends rows."""
+    for backend in backends(device):
+        group = collectives if backend == "torch" else None
+        for name, exchange in self_test_experts.CASES.items():
+            yield Case(
+                device.type, backend, "experts", name, partial(exchange, device, backend, group)
+            )
+        for name, store in self_test_kv.CASES.items():
+            yield Case(device.type, backend, "kv", name, partial(store, device, backend))
