@@ -84,7 +84,7 @@ void bind_porters(nb::module_& module) {
       .def(
           "piece", [](const Order& self) { return piece_tuple(self.piece); },
           nb::sig("def piece(self) -> tuple[int, int, int, int, list[typing.Any]]"))
-      .def("memory", memory_tensors)
+      .def("memory", memory_tensors, nb::sig("def memory(self) -> list[typing.Any]"))
       .def("ids",
            [](const Order& self) {
              return nb::bytes(self.ids.data(), self.ids.size() * sizeof(std::int32_t));

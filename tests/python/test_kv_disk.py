@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from ranks import CONTEXT
 from tiered import CHUNK, PAGE, Engine, prompt
 
 from tokenferry import AccessDenied, Error, IntegrityError, InvalidArgument, _native
@@ -160,6 +162,7 @@ def damage(path, rng):
 
 @pytest.mark.parametrize("seal", [True, False])
 @pytest.mark.parametrize("name", ["tokenferry-index", "tokenferry-data-0"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
 def test_damage_costs_only_misses_and_the_next_save_mends_it(disk, tmp_path, caplog, seal, name):
     fill(disk, seal=seal)
     errors = 0
@@ -228,3 +231,30 @@ def test_what_was_flushed_survives_a_kill_at_any_later_point(disk, points, backe
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) >= points
+
+
+def save_and_leave_a_child(disk, pipe):
+    torch.set_num_threads(1)
+    if pipe is None:
+        save_and_leave_a_child.engine = Engine(**disk, pages=512)
+        return save_and_leave_a_child.engine.start_save(prompt(0, 250))
+    with Engine(**disk):
+        if os.fork() == 0:
+            pipe.send("forked")
+            pipe.poll(60)
+            os._exit(0)
+        return pipe.poll(60)
+
+
+def test_a_worker_flushes_as_it_ends_and_its_child_does_not_keep_the_folder(disk):
+    ours, theirs = CONTEXT.Pipe()
+    for pipe in (None, theirs):
+        worker = CONTEXT.Process(target=save_and_leave_a_child, args=(disk, pipe))
+        worker.start()
+        if pipe is not None:
+            ours.recv()
+            worker.kill()
+        worker.join()
+    with Engine(**disk, pages=512) as engine:
+        assert engine.restore(prompt(0, 250)) == 250
+    ours.send("done")

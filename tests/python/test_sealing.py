@@ -101,6 +101,7 @@ def test_capacity_counts_stored_bytes_through_evictions(device):
 
 
 @pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
 def test_the_pool_holds_no_run_of_the_plain_bytes(device, pack):
     unsealed, sealed = Saved(device, pack=pack, seal=False), Saved(device, pack=pack)
     raw = unsealed.values.cpu().view(torch.uint8).numpy().tobytes()

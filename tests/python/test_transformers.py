@@ -189,6 +189,7 @@ def test_the_cache_refuses_what_it_cannot_hold():
         StoredCache(transformers.Lfm2ForCausalLM(config), max_tokens=8)
 
 
+@pytest.mark.usefixtures("kv_backend")
 def test_a_context_outlives_the_cache_on_disk(device, tmp_path, key_file):
     model, ids = make_model(MOE[0]).to(device), prompt(0, 30, device)
     options = {"max_tokens": 99, "capacity": "1MiB", "chunk_tokens": 8, "key_file": key_file}

@@ -29,8 +29,13 @@ def _one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(params=["native", pytest.param("torch", marks=pytest.mark.slow)])
+def backend(request):
+    return request.param
+
+
 @pytest.fixture
-def replay(device):
+def replay(device, kv_backend):
     made = []
 
     def make(**options):

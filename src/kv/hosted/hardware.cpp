@@ -80,7 +80,8 @@ class HostedBackend final : public device::Backend {
 
 Hardware hardware(const KVStoreOptions& options) {
   const auto backend = std::make_shared<HostedBackend>(*options.porters, options.timeout);
-  return {.open_backend = [backend](Device /*device*/) { return backend; },
+  return {.open_backend = [opened = std::shared_ptr<device::Backend>(backend)](
+                              Device /*device*/) { return opened; },
           .make_mover =
               [backend, porters = options.porters, sealed = options.seal,
                made = std::size_t{0}](const MoverOptions& mover) mutable {

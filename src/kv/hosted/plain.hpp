@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "kv/layout.hpp"
 #include "record/codec.hpp"
@@ -27,7 +28,9 @@ void for_plain_entries(const Layer& layer, const Visit& visit) {
 
 /// `ticket` is the one for reading `bytes`.
 inline bool is_plain(const Layer& layer, const record::Ticket& ticket, const std::byte* bytes) {
-  if (ticket.sealed() || ticket.identity.header.record_bytes != layer.largest_record) return false;
+  if (ticket.sealed() ||
+      std::cmp_not_equal(ticket.identity.header.record_bytes, layer.largest_record))
+    return false;
   bool plain = true;
   for_plain_entries(layer, [&](auto number, const record::Entry& entry, auto /*raw_bytes*/) {
     record::Form form{};
