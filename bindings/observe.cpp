@@ -82,6 +82,12 @@ void bind_audit(nb::module_& module) {
       },
       "tenant"_a, "key_file"_a);
   module.def(
+      "audit_refusal",
+      [](const std::string& operation, const std::string& cause) {
+        observe::post({observe::Refusal{operation, "access", std::nullopt, cause}});
+      },
+      "operation"_a, "cause"_a);
+  module.def(
       "audit_key_event",
       [](const std::string& action, const std::vector<nb::bytes>& tenants) {
         if (tenants.empty()) observe::post({observe::KeyEvent{action}});

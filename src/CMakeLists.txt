@@ -1,5 +1,6 @@
 add_library(tokenferry STATIC
   core/environment.cpp
+  core/file_lock.cpp
   core/files.cpp
   core/secret_memory.cpp
   core/task_queue.cpp

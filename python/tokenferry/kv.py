@@ -3,10 +3,10 @@
 import logging
 import os
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
@@ -20,7 +20,7 @@ from tokenferry._observe import observer
 from tokenferry._observe.environment import observe_if_asked
 from tokenferry._sequences import integers
 from tokenferry._torch_kv.crew import Crew
-from tokenferry.errors import InvalidArgument
+from tokenferry.errors import AccessDenied, InvalidArgument
 
 if TYPE_CHECKING:
     from tokenferry._remote import Remote
@@ -178,7 +178,8 @@ class KVStore:
             self._remote.start()
         if self._tiered or self._crew is not None:
             # A store that is dropped, or still open at exit, finishes its writes first.
-            weakref.finalize(self, _close_in, os.getpid(), self._native, self._remote, self._crew)
+            # Unlike weakref's, this also runs in a forked worker, and never for a parent's store.
+            Finalize(self, _close_dropped, (self._native, self._remote, self._crew), exitpriority=1)
         observer.stores[self] = next(_numbers)
         self._log()
 
@@ -322,7 +323,11 @@ def _set_quotas(options: _native.KVStoreOptions, quotas: Mapping[str, Quota]) ->
 def _connect(url: str, options: _native.KVStoreOptions) -> "Remote":
     from tokenferry._remote import Remote  # Its client is optional.
 
-    remote = Remote(typed("KVStore", "remote", url, str))
+    try:
+        remote = Remote(typed("KVStore", "remote", url, str))
+    except AccessDenied:
+        _native.audit_refusal("KVStore", "the remote tier's password or certificate")
+        raise
     options.remote = remote.queue
     return remote
 
@@ -343,11 +348,7 @@ def _close(store: _native.KVStore, remote: "Remote | None", crew: Crew | None) -
             crew.close()
 
 
-def _close_in(
-    process: int, store: _native.KVStore, remote: "Remote | None", crew: Crew | None
-) -> None:
-    if os.getpid() != process:  # A forked child has none of the store's threads.
-        return
+def _close_dropped(store: _native.KVStore, remote: "Remote | None", crew: Crew | None) -> None:
     if crew is not None and crew.is_calling():
         # The collector runs on any thread, and this one would wait for itself.
         threading.Thread(target=_close, args=(store, remote, crew), daemon=False).start()

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/check.hpp"
-#include "observe/hooks.hpp"
 
 namespace tokenferry::kv {
 
@@ -33,7 +32,7 @@ std::exception_ptr Job::run() {
     const observe::Range range(account_.name, "");
     body(*this);
   } catch (const IntegrityError&) {
-    observe::post_refusal(account_.name, &account_.tenant);
+    if (account_.error == nullptr) observe::post_refusal(account_.name, &account_.tenant);
     failure = std::current_exception();
     unsound = true;
   } catch (...) {
@@ -42,11 +41,12 @@ std::exception_ptr Job::run() {
   body = nullptr;
   if (observe::on()) {
     account_.ended = observe::Clock::now();
-    if (cancelled_) account_.error = "cancelled";
-    if (failure) account_.error = unsound ? "integrity" : "failed";
+    if (failure && account_.error == nullptr) account_.error = unsound ? "integrity" : "failed";
+    if (!failure && cancelled_) account_.error = "cancelled";
     observe::post({account_, backend_});
   }
   lock.lock();
+  promise_.reset();
   failure_ = failure;
   unsound_ = unsound;
   done_ = true;
@@ -142,6 +142,7 @@ void Job::cancel() {
   std::unique_lock lock(mutex_);
   if (body_) {
     body_ = nullptr;
+    promise_.reset();
     done_ = true;
     changed_.notify_all();
   }

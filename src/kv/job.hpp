@@ -11,7 +11,7 @@
 
 #include "device/backend.hpp"
 #include "kv/mover.hpp"
-#include "observe/events.hpp"
+#include "observe/hooks.hpp"
 
 namespace tokenferry::kv {
 
@@ -59,6 +59,7 @@ class Job {
   std::shared_ptr<device::Backend> backend_;
   Seconds timeout_;
   observe::Transfer account_;
+  observe::Promise promise_ = observe::promise();
   device::Event ready_;
   device::Event end_;
   std::vector<device::Event> layer_ends_;

@@ -32,7 +32,7 @@ void Transfer::cancel() const { job_->cancel(); }
 KVStore::KVStore(const Pages& pages, const KVStoreOptions& options) try
     : store_(std::make_unique<kv::Store>(pages, options, hardware_for(options))) {
 } catch (const Error&) {
-  observe::post_refusal("KVStore");
+  observe::post_refusal("KVStore", nullptr, "its key file");  // A path may name a tenant.
 }
 
 KVStore::KVStore(KVStore&&) noexcept = default;

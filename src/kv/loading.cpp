@@ -53,6 +53,12 @@ class Loading {
     std::ranges::copy(main.room().records(), std::back_inserter(records));
     const bool whole = pass(first_, records, arrival(main, true));
     main.stop();
+    // An outage, or a server's eviction, is no sign that anyone has changed data.
+    const auto damaged = [&](std::int64_t chunk) {
+      return chunk < lowest || manifest.delivered(chunk);
+    };
+    if (!failed_.empty() && std::ranges::none_of(failed_, damaged))
+      job_.account().error = "unavailable";
     if (!whole || pooled_ != prefix_.get() || prefix_->size() != lowest) return;
     // They stay in the pool, up to the first that failed.
     if (!failed_.empty()) main.room().keep(std::max<std::int64_t>(0, *failed_.begin() - lowest));

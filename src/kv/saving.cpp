@@ -6,6 +6,9 @@
 namespace tokenferry::kv {
 namespace {
 
+// A slow server must not set the pace of the pool and the disk.
+constexpr Seconds kPatienceWithServer{1};
+
 /// Saves up to `most` of the chunks from `first` on into room `from` an index, behind `prefix`.
 /// False if the job was cancelled.
 bool save_pass(Depot& depot, Job& job, Room from, Lease& prefix, std::span<const Key> keys,
@@ -32,7 +35,12 @@ std::int64_t run_save(Depot depot, Job& job, const std::shared_ptr<const std::ve
 
   // Chunks that wait for a lower tier are leased, and their room is worth waiting for.
   const std::int64_t spare = (depot.pool.bytes() / depot.layout.largest_chunk) - (all - held);
+  Deadline shedding(kPatienceWithServer);
   const auto roomy = [&](Seconds patience) {
+    if (shedding.passed()) {
+      depot.tiers.shed();
+      shedding = Deadline(kPatienceWithServer);
+    }
     return held == all || depot.index.counts().leased <= spare || depot.tiers.written(patience);
   };
   if (!job.await_from_body(roomy) || !save_pass(depot, job, {depot.index, depot.share}, *prefix,
@@ -43,7 +51,7 @@ std::int64_t run_save(Depot depot, Job& job, const std::shared_ptr<const std::ve
   if (depot.tiers.empty()) return gained;
 
   // What the pool cannot take goes down through its spare room, a pass at a time.
-  Tiers::Writing writing(depot.tiers, keys);
+  Tiers::Writing writing(depot.tiers, keys, job.account().tenant);
   writing.add({depot.pool, prefix, 0});
   for (std::int64_t next = prefix->size(); next < all;) {
     if (!job.await_from_body([&](Seconds patience) { return depot.tiers.written(patience); }))

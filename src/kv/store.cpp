@@ -234,6 +234,7 @@ void Store::reset() {
   tiers_.flush("reset");  // Their writes read the pool.
   make_index();
   saved_chunks_ = lookup_tokens_ = hit_tokens_ = 0;
+  if (observe::on()) observe::post({observe::Reset{}});
   tiers_.clear("reset");
 }
 

@@ -33,8 +33,12 @@ Audit::Audit(const AuditOptions& options, int rank)
   auto entry =
       entry_of("open", Clock::now()).add("version", 1).add("host", ascii_only(host.data()));
   entry.add("process", getpid()).add("user", getuid()).add("rank", rank);
-  enter(entry.add("was_closed", file_.was_closed()).add("cut_bytes", file_.cut_bytes()));
-  write();
+  opening_ = entry.add("was_closed", file_.was_closed()).add("cut_bytes", file_.cut_bytes()).text();
+  try {
+    write();
+  } catch (const Error&) {
+    if (options_.lossless) throw;
+  }
 }
 
 void Audit::take(const Event& event) {
@@ -92,6 +96,13 @@ void Audit::note(const Transfer& transfer, Time time) {
   enter(transfer.error == nullptr ? entry : entry.add("error", transfer.error));
 }
 
+void Audit::note(const Written& written, Time time) {
+  auto entry = entry_of("write", time).add("tenant", keys_.pseudonym(written.tenant));
+  enter(entry.add("tier", written.tier).add("chunks", written.chunks).add("bytes", written.bytes));
+}
+
+void Audit::note(const Reset& /*reset*/, Time time) { enter(entry_of("reset", time)); }
+
 void Audit::note(const Lookup& lookup, Time time) {
   auto entry = entry_of("lookup", time).add("tenant", keys_.pseudonym(lookup.tenant));
   enter(entry.add("token_count", lookup.tokens).add("hit_count", lookup.hit_tokens));
@@ -120,19 +131,21 @@ void Audit::note(const Alert& alert, Time time) {
 void Audit::lose(std::int64_t count) { lost_ += count; }
 
 void Audit::write() {
-  const bool gap = lost_ > lost_told_;
-  if (gap)
-    waiting_.insert(waiting_.begin(),
-                    entry_of("gap", Clock::now()).add("lost", lost_ - lost_told_).text());
+  std::vector<std::string> own;
+  if (!opening_.empty()) own.push_back(opening_);
+  if (lost_ > lost_told_)
+    own.push_back(entry_of("gap", Clock::now()).add("lost", lost_ - lost_told_).text());
+  waiting_.insert(waiting_.begin(), own.begin(), own.end());
   if (waiting_.empty()) return;
   try {
     file_.append(waiting_);
   } catch (const Error&) {
-    if (gap) waiting_.erase(waiting_.begin());
+    waiting_.erase(waiting_.begin(), waiting_.begin() + std::ssize(own));
     if (!options_.lossless) lose(std::ssize(std::exchange(waiting_, {})));
     throw;
   }
   waiting_.clear();
+  opening_.clear();
   lost_told_ = lost_;
 }
 

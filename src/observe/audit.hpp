@@ -34,6 +34,7 @@ class Audit final : public Sink {
   void close();
 
   [[nodiscard]] std::int64_t entries() const { return file_.entries(); }
+  [[nodiscard]] std::int64_t disturbances() const { return file_.disturbances(); }
   /// Since the start.
   [[nodiscard]] std::int64_t lost() const { return lost_; }
 
@@ -51,6 +52,8 @@ class Audit final : public Sink {
   void note(const Handshake& handshake, Time time);
   void note(const Exchange& call, Time time);
   void note(const Transfer& transfer, Time time);
+  void note(const Written& written, Time time);
+  void note(const Reset& reset, Time time);
   void note(const Lookup& lookup, Time time);
   void note(const Refusal& refusal, Time time);
   void note(const KeyEvent& key, Time time);
@@ -63,6 +66,7 @@ class Audit final : public Sink {
   AuditOptions options_;
   AuditKeys keys_;
   AuditFile file_;
+  std::string opening_;  // Until it is written; it is never lost.
   std::vector<std::string> waiting_;
   std::map<std::string, Sum> sums_;  // By group.
   std::int64_t lost_ = 0;

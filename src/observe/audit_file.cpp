@@ -1,9 +1,8 @@
 #include "observe/audit_file.hpp"
 
-#include <sys/file.h>
-
 #include <algorithm>
 #include <cstdio>
+#include <utility>
 
 #include "core/files.hpp"
 #include "core/new_file.hpp"
@@ -24,10 +23,9 @@ AuditFile::AuditFile(const std::filesystem::path& path, const AuditKeys& keys,
     : path_(std::filesystem::absolute(path)),
       keys_(keys),
       rotate_bytes_(rotate_bytes),
-      file_(open_log(path_, O_RDWR | O_CREAT)) {
-  // The log itself changes its name when it is full, so it cannot hold the lock.
-  lock_ = open_log(path_.string() + ".lock", O_RDWR | O_CREAT);
-  if (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0) {
+      // The log itself changes its name when it is full, so it cannot hold the lock.
+      lock_(path_.string() + ".lock", "observe: audit_log") {
+  if (!lock_.held()) {
     refuse("observe", "another process is writing the audit log ", path_.string(),
            "; give each its own");
   }
@@ -38,8 +36,6 @@ AuditFile::AuditFile(const std::filesystem::path& path, const AuditKeys& keys,
   cut_bytes_ = lseek(file_.get(), 0, SEEK_END) - bytes_;
   was_closed_ = cut_bytes_ == 0 && (last_.number == 0 || last_.event == "close");
 }
-
-AuditFile::~AuditFile() { flock(lock_.get(), LOCK_UN); }  // A forked child would keep it.
 
 std::int64_t AuditFile::resume(const FileDescriptor& file, const std::filesystem::path& path) {
   const std::int64_t size = lseek(file.get(), 0, SEEK_END);
@@ -64,24 +60,37 @@ std::int64_t AuditFile::resume(const FileDescriptor& file, const std::filesystem
 void AuditFile::rotate() {
   const auto full = rotated_files(path_);
   const auto name = concat(path_.string(), ".", full.empty() ? 1 : full.rbegin()->first + 1);
-  if (file_.valid() && std::rename(path_.c_str(), name.c_str()) != 0 && errno != ENOENT)
+  if (std::rename(path_.c_str(), name.c_str()) != 0)
     fail_system(errno, "cannot rename ", path_.string());
-  file_ = FileDescriptor();  // If the next step fails, it alone is repeated.
-  file_ = open_log(path_, O_RDWR | O_CREAT | O_EXCL);
-  bytes_ = 0;
+  file_ = FileDescriptor();  // If the next step fails, `follow_name` repeats it.
+  follow_name();
+}
+
+void AuditFile::follow_name() {
+  struct stat own{};
+  struct stat named{};
+  if (file_.valid() && fstat(file_.get(), &own) == 0 && stat(path_.c_str(), &named) == 0 &&
+      own.st_ino == named.st_ino && own.st_size >= bytes_) {
+    return;
+  }
+  auto file = open_log(path_, O_RDWR | O_CREAT);
+  disturbances_ += file_.valid() ? 1 : 0;
+  file_ = std::move(file);
+  bytes_ = lseek(file_.get(), 0, SEEK_END);
   fsync(open_log(path_.parent_path(), O_RDONLY | O_DIRECTORY).get());
 }
 
 void AuditFile::append(std::span<const std::string> entries) {
-  if (bytes_ >= rotate_bytes_) rotate();
-  AuditLine last = last_;
-  std::string text;
-  for (const std::string& members : entries) text += keys_.write(last, members);
+  follow_name();
   // What a crash or a failed write has left of a line goes first.
   const auto cut = [this] {
     return lseek(file_.get(), 0, SEEK_END) <= bytes_ || ftruncate(file_.get(), bytes_) == 0;
   };
   if (!cut()) fail_system(errno, "cannot write ", path_.string());
+  if (bytes_ >= rotate_bytes_) rotate();
+  AuditLine last = last_;
+  std::string text;
+  for (const std::string& members : entries) text += keys_.write(last, members);
   try {
     write_at(file_, path_, bytes_, std::as_bytes(std::span(text)));
     sync_file(file_, path_);

@@ -13,7 +13,8 @@ class ChainReader {
  public:
   explicit ChainReader(const AuditKeys& keys) : keys_(keys) {}
 
-  void read(const std::filesystem::path& path) {
+  /// Only the `newest` file can end in a line that a crash has cut short.
+  void read(const std::filesystem::path& path, bool newest) {
     std::ifstream file(path, std::ios::binary);
     if (!file.is_open() || !std::filesystem::is_regular_file(path))
       refuse("audit verify", "cannot read ", path.string(), " as a file");
@@ -26,7 +27,8 @@ class ChainReader {
         refuse("audit verify", file_, ": line ", line_, " is over 1 MiB, which no entry is");
       std::string_view text(buffer.data(), file.gcount() - (file.eof() ? 0 : 1));
       if (line_ == 1 && text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-      if (text.find_first_not_of(" \t\r") != std::string_view::npos) take(text, file.eof());
+      if (text.find_first_not_of(" \t\r") != std::string_view::npos)
+        take(text, newest && file.eof());
     }
     --line_;
   }
@@ -111,8 +113,8 @@ class ChainReader {
 
 AuditVerdict verify_audit(const std::string& path, const AuditKeys& keys) {
   ChainReader reader(keys);
-  for (const auto& [number, file] : rotated_files(path)) reader.read(file);
-  reader.read(path);
+  for (const auto& [number, file] : rotated_files(path)) reader.read(file, false);
+  reader.read(path, true);
   return reader.finish();
 }
 

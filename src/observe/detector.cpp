@@ -90,7 +90,7 @@ void Detector::volume(const std::string& subject, bool of_tenant, Time time, dou
   // A short spike must not raise the bar for the next. One that lasts is the new normal.
   one.learns = time + 2min;
   one.unlearnt.clear();
-  raised_.push_back({"spike", key.second,
+  raised_.push_back({"spike", key.first ? subject : key.second,
                      concat("moved ", rounded(one.window() / 1e9), " GB in 15 s; ",
                             rounded(one.mean / 1e9), " GB is usual"),
                      key.first});

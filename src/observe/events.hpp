@@ -102,10 +102,21 @@ struct Transfer {
   std::int64_t stored_bytes = 0;  ///< Over the host link.
   std::int64_t disk_bytes = 0;    ///< Of those.
   std::int64_t remote_bytes = 0;
-  const char* error = nullptr;  ///< "cancelled", "integrity" or "failed".
+  const char* error = nullptr;  ///< "cancelled", "unavailable", "integrity" or "failed".
 
   [[nodiscard]] Time moving() const { return std::min(std::max(begun, ready.time), ended); }
 };
+
+/// Chunks that a lower tier has taken.
+struct Written {
+  std::string tenant;
+  std::string tier;
+  std::int64_t chunks = 0;
+  std::int64_t bytes = 0;
+};
+
+/// A store has forgotten everything.
+struct Reset {};
 
 struct Lookup {
   std::string tenant;
@@ -140,7 +151,8 @@ struct Alert {
 };
 
 struct Event {
-  std::variant<Joined, Left, Handshake, Exchange, Transfer, Lookup, Wait, Refusal, KeyEvent, Alert>
+  std::variant<Joined, Left, Handshake, Exchange, Transfer, Written, Reset, Lookup, Wait, Refusal,
+               KeyEvent, Alert>
       body;
   std::shared_ptr<device::Backend> backend{};  ///< That of the stamps.
   Time time = Clock::now();

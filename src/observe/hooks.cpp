@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <mutex>
+#include <thread>
 #include <utility>
 
 namespace tokenferry::observe {
@@ -13,6 +14,7 @@ struct Queue {
   Inbox::Round round;
   bool lossless = false;
   std::string refusal;
+  Promise promise = std::make_shared<char>();
 };
 
 /// Never freed, since the engine's threads may outlast the statics.
@@ -38,6 +40,21 @@ Inbox::Round Inbox::take() {
   const std::scoped_lock lock(queue()->mutex);
   refusing_ = !queue()->refusal.empty();
   return std::exchange(queue()->round, {});
+}
+
+Promise promise() {
+  if (!on()) return nullptr;
+  const std::scoped_lock lock(queue()->mutex);
+  return queue()->promise;
+}
+
+std::int64_t Inbox::await_promises(Seconds patience) {
+  std::unique_lock lock(queue()->mutex);
+  const std::weak_ptr made = std::exchange(queue()->promise, std::make_shared<char>());
+  lock.unlock();
+  for (const Deadline deadline(patience); !made.expired() && !deadline.passed();)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return made.use_count();
 }
 
 void Inbox::close() {
@@ -73,11 +90,12 @@ void post(Event event) {
   shared.round.events.push_back(std::move(event));
 }
 
-void post_refusal(const char* operation, const std::string* tenant) {
+void post_refusal(const char* operation, const std::string* tenant, const char* cause) {
   if (!on()) return;
   const auto tell = [&](const char* kind, const Error& error) {
-    post({tenant != nullptr ? Refusal{operation, kind, *tenant}
-                            : Refusal{operation, kind, std::nullopt, error.what()}});
+    post({tenant != nullptr
+              ? Refusal{operation, kind, *tenant}
+              : Refusal{operation, kind, std::nullopt, cause != nullptr ? cause : error.what()}});
   };
   try {
     throw;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,8 @@ class Inbox {
   /// Throws if it is open. One that is `lossless` refuses work where another would drop events.
   static void open(bool lossless);
   static Round take();
+  /// Waits, within `patience`, for the promises made so far. Returns how many remain.
+  static std::int64_t await_promises(Seconds patience);
   static void close();
   /// New work is refused for this reason, until it is empty.
   static void refuse_work(const std::string& why);
@@ -46,8 +49,15 @@ inline void admit(const char* operation) {
 
 void post(Event event);
 
-/// Posts the exception that is being handled, if it is AccessDenied or IntegrityError.
-void post_refusal(const char* operation, const std::string* tenant = nullptr);
+/// Held by work in the background until it has posted its event, so that an observer that stops can
+/// wait for it. Null without one.
+using Promise = std::shared_ptr<const void>;
+Promise promise();
+
+/// Posts the exception that is being handled, if it is AccessDenied or IntegrityError. Its message
+/// goes along unless there is a `tenant` or another `cause`.
+void post_refusal(const char* operation, const std::string* tenant = nullptr,
+                  const char* cause = nullptr);
 
 /// This point of a stream. In a graph, which keeps no times, it is the host's.
 inline Moment now(device::Backend& backend, Stream stream) {

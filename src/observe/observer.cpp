@@ -1,6 +1,5 @@
 #include "observe/observer.hpp"
 
-#include <iterator>
 #include <utility>
 
 #include "observe/device_clock.hpp"
@@ -19,7 +18,7 @@ Observer::Observer(const ObserverOptions& options)
     : lossless_(options.audit && options.audit->lossless), sinks_{&tallies_, &detector_} {
   Inbox::open(lossless_);
   try {
-    if (options.audit) sinks_.push_back(&audit_.emplace(*options.audit, options.rank));
+    if (options.audit) audit_.emplace(*options.audit, options.rank);
     if (options.trace) sinks_.push_back(&trace_.emplace(*options.trace, options.rank));
   } catch (...) {
     Inbox::close();
@@ -46,7 +45,7 @@ Observer::~Observer() {
 
 void Observer::round(bool last) {
   auto [events, dropped] = Inbox::take();
-  std::ranges::move(events, std::back_inserter(unsettled_));
+  for (Event& event : events) receive(std::move(event));
   const Time now = Clock::now();
   for (DeviceClock clock; !unsettled_.empty(); unsettled_.pop_front()) {
     Event& event = unsettled_.front();
@@ -72,31 +71,43 @@ void Observer::round(bool last) {
 
 void Observer::tick_audit(Audit& audit, Time now) {
   std::string fault;
+  const std::int64_t disturbances = audit.disturbances();
   try {
     audit.tick(now);
   } catch (const Error& error) {
     fault = ascii_only(error.what());
   }
+  if (audit.disturbances() > disturbances)
+    raise({"audit", "the audit log", "was removed or shortened by someone else"});
   if (lossless_) Inbox::refuse_work(fault);
   if (!std::exchange(audit_failing_, !fault.empty()) && audit_failing_)
     raise(
         {"audit", "the audit log", concat(lossless_ ? "stops work: " : "loses entries: ", fault)});
 }
 
-void Observer::hand_on(const Event& event) {
+void Observer::receive(Event event) {
+  // The audit log has no use for the device's times, so it does not wait for them.
+  const auto enter = [this](Event one) {
+    if (audit_) audit_->take(one);
+    unsettled_.push_back(std::move(one));
+  };
   // A group may be older than the observer.
   const auto* call = std::get_if<Exchange>(&event.body);
-  if (call != nullptr && groups_.insert(call->group).second) {
-    for (Sink* sink : sinks_) sink->take({Joined{call->group}, {}, call->start.begin.time});
-  }
+  if (call != nullptr && groups_.insert(call->group).second)
+    enter({Joined{call->group}, {}, call->start.begin.time});
   if (const auto* joined = std::get_if<Joined>(&event.body)) groups_.insert(joined->group);
   if (const auto* left = std::get_if<Left>(&event.body)) groups_.erase(left->group);
+  enter(std::move(event));
+}
+
+void Observer::hand_on(const Event& event) {
   for (Sink* sink : sinks_) sink->take(event);
   for (const Alert& alert : detector_.raised()) raise(alert);
 }
 
 void Observer::raise(const Alert& alert) {
   for (Sink* sink : sinks_) sink->take({alert});
+  if (audit_) audit_->take({alert});
   const std::scoped_lock lock(mutex_);
   if (alerts_.size() < kMostAlerts) alerts_.push_back(alert);
   changed_.notify_all();
@@ -117,7 +128,10 @@ void Observer::stop() {
   changed_.notify_all();
   lock.unlock();
   thread_.join();
+  const std::int64_t unreported = Inbox::await_promises(kDevicePatience);
   Inbox::close();
+  dropped_ += unreported;
+  if (audit_) audit_->lose(unreported);
   round(false);
   // What the device is still working on gets a second.
   for (int left = 10; !unsettled_.empty(); round(--left <= 0)) std::this_thread::sleep_for(kRound);

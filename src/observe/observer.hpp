@@ -40,6 +40,7 @@ class Observer {
 
  private:
   void round(bool last);
+  void receive(Event event);
   void hand_on(const Event& event);
   void raise(const Alert& alert);
   void tick_audit(Audit& audit, Time now);
@@ -49,7 +50,7 @@ class Observer {
   std::optional<Trace> trace_;
   Tallies tallies_;
   Detector detector_;
-  std::vector<Sink*> sinks_;
+  std::vector<Sink*> sinks_;  // Those that need the device's times.
   // The thread's.
   std::deque<Event> unsettled_;
   std::set<std::weak_ptr<const Group>, std::owner_less<>> groups_;

@@ -1,7 +1,5 @@
 #include "observe/trace.hpp"
 
-#include <sys/file.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -18,11 +16,12 @@ constexpr std::size_t kMostLanes = 64;
 
 Trace::Trace(std::string path, int rank)
     : path_(std::move(path)),
+      lock_(path_, "observe: trace"),
       file_(open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, kOwnerOnly)),
       rank_(rank),
       epoch_(std::chrono::system_clock::now().time_since_epoch() - Clock::now().time_since_epoch()),
       slots_due_(Clock::now()) {
-  if (file_.valid() && flock(file_.get(), LOCK_EX | LOCK_NB) != 0)
+  if (!lock_.held())
     refuse("observe", "another process is writing the trace ", path_, "; put {pid} in its name");
   if (!file_.valid() || ftruncate(file_.get(), 0) != 0)
     fail_system(errno, "observe: cannot write the trace ", path_);
@@ -157,7 +156,6 @@ void Trace::close(std::int64_t dropped) {
   write_slots(now);
   instant("observer", "stop", now, Members().add("dropped", dropped));
   text_ += "\n]\n";
-  flock(file_.get(), LOCK_UN);  // A forked child shares the lock, and would keep it.
   tick(now);
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/file_descriptor.hpp"
+#include "core/file_lock.hpp"
 #include "observe/events.hpp"
 #include "observe/json.hpp"
 
@@ -43,6 +44,7 @@ class Trace final : public Sink {
   };
 
   std::string path_;
+  FileLock lock_;
   FileDescriptor file_;
   int rank_;
   std::chrono::nanoseconds epoch_;  // Of the steady clock, since 1970.

@@ -13,7 +13,15 @@ from in_process import attempt, refusal, run
 from ranks import run_ranks
 from tiered import CHUNK, Engine, prompt
 
-from tokenferry import AccessDenied, Credentials, Error, ExpertGroup, InvalidArgument, observe
+from tokenferry import (
+    AccessDenied,
+    Credentials,
+    Error,
+    ExpertGroup,
+    InvalidArgument,
+    Quota,
+    observe,
+)
 
 DATA = Path(__file__).parents[1] / "data"
 TENANT = 'Acme "Ltd"\n'
@@ -226,3 +234,43 @@ def test_the_stored_sample_of_format_1_is_sound_and_can_be_continued(tmp_path):
     assert findings(log, keys) == []
     pseudonym = run("audit", "pseudonym", "acme", "--key-file", keys).strip()
     assert entries(log, "save")[0]["tenant"] == pseudonym
+
+
+def test_an_edit_cannot_pass_for_a_crash(log, key_file):
+    write(log, key_file)
+    lines = log.read_text().splitlines(keepends=True)
+    log.with_name("audit.log.1").write_text("".join(lines[:3]).rstrip()[:-5])
+    log.write_text("".join(lines[3:]))
+    assert findings(log, key_file) == [("edited", 3)]
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda log: log.write_text("")])
+def test_a_log_that_is_taken_away_raises_an_alert_and_goes_on(log, key_file, harm):
+    alerts = []
+    with Engine() as engine, observe(audit_log=log, key_file=key_file, on_alert=alerts.append):
+        harm(log)
+        engine.found(prompt(0, 1))
+    assert [alert.kind for alert in alerts] == ["audit"]
+    assert len(entries(log, "lookup")) == 1
+    assert findings(log, key_file) == [("pruned", 1)]
+
+
+def test_a_gap_can_start_a_run(log, key_file):
+    write(log, key_file)
+    with full_disk(log):
+        observer = observe(audit_log=log, key_file=key_file, audit_when_full="gap")
+    observer.close()
+    assert len(entries(log, "open")) == 2
+
+
+def test_the_log_waits_for_what_goes_to_a_tier_and_names_no_folder(log, key_file, tmp_path):
+    options = {"disk": tmp_path / "acme", "quotas": {"default": Quota(rate=200_000)}}
+    with Engine(**options, key_file=key_file) as engine, observe(audit_log=log, key_file=key_file):
+        engine.store.reset()
+        engine.save(prompt(0, 3))
+        engine.start_save(prompt(0, 5))
+    with observe(audit_log=log, key_file=key_file), pytest.raises(AccessDenied):
+        Engine(**options, key_file=DATA / "keys-v1.txt")
+    assert [(e["tier"], e["chunks"]) for e in entries(log, "write")] == [("disk", 3), ("disk", 2)]
+    assert [len(entries(log, kind)) for kind in ("save", "reset", "refusal")] == [2, 1, 1]
+    assert "acme" not in log.read_text()

@@ -14,7 +14,7 @@ import pytest
 from redis_server import Relay, Server, cluster, wait_until
 from tiered import Engine, prompt
 
-from tokenferry import AccessDenied, IntegrityError, InvalidArgument, _native
+from tokenferry import AccessDenied, IntegrityError, InvalidArgument, _native, observe
 
 
 @pytest.fixture
@@ -265,3 +265,48 @@ def test_the_benchmark_measures_both_tiers_and_leaves_nothing(server, tmp_path, 
     hand_over(server.url, key_file)
     assert b"holds a cache" in subprocess.run(command, capture_output=True, check=False).stderr
     assert server.admin.dbsize() == 40
+
+
+def test_a_server_that_cannot_keep_up_does_not_set_the_pace(server, key_file, caplog):
+    with Relay(server) as relay:
+        with Engine(remote=relay.url + "?socket_timeout=100", key_file=key_file, pool=8) as engine:
+            relay.alter = lambda data: time.sleep(0.4) or data
+            for seed in range(12):
+                engine.save(prompt(seed, 1))
+            relay.alter = bytes
+            assert not engine.store.flush()
+            assert engine.stat("remote_unwritten_chunks") > 0
+    assert "more slowly" in caplog.text
+
+
+def test_an_outage_is_no_integrity_alarm_and_damage_is(server, key_file, tmp_path):
+    hand_over(server.url, key_file, chunks=1)
+    (name,) = server.admin.keys()
+    value = server.admin.get(name)
+    log = tmp_path / "audit.log"
+    for changed in (b"", value[:-1] + bytes([value[-1] ^ 1])):
+        server.admin.set(name, value)
+        with (
+            observe(audit_log=log, key_file=key_file),
+            Engine(remote=server.url, key_file=key_file) as engine,
+        ):
+            hit = engine.store.lookup(prompt(0, 1))
+            server.admin.set(name, changed)
+            with pytest.raises(IntegrityError):
+                engine.store.load(hit, range(2)).wait()
+    found = [json.loads(line) for line in log.read_text().splitlines()]
+    errors = [e.get("error", "refusal") for e in found if e["event"] in ("load", "refusal")]
+    assert errors == ["unavailable", "refusal", "integrity"]
+
+
+def test_a_damaged_value_on_a_read_only_server_costs_only_itself(server, key_file):
+    hand_over(server.url, key_file, chunks=1)
+    (name,) = server.admin.keys()
+    with Engine(remote=server.url, key_file=key_file) as engine:
+        engine.save(prompt(1, 2))
+    server.admin.setrange(name, 1000, b"rubbish")
+    server.admin.config_set("min-replicas-to-write", 1)
+    with Engine(remote=server.url, key_file=key_file) as engine:
+        with pytest.raises(IntegrityError):
+            engine.restore(prompt(0, 1))
+        assert (engine.restore(prompt(0, 1)), engine.restore(prompt(1, 2))) == (0, 2)

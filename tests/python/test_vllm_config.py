@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tokenferry import InvalidArgument
 from tokenferry.bench.vllm_blocks import Request
 from tokenferry.integrations.vllm import _support
-from tokenferry.integrations.vllm._identity import identity
+from tokenferry.integrations.vllm._identity import identity, require_known_weights
 from tokenferry.integrations.vllm._options import Options
 from tokenferry.integrations.vllm._restart import find_restart
 from tokenferry.integrations.vllm._scopes import Scopes
@@ -101,6 +101,14 @@ def test_other_formats_of_weights_are_sampled_too(tmp_path):
         torch.save(torch.full([2**20], value), tmp_path / "weights.bin")
         names.add(name_of({"model.model": str(tmp_path)}))
     assert len(names) == 2
+
+
+def test_weights_without_a_version_need_a_namespace_for_a_lower_tier(tmp_path):
+    require_known_weights(make_config(("model.model", write_weights(tmp_path / "a"))))
+    with pytest.raises(InvalidArgument, match="needs namespace"):
+        require_known_weights(
+            make_config(("model.model", "s3://bucket/model"), ("model.revision", None))
+        )
 
 
 def test_an_adapter_is_named_by_its_weights(tmp_path):

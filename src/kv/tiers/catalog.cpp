@@ -1,7 +1,6 @@
 #include "kv/tiers/catalog.hpp"
 
 #include <fcntl.h>
-#include <sys/file.h>
 
 #include <algorithm>
 #include <bit>
@@ -45,10 +44,10 @@ std::uint64_t header_check(const CatalogHeader& header) {
 Catalog::Catalog(const std::filesystem::path& folder, const Owner& owner)
     : path_(folder / "tokenferry-index"),
       owner_(owner),
+      lock_(path_, "KVStore: disk"),
       file_(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, kOwnerOnly)) {
   if (!file_.valid()) fail_system(errno, "KVStore: disk: cannot open ", path_.string());
-  if (flock(file_.get(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK) fail_system(errno, "KVStore: disk: cannot lock ", path_.string());
+  if (!lock_.held()) {
     throw Error(concat("KVStore: disk ", folder.string(),
                        " is in use by another store; give each its own folder"));
   }
@@ -212,8 +211,7 @@ void Catalog::sync() {
 
 void Catalog::close() {
   const std::scoped_lock lock(mutex_);
-  // A forked child shares the lock, and would keep it.
-  if (file_.valid()) flock(file_.get(), LOCK_UN);
+  lock_.release();
   file_ = FileDescriptor();
   folder_ = FileDescriptor();
 }

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "core/file_lock.hpp"
 #include "kv/index.hpp"
 #include "kv/tiers/disk_files.hpp"
 
@@ -70,6 +71,7 @@ class Catalog {
 
   std::filesystem::path path_;
   Owner owner_;
+  FileLock lock_;
   FileDescriptor file_;
   FileDescriptor folder_;
   bool header_current_ = false;

@@ -78,6 +78,7 @@ struct Manifest::State {
   std::int64_t first = 0;
   std::vector<Key> keys;
   std::vector<std::optional<Parcels::Table>> tables;
+  mutable std::vector<std::atomic<std::int64_t>> bytes_read;  // By chunk.
   Arrivals arrivals{1};
 
   [[nodiscard]] const Parcels& parcels() const { return holdings.sources.front().level->parcels; }
@@ -96,11 +97,13 @@ Manifest::Manifest(const Holdings& holdings, std::span<const Key> keys, std::int
   state_->first = first;
   state_->keys.assign(keys.begin() + first, keys.begin() + end);
   state_->tables.resize(end - first);
+  state_->bytes_read = std::vector<std::atomic<std::int64_t>>(end - first);
   queue_reads(
       holdings, first, end, state_->arrivals, 0,
       [&](std::int64_t chunk) { return Range{chunk, 0, state_->parcels().table_bytes()}; },
       [state = state_](std::int64_t chunk, ByteView bytes) {
         const std::int64_t own = chunk - state->first;
+        state->bytes_read[own] += std::ssize(bytes);
         state->tables[own] = state->parcels().read_table(state->keys[own], bytes);
       });
 }
@@ -108,6 +111,13 @@ Manifest::Manifest(const Holdings& holdings, std::span<const Key> keys, std::int
 Manifest::~Manifest() { state_->arrivals.stopped = true; }
 
 bool Manifest::read(Seconds patience) const { return state_->arrivals.complete(0, patience); }
+
+bool Manifest::delivered(std::int64_t chunk) const {
+  std::int64_t bytes = state_->parcels().table_bytes();
+  for (std::int64_t layer = 0; layer < state_->parcels().layers(); ++layer)
+    bytes += state_->record_bytes(chunk, layer);
+  return state_->bytes_read[chunk - state_->first] == bytes;
+}
 
 void Manifest::add_to(observe::Transfer& account) const {
   for (const auto& source : state_->holdings.sources) {
@@ -135,6 +145,7 @@ struct Fetch::State {
   void deliver(std::int64_t chunk, std::int64_t layer, ByteView bytes) {
     const std::int64_t own = chunk - manifest->first;
     const auto& table = manifest->tables[own];
+    manifest->bytes_read[own] += std::ssize(bytes);
     const std::shared_lock lock(pool_use);
     if (!table || arrivals.stopped) return;
     for (; !bytes.empty(); ++layer) {

@@ -25,7 +25,9 @@ class Manifest {
 
   /// Whether all have been read or have failed, within `patience`.
   [[nodiscard]] bool read(Seconds patience) const;
-  /// Once they have: adds the size of their records to `account`, by tier.
+  /// After its fetch: whether the tier gave all of a chunk's bytes, be they sound or not.
+  [[nodiscard]] bool delivered(std::int64_t chunk) const;
+  /// Once the tables are read: adds the size of their records to `account`, by tier.
   void add_to(observe::Transfer& account) const;
 
  private:

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -22,6 +23,7 @@ struct Pooled {
   const Pool& pool;
   std::shared_ptr<const Lease> lease;
   std::int64_t first;
+  std::function<bool()> shed{};  ///< Whether the pool needs their room more than a tier needs them.
 
   [[nodiscard]] std::int64_t end() const { return first + lease->size(); }
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <set>
 #include <utility>
 
 namespace tokenferry::kv {
@@ -48,9 +49,39 @@ std::shared_ptr<RemoteRequest> request_to(Kind kind) {
   return request;
 }
 
+/// Values that are damaged, until this store has written them again. A server may refuse to erase.
+class Shunned {
+ public:
+  void add(const std::string& name) {
+    const std::scoped_lock lock(mutex_);
+    if (names_.size() >= kMost) names_.clear();
+    names_.insert(name);
+  }
+  void remove(const std::string& name) {
+    const std::scoped_lock lock(mutex_);
+    names_.erase(name);
+  }
+  bool has(const std::string& name) {
+    const std::scoped_lock lock(mutex_);
+    return names_.contains(name);
+  }
+
+ private:
+  static constexpr std::size_t kMost = 1 << 16;
+  std::mutex mutex_;
+  std::set<std::string> names_;
+};
+
+/// What a remote tier and its holdings share.
+struct Server {
+  RemoteLine reads;
+  RemoteLine writes;  // Apart, since a server that is full or read-only still serves hits.
+  Shunned shunned{};
+};
+
 class RemoteHolding final : public Holding {
  public:
-  RemoteHolding(RemoteLine& line, std::int64_t first) : line_(line), first_(first) {}
+  RemoteHolding(Server& server, std::int64_t first) : server_(server), first_(first) {}
 
   void add(std::string name, std::vector<std::byte> table) {
     names_.push_back(std::move(name));
@@ -68,18 +99,20 @@ class RemoteHolding final : public Holding {
     for (const Range& range : ranges)
       request->items.push_back({names_[range.chunk - first_], range.offset, range.bytes});
     unreached_ += 1;
-    if (line_.run(request, sink)) unreached_ -= 1;
+    if (server_.reads.run(request, sink)) unreached_ -= 1;
   }
 
   void drop(std::span<const std::int64_t> chunks) const override {
     if (unreached_ > 0) return;  // The values may be sound, and other machines may want them.
     const auto request = request_to(Kind::erase);
     for (const std::int64_t chunk : chunks) request->items.push_back({names_[chunk - first_]});
-    line_.run(request);
+    for (const auto& item : request->items) server_.shunned.add(item.name);
+    if (!server_.writes.run(request)) return;
+    for (const auto& item : request->items) server_.shunned.remove(item.name);
   }
 
  private:
-  RemoteLine& line_;
+  Server& server_;
   std::int64_t first_;
   std::vector<std::string> names_;
   std::vector<std::vector<std::byte>> tables_;
@@ -92,13 +125,12 @@ class Remote final : public Tier {
          Tally& tally)
       : Tier(parcels, tally),
         queue_(options.remote),
-        reads_(queue_),
-        writes_(queue_),
+        server_{RemoteLine(queue_), RemoteLine(queue_)},
         newest_key_(ring.generation()),
         stem_(options.seal ? "tokenferry:1:sealed:" : "tokenferry:1:plain:") {}
 
   std::shared_ptr<const Holding> find(std::span<const Key> keys, std::int64_t from) override {
-    auto holding = std::make_shared<RemoteHolding>(reads_, from);
+    auto holding = std::make_shared<RemoteHolding>(server_, from);
     try {
       scan(keys.subspan(from), [&](std::string name, ByteView bytes, const Parcels::Table& table) {
         // Another machine may have rotated its keys before this one.
@@ -118,7 +150,7 @@ class Remote final : public Tier {
       held = 0;
       if (!scan(keys, [&](const auto&...) { return ++*held > 0; })) return;
     }
-    while (*held < source.end()) {
+    while (*held < source.end() && !source.shed()) {
       const auto request = request_to(Kind::write);
       std::int64_t bytes = 0;
       for (auto chunk = *held; chunk < source.end() && bytes < kWriteBytes; ++chunk) {
@@ -131,7 +163,8 @@ class Remote final : public Tier {
       request->data = std::move(buffer_);
       for (std::int64_t i = 0; i < std::ssize(request->items); ++i)
         parcels_.write(source, *held + i, &request->data[request->items[i].offset]);
-      if (!writes_.run(request)) return;
+      if (!server_.writes.run(request)) return;
+      for (const auto& item : request->items) server_.shunned.remove(item.name);
       buffer_ = request->data;
       *held += std::ssize(request->items);
       tally_.written += std::ssize(request->items);
@@ -160,7 +193,7 @@ class Remote final : public Tier {
   bool scan(std::span<const Key> keys, const Take& take) {
     for (std::size_t most = 16; !keys.empty(); most = std::min<std::size_t>(4 * most, 1024)) {
       const std::size_t count = std::min(most, keys.size());
-      // The last is asked for first, so that to the server a prefix is never the older.
+      // The last is asked for first, so that of these the server evicts the last first.
       const auto request = request_to(Kind::read);
       for (std::size_t i = count; i-- > 0;)
         request->items.push_back({name_of(keys[i]), 0, parcels_.table_bytes()});
@@ -168,11 +201,12 @@ class Remote final : public Tier {
       const auto keep = [&](std::size_t index, ByteView bytes) {
         values[count - 1 - index].assign(bytes.begin(), bytes.end());
       };
-      if (!reads_.run(request, keep)) return false;
+      if (!server_.reads.run(request, keep)) return false;
       for (std::size_t i = 0; i < count; ++i) {
         const auto table = parcels_.read_table(keys[i], values[i]);
         if (!table && !values[i].empty()) tally_.fault("the server holds a value that is damaged");
-        if (!table || !take(request->items[count - 1 - i].name, values[i], *table)) return true;
+        const std::string& name = request->items[count - 1 - i].name;
+        if (!table || server_.shunned.has(name) || !take(name, values[i], *table)) return true;
       }
       keys = keys.subspan(count);
     }
@@ -180,8 +214,7 @@ class Remote final : public Tier {
   }
 
   std::shared_ptr<RemoteQueue> queue_;
-  RemoteLine reads_;
-  RemoteLine writes_;  // Apart, since a server that is full or read-only still serves hits.
+  Server server_;
   std::uint32_t newest_key_;
   std::string stem_;
   std::mutex mutex_;

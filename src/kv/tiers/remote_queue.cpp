@@ -6,7 +6,7 @@
 namespace tokenferry::kv {
 namespace {
 
-// Each timeout must move this much, so by default a link under 2 MB/s a reader counts as down.
+// A request gets one more timeout for each so many bytes.
 constexpr double kBytesInTimeout = 4e6;
 
 }  // namespace

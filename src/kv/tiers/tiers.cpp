@@ -6,6 +6,7 @@
 
 #include "kv/tiers/disk.hpp"
 #include "kv/tiers/remote.hpp"
+#include "observe/hooks.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -36,22 +37,34 @@ void Holdings::drop(const std::vector<std::int64_t>& chunks) const {
   }
 }
 
-Tiers::Writing::Writing(Tiers& tiers, std::shared_ptr<const std::vector<Key>> keys)
+Tiers::Writing::Writing(Tiers& tiers, std::shared_ptr<const std::vector<Key>> keys,
+                        std::string tenant)
     : tiers_(tiers),
       keys_(std::move(keys)),
+      tenant_(std::move(tenant)),
       held_(std::make_shared<std::vector<std::optional<std::int64_t>>>(tiers.levels_.size())) {}
 
 void Tiers::Writing::add(const Pooled& source) {
   for (std::size_t i = 0; i < held_->size() && !keys_->empty(); ++i) {
     Level& level = *tiers_.levels_[i];
-    level.writer.submit([&level, &lost = tiers_.lost_, keys = keys_, all = held_, i, source] {
+    Pooled own = source;
+    own.shed = [&level, before = level.sheddings.load()] { return level.sheddings != before; };
+    level.writer.submit([&level, &losses = tiers_.losses_, keys = keys_, all = held_, i, own,
+                         tenant = tenant_, promise = observe::promise()] {
       auto& held = (*all)[i];
-      if (held.value_or(source.first) >= source.first)
-        tallied(level, [&] { level.tier->write(*keys, source, held); });
+      const std::int64_t earlier = level.tally.written;
+      if (held.value_or(own.first) >= own.first && !own.shed())
+        tallied(level, [&] { level.tier->write(*keys, own, held); });
       held = held.value_or(-1);
-      if (*held >= source.end()) return;
-      level.tally.unwritten += source.end() - std::max(*held, source.first);
-      lost = true;
+      if (observe::on() && level.tally.written > earlier) {
+        observe::Written written{tenant, level.tally.name(), level.tally.written - earlier};
+        for (auto chunk = *held - written.chunks; chunk < *held; ++chunk)
+          written.bytes += level.parcels.bytes_of(own, chunk);
+        observe::post({std::move(written)});
+      }
+      if (*held >= own.end()) return;
+      level.tally.unwritten += own.end() - std::max(*held, own.first);
+      ++losses;
     });
   }
 }
@@ -99,29 +112,39 @@ bool Tiers::written(Seconds patience) {
       levels_, [&](Level* level) { return level->writer.done(level->writer.newest(), patience); });
 }
 
-void Tiers::behind_writes(const char* operation, void (Tier::*action)()) {
+void Tiers::shed() {
+  if (!remote_ || remote_->writer.done(remote_->writer.newest())) return;
+  ++remote_->sheddings;
+  remote_->tally.fault("the server takes chunks more slowly than they are saved");
+}
+
+bool Tiers::behind_writes(const char* operation, void (Tier::*action)()) {
+  const auto failed = std::make_shared<std::atomic<bool>>(false);
   std::vector<std::int64_t> tasks;
   tasks.reserve(levels_.size());
   for (Level* level : levels_) {
-    tasks.push_back(level->writer.submit([this, level, action] {
-      if (!tallied(*level, [&] { (*level->tier.*action)(); })) lost_ = true;
+    tasks.push_back(level->writer.submit([failed, level, action] {
+      if (!tallied(*level, [&] { (*level->tier.*action)(); })) *failed = true;
     }));
   }
   for (std::size_t i = 0; i < tasks.size(); ++i) {
     if (!levels_[i]->writer.done(tasks[i], timeout_))
       throw Error(concat(operation, ": writes did not end in ", timeout_.count(), " s"));
   }
+  return !*failed;
 }
 
 bool Tiers::flush(const char* operation) {
-  behind_writes(operation, &Tier::sync);
-  return !lost_.exchange(false);
+  const std::int64_t reported = reported_losses_;
+  const bool synced = behind_writes(operation, &Tier::sync);
+  const std::int64_t losses = losses_;
+  reported_losses_ = losses;
+  return synced && losses == reported;
 }
 
 void Tiers::clear(const char* operation) {
   for (Level* level : levels_) level->tally.reset();
-  behind_writes(operation, &Tier::clear);
-  if (lost_.exchange(false))
+  if (!behind_writes(operation, &Tier::clear))
     throw Error(concat(operation, ": the disk tier could not be emptied; delete its folder"));
 }
 

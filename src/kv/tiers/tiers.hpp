@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "core/task_queue.hpp"
@@ -22,6 +23,7 @@ struct Level {
   const Parcels& parcels;
   Tally tally;
   std::unique_ptr<Tier> tier;
+  std::atomic<std::int64_t> sheddings = 0;
   TaskQueue readers;  // After the tier, so that they end before it does.
   TaskQueue writer;
 };
@@ -47,7 +49,7 @@ class Tiers {
   /// The writes of one save.
   class Writing {
    public:
-    Writing(Tiers& tiers, std::shared_ptr<const std::vector<Key>> keys);
+    Writing(Tiers& tiers, std::shared_ptr<const std::vector<Key>> keys, std::string tenant);
     /// Has each tier write what it lacks of these chunks, in the background.
     void add(const Pooled& source);
     /// Once all is written: the first chunk that a tier lacks which has those before `end`, or else
@@ -57,6 +59,7 @@ class Tiers {
    private:
     Tiers& tiers_;
     std::shared_ptr<const std::vector<Key>> keys_;
+    std::string tenant_;
     std::shared_ptr<std::vector<std::optional<std::int64_t>>> held_;  // By level.
   };
 
@@ -71,7 +74,10 @@ class Tiers {
   Holdings find(std::span<const Key> keys, std::int64_t from);
   /// Whether all writes so far have ended, within `patience`.
   bool written(Seconds patience);
-  /// Makes the writes so far durable. False if any chunk was lost since the last call.
+  /// Gives up the remote tier's writes so far, which hold room in the pool.
+  void shed();
+  /// Makes the writes so far durable. False if any chunk was lost since the last call that had
+  /// ended when this one began.
   bool flush(const char* operation);
   void clear(const char* operation);
   void close(const char* operation);
@@ -79,11 +85,13 @@ class Tiers {
 
  private:
   /// Runs `action` on each tier, behind its writes, and waits for that.
-  void behind_writes(const char* operation, void (Tier::*action)());
+  /// False if it failed on any.
+  bool behind_writes(const char* operation, void (Tier::*action)());
 
   Parcels parcels_;
   Seconds timeout_;
-  std::atomic<bool> lost_ = false;
+  std::atomic<std::int64_t> losses_ = 0;
+  std::atomic<std::int64_t> reported_losses_ = 0;
   std::unique_ptr<Level> disk_;
   std::unique_ptr<Level> remote_;
   std::vector<Level*> levels_;

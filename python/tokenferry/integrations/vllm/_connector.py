@@ -16,7 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
 from tokenferry.integrations.vllm import _support
-from tokenferry.integrations.vllm._identity import identity
+from tokenferry.integrations.vllm._identity import identity, require_known_weights
 from tokenferry.integrations.vllm._messages import Plan, Report
 from tokenferry.integrations.vllm._options import Options
 from tokenferry.integrations.vllm._pages import Pages
@@ -143,6 +143,8 @@ class TokenferryConnector(KVConnectorBase_V1):
         if hasattr(self, "_worker"):
             self._worker.rebind(pages)
             return
+        if self._options.tiered and not self._options.namespace:
+            require_known_weights(self._vllm_config)
         labels = [vllm.__version__, self._options.namespace]
         model = identity(self._vllm_config, kv_caches, labels)
         place = self._place()

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from tokenferry.errors import InvalidArgument
 from tokenferry.integrations.vllm._fingerprint import fingerprint, weight_files
+from tokenferry.integrations.vllm._options import OPERATION
 
 
 def identity(config: Any, layer_names: Iterable[str], labels: Iterable[str]) -> str:
@@ -27,6 +29,15 @@ def identity(config: Any, layer_names: Iterable[str], labels: Iterable[str]) -> 
         },
     }
     return "vllm-" + hashlib.sha256(_text(facts).encode()).hexdigest()
+
+
+def require_known_weights(config: Any) -> None:
+    """For KV that outlives the engine, where the user has given no namespace."""
+    if config.load_config.load_format != "dummy" and _version(config.model_config) is None:
+        raise InvalidArgument(
+            f"{OPERATION}: these weights are neither a folder nor a commit of the Hub, so a disk"
+            " or remote tier needs namespace, which must change whenever they do"
+        )
 
 
 def cached_folder(repository: str, file: str, revision: str | None = None) -> Path | None:
@@ -56,13 +67,18 @@ def _model(model: Any) -> dict[str, Any]:
 
 
 def _weights(model: Any) -> list[str | None]:
+    return _version(model) or [model.model_weights or model.model, model.revision]
+
+
+def _version(model: Any) -> list[str | None] | None:
+    """None if nothing shows when the weights change."""
     name = model.model_weights or model.model
     if Path(name).exists() and (files := weight_files(Path(name))):
         return [fingerprint(files)]
     if commit := getattr(model.revision, "resolved", None):
         return [name, commit]
     folder = cached_folder(name, "config.json", model.revision)
-    return [name, folder.name if folder else model.revision]
+    return [name, folder.name] if folder else None
 
 
 def _public(value: Any) -> Any:
