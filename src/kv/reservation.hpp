@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -29,13 +30,16 @@ class Reservation {
   [[nodiscard]] std::int64_t chunks() const { return std::ssize(records_); }
 
   /// Finds room for one layer of the chunks from `first` on; layers come in order. Where there is
-  /// none, it gives up the last chunks and reuses their room.
-  void place(std::size_t layer, std::int64_t first, std::span<const std::uint32_t> sizes) {
+  /// none, it gives up the last chunks and reuses their room. Another thread may take that room, so
+  /// `settle` comes first, and must wait for whatever is still being written there.
+  void place(std::size_t layer, std::int64_t first, std::span<const std::uint32_t> sizes,
+             const std::function<void()>& settle = {}) {
     for (auto chunk = first; chunk < first + std::ssize(sizes) && chunk < chunks();) {
       if (const auto room = index_.reserve(sizes[chunk - first], share_)) {
         records_[chunk].resize(layer + 1);
         records_[chunk++][layer] = *room;
       } else {
+        if (settle) settle();
         keep(chunks() - 1);
       }
     }

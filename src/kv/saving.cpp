@@ -6,9 +6,6 @@
 namespace tokenferry::kv {
 namespace {
 
-// A slow server must not set the pace of the pool and the disk.
-constexpr Seconds kPatienceWithServer{1};
-
 /// Saves up to `most` of the chunks from `first` on into room `from` an index, behind `prefix`.
 /// False if the job was cancelled.
 bool save_pass(Depot& depot, Job& job, Room from, Lease& prefix, std::span<const Key> keys,
@@ -35,13 +32,11 @@ std::int64_t run_save(Depot depot, Job& job, const std::shared_ptr<const std::ve
 
   // Chunks that wait for a lower tier are leased, and their room is worth waiting for.
   const std::int64_t spare = (depot.pool.bytes() / depot.layout.largest_chunk) - (all - held);
-  Deadline shedding(kPatienceWithServer);
   const auto roomy = [&](Seconds patience) {
-    if (shedding.passed()) {
-      depot.tiers.shed();
-      shedding = Deadline(kPatienceWithServer);
-    }
-    return held == all || depot.index.counts().leased <= spare || depot.tiers.written(patience);
+    if (held == all || depot.index.counts().leased <= spare || depot.tiers.written(patience))
+      return true;
+    depot.tiers.held_up(patience);
+    return false;
   };
   if (!job.await_from_body(roomy) || !save_pass(depot, job, {depot.index, depot.share}, *prefix,
                                                 *keys, pages, held, depot.pool.most_chunks())) {

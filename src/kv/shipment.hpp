@@ -55,8 +55,9 @@ class Shipment {
   record::Ticket ticket(std::size_t layer, std::int64_t chunk);
 
   /// As `Reservation::place`.
-  void place(std::size_t layer, std::int64_t first, std::span<const std::uint32_t> sizes) {
-    room_->place(layer, first, sizes);
+  void place(std::size_t layer, std::int64_t first, std::span<const std::uint32_t> sizes,
+             const std::function<void()>& settle = {}) {
+    room_->place(layer, first, sizes, settle);
   }
 
   /// Adds what the first `layers` layers have moved.

@@ -69,7 +69,9 @@ inline Moment now(device::Backend& backend, Stream stream) {
 class Range {
  public:
   Range(const char* name, const char* part) : open_(on()) {
-    if (open_) device::push_range((std::string("tokenferry ") + name + part).c_str());
+    if (!open_) return;
+    thread_local std::string text;
+    device::push_range(text.assign("tokenferry ").append(name).append(part).c_str());
   }
   Range(const Range&) = delete;
   Range& operator=(const Range&) = delete;

@@ -29,11 +29,11 @@ inline std::string ascii_only(std::string text) {
 /// Writes the members of one JSON object, on one line. Texts must be UTF-8.
 class Members {
  public:
+  /// `name` needs no escapes.
   template <class Value>
   Members& add(std::string_view name, const Value& value) {
-    if (!text_.empty()) text_ += ',';
-    put(name);
-    text_ += ':';
+    if (text_.empty()) text_.reserve(256);
+    text_.append(text_.empty() ? "\"" : ",\"").append(name).append("\":");
     put(value);
     return *this;
   }

@@ -268,14 +268,14 @@ def test_the_benchmark_measures_both_tiers_and_leaves_nothing(server, tmp_path, 
 
 
 def test_a_server_that_cannot_keep_up_does_not_set_the_pace(server, key_file, caplog):
-    with Relay(server) as relay:
-        with Engine(remote=relay.url + "?socket_timeout=100", key_file=key_file, pool=8) as engine:
-            relay.alter = lambda data: time.sleep(0.4) or data
-            for seed in range(12):
-                engine.save(prompt(seed, 1))
-            relay.alter = bytes
-            assert not engine.store.flush()
-            assert engine.stat("remote_unwritten_chunks") > 0
+    options = {"key_file": key_file, "pool": 8}
+    with Relay(server) as relay, Engine(remote=relay.url, **options) as engine:
+        relay.alter = lambda data: time.sleep(0.3) or data
+        for seed in range(14):
+            engine.save(prompt(seed, 1))
+        relay.alter = bytes
+        assert not engine.store.flush()
+        assert engine.stat("remote_unwritten_chunks") > 0
     assert "more slowly" in caplog.text
 
 

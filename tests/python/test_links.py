@@ -67,6 +67,7 @@ def _bytes_cross_the_shaped_link(rank):
 
 def _a_rank_that_leaves_is_named_at_once(rank):
     ranks, start = connected(), time.monotonic()
+    dist.barrier()  # Until the others have connected too.
     if rank == 2:
         ranks.disconnect()
     else:

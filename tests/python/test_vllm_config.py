@@ -104,11 +104,9 @@ def test_other_formats_of_weights_are_sampled_too(tmp_path):
 
 
 def test_weights_without_a_version_need_a_namespace_for_a_lower_tier(tmp_path):
-    require_known_weights(make_config(("model.model", write_weights(tmp_path / "a"))))
+    require_known_weights(make_config({"model.model": write_weights(tmp_path / "a")}))
     with pytest.raises(InvalidArgument, match="needs namespace"):
-        require_known_weights(
-            make_config(("model.model", "s3://bucket/model"), ("model.revision", None))
-        )
+        require_known_weights(make_config({"model.model": "s3://b/m", "model.revision": None}))
 
 
 def test_an_adapter_is_named_by_its_weights(tmp_path):

@@ -113,14 +113,13 @@ void StagedMover::seal(const Span& span) {
   if (held_back_.size() > kHeldBack) copy_out_oldest();
 }
 
-// Room that `place` takes back from an earlier piece may still have a copy on its way to it. That
-// copy is earlier on the same stream, so this one lands on top.
 void StagedMover::copy_out_oldest() {
   const Span span = held_back_.front();
   held_back_.pop_front();
   backend_.finish(filled_[span.number % kAhead], timeout_);
   shipment_->place(span.layer, span.first,
-                   {piece_of(span).results, static_cast<std::size_t>(span.records)});
+                   {piece_of(span).results, static_cast<std::size_t>(span.records)},
+                   [this] { backend_.finish(Stream{copies_.get()}, timeout_); });
   backend_.copy(record_copies(span), {copies_.get()});
   backend_.record(emptied_[span.number % kAhead], {copies_.get()});
 }

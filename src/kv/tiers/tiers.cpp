@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kDiskReaders = 8;  // Reads of a megabyte fill an NVMe drive at this depth.
 
+bool idle(Level& level) { return level.writer.done(level.writer.newest()); }
+
 /// Whether `action` ran without a fault.
 template <class Action>
 bool tallied(Level& level, const Action& action) {
@@ -45,6 +47,7 @@ Tiers::Writing::Writing(Tiers& tiers, std::shared_ptr<const std::vector<Key>> ke
       held_(std::make_shared<std::vector<std::optional<std::int64_t>>>(tiers.levels_.size())) {}
 
 void Tiers::Writing::add(const Pooled& source) {
+  if (tiers_.remote_ && idle(*tiers_.remote_)) tiers_.held_up_ = {};
   for (std::size_t i = 0; i < held_->size() && !keys_->empty(); ++i) {
     Level& level = *tiers_.levels_[i];
     Pooled own = source;
@@ -112,8 +115,9 @@ bool Tiers::written(Seconds patience) {
       levels_, [&](Level* level) { return level->writer.done(level->writer.newest(), patience); });
 }
 
-void Tiers::shed() {
-  if (!remote_ || remote_->writer.done(remote_->writer.newest())) return;
+void Tiers::held_up(Seconds time) {
+  if (!remote_ || idle(*remote_) || (held_up_ += time) < Seconds(1)) return;
+  held_up_ = {};
   ++remote_->sheddings;
   remote_->tally.fault("the server takes chunks more slowly than they are saved");
 }

@@ -74,8 +74,10 @@ class Tiers {
   Holdings find(std::span<const Key> keys, std::int64_t from);
   /// Whether all writes so far have ended, within `patience`.
   bool written(Seconds patience);
-  /// Gives up the remote tier's writes so far, which hold room in the pool.
-  void shed();
+  /// Their writes have kept a save out of the pool for so long. A slow server must not set the pace
+  /// of the pool and the disk, so a backlog that has cost a second in all is given up. For the
+  /// thread of saves.
+  void held_up(Seconds time);
   /// Makes the writes so far durable. False if any chunk was lost since the last call that had
   /// ended when this one began.
   bool flush(const char* operation);
@@ -90,6 +92,7 @@ class Tiers {
 
   Parcels parcels_;
   Seconds timeout_;
+  Seconds held_up_{};  // Since the remote tier last had no backlog.
   std::atomic<std::int64_t> losses_ = 0;
   std::atomic<std::int64_t> reported_losses_ = 0;
   std::unique_ptr<Level> disk_;
