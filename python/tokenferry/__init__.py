@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from tokenferry.batch import Batch, Handle
     from tokenferry.credentials import Credentials
     from tokenferry.experts import ExpertGroup
-    from tokenferry.kv import Hit, KVStore, Quota, Transfer
+    from tokenferry.kv import KVStore, Quota
+    from tokenferry.transfer import Hit, Transfer
 else:
     # These import PyTorch, which takes seconds, and the planner does without it.
     def __getattr__(name: str) -> object:

@@ -1,6 +1,7 @@
 """Runs the `tokenferry` command in this process, which spares it the imports."""
 
 import io
+import json
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
@@ -39,3 +40,12 @@ def refusal(*arguments):
     done = attempt(*arguments)
     assert (done.status != 0, done.out, done.err.count("\n")) == (True, "", 1), done
     return done.err
+
+
+def answer(*arguments):
+    """What it prints, parsed after --json, or else the one line with which it fails."""
+    done = attempt(*arguments)
+    if done.status:
+        assert (done.out, done.err.count("\n")) == ("", 1)
+        return done.err
+    return json.loads(done.out) if "--json" in arguments else done.out

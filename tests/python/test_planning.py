@@ -9,9 +9,10 @@ import numpy as np
 import published
 import pytest
 import torch
+from in_process import answer
 
 import tokenferry
-from tokenferry import InvalidArgument, cli
+from tokenferry import InvalidArgument
 from tokenferry.planning import detection, topology
 from tokenferry.planning.counts import read_counts
 
@@ -19,18 +20,8 @@ OWN = "ranks_per_host = 2\n[local]\ngb_s = 10\n[network]\ngb_s = 0.125\nshared_b
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["tokenferry", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        printed, complaint = capsys.readouterr()
-        if stop.value.code:
-            assert (printed, complaint.count("\n")) == ("", 1)
-            return complaint
-        return json.loads(printed) if "--json" in line else printed
-
-    return run
+def command():
+    return lambda line: answer(*line.split())
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ import sys
 import numpy as np
 import pytest
 import torch
+from in_process import answer
 
-from tokenferry import KVStore, _native, cli
+from tokenferry import KVStore, _native
 from tokenferry.planning import requests
 
 # The last block of the first request is not whole, so only the third request stores it.
@@ -23,19 +24,12 @@ LINES = "".join(json.dumps(request) + "\n" for request in REQUESTS)
 
 
 @pytest.fixture
-def replay(monkeypatch, capsys, tmp_path):
+def replay(tmp_path):
     def run(content, *options):
         path = tmp_path / "trace"
         if content is not None:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        monkeypatch.setattr(sys, "argv", ["tokenferry", "replay", str(path), *options])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        printed, complaint = capsys.readouterr()
-        if stop.value.code:
-            assert (printed, complaint.count("\n")) == ("", 1)
-            return complaint
-        return json.loads(printed) if "--json" in options else printed
+        return answer("replay", path, *options)
 
     return run
 

@@ -1,6 +1,5 @@
 """Whom the measured rank trades with: the other processes, or a thread of its own process."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from typing import TypeVar
 
 import torch
 
+from tokenferry._links import variable
 from tokenferry._ranks import Ranks, position
 from tokenferry.bench.ep import RankStage
 from tokenferry.bench.layer import Party, Shape
@@ -70,7 +70,7 @@ class Loopback(Team):
 
     def __init__(self, shape: Shape, device: torch.device, thread: ThreadPoolExecutor) -> None:
         own_ranks, peer_ranks = ThreadRanks.meet(2)
-        with _through_host():
+        with variable("TOKENFERRY_PEER_ACCESS", "0"):
             joining = thread.submit(shape.group, device, peer_ranks)
             group, peer_group = shape.group(device, own_ranks), joining.result()
         x, ids, weights = inputs = shape.inputs(device, 0)
@@ -136,17 +136,3 @@ def _take_a_stream(device: torch.device) -> None:
         torch.cuda.set_device(device)
         # A real peer's kernels would not queue behind this GPU's matrix products.
         torch.cuda.set_stream(torch.cuda.Stream(device, priority=-1))
-
-
-@contextmanager
-def _through_host() -> Iterator[None]:
-    name = "TOKENFERRY_PEER_ACCESS"
-    before = os.environ.get(name)
-    os.environ[name] = "0"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
