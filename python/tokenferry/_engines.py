@@ -119,6 +119,12 @@ def _why_not_native(device: torch.device) -> str | None:
         return "it is for the CPU and CUDA"
     if torch.version.hip:
         return "this PyTorch drives AMD GPUs"
-    if not _native.cuda_info().runtime_version:
+    cuda = _native.cuda_info()
+    if not cuda.runtime_version:
         return "tokenferry was built without CUDA"
+    if not cuda.gpus:
+        return f"it needs a driver for CUDA 13, and finds no GPU: {cuda.problem}"
+    # All of them count, so that the ranks of a host choose alike.
+    if min(gpu.major for gpu in cuda.gpus) < 8:
+        return "it needs Ampere or later GPUs"
     return None

@@ -18,21 +18,22 @@ struct LockFiles {
   std::set<int*> files;
 
   static LockFiles& all() {
-    static auto* const shared = [] {
-      pthread_atfork([] { all().mutex.lock(); }, [] { all().mutex.unlock(); },
-                     [] {
-                       for (int* file : all().files) close(std::exchange(*file, -1));
-                       all().mutex.unlock();
-                     });
-      return new LockFiles();
-    }();
+    static auto* const shared = new LockFiles();
     return *shared;
+  }
+
+  static void close_in_child() {
+    for (int* file : all().files) close(std::exchange(*file, -1));
+    all().mutex.unlock();
   }
 };
 
 }  // namespace
 
 FileLock::FileLock(const std::filesystem::path& path, const char* origin) {
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { LockFiles::all().mutex.lock(); }, [] { LockFiles::all().mutex.unlock(); },
+                     LockFiles::close_in_child);
   const std::scoped_lock lock(LockFiles::all().mutex);
   file_ = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, kOwnerOnly);
   held_ = file_ >= 0 && flock(file_, LOCK_EX | LOCK_NB) == 0;

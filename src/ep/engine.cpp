@@ -36,6 +36,19 @@ Shape checked_shape(const ExpertGroupOptions& options, const Tuning& tuning,
           options.invariant};
 }
 
+std::unique_ptr<fabric::Network> admit_ranks(const std::shared_ptr<Collective>& collective,
+                                             Engine::Parts& parts,
+                                             const ExpertGroupOptions& options) {
+  try {
+    return std::make_unique<fabric::Network>(
+        "ExpertGroup", collective, parts.backend, std::move(parts.coder),
+        fabric::NetworkOptions{options.credentials, options.timeout});
+  } catch (const Error&) {
+    observe::post_refusal("ExpertGroup");
+    throw;
+  }
+}
+
 }  // namespace
 
 struct Engine::Resources {
@@ -92,14 +105,7 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
       parts.coder = gpu ? fabric::cuda_coder(options_.device.index) : fabric::cpu_coder(threads);
     }
     // On one host it only admits the ranks.
-    try {
-      network = std::make_unique<fabric::Network>(
-          "ExpertGroup", collective, parts.backend, std::move(parts.coder),
-          fabric::NetworkOptions{options_.credentials, options_.timeout});
-    } catch (const Error&) {
-      observe::post_refusal("ExpertGroup");
-      throw;
-    }
+    network = admit_ranks(collective, parts, options_);
   }
   held_ = std::make_unique<Resources>(*this, meeting, mail_bytes, std::move(parts));
   if (options_.static_shapes) {

@@ -39,7 +39,8 @@ AuditFile::AuditFile(const std::filesystem::path& path, const AuditKeys& keys,
 
 std::int64_t AuditFile::resume(const FileDescriptor& file, const std::filesystem::path& path) {
   const std::int64_t size = lseek(file.get(), 0, SEEK_END);
-  const std::int64_t first = std::max<std::int64_t>(0, size - (2 * kLongestAuditLine));
+  const std::int64_t first =
+      std::max<std::int64_t>(0, size - (2 * std::int64_t{kLongestAuditLine}));
   std::string tail(std::max<std::int64_t>(0, size - first), '\0');
   read_at(file, path, first, std::as_writable_bytes(std::span(tail)));
   const auto end = tail.rfind('\n');
@@ -99,7 +100,7 @@ void AuditFile::append(std::span<const std::string> entries) {
     throw;
   }
   bytes_ += std::ssize(text);
-  last_ = last;
+  last_ = std::move(last);
 }
 
 }  // namespace tokenferry::observe

@@ -93,7 +93,9 @@ class ChainReader {
   /// An entry that seemed missing was only out of its place.
   void fill(std::int64_t number) {
     auto found = missing_.upper_bound({number, std::numeric_limits<std::int64_t>::max()});
-    if (found == missing_.begin() || (--found)->first.second < number) return;
+    if (found == missing_.begin()) return;
+    --found;
+    if (found->first.second < number) return;
     const auto node = missing_.extract(found);
     if (node.key().first < number) missing_[{node.key().first, number - 1}] = node.mapped();
     if (node.key().second > number) missing_[{number + 1, node.key().second}] = node.mapped();

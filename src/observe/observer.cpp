@@ -60,16 +60,12 @@ void Observer::round(bool last) {
   } catch (const Error& error) {
     raise({"trace", "the trace", concat("has ended: ", ascii_only(error.what()))});
   }
-  if (audit_) {
-    const auto [entries, lost] = std::pair(audit_->entries(), audit_->lost());
-    audit_->lose(dropped);
-    tick_audit(*audit_, now);
-    tallies_.add({"audit_entries"}, static_cast<double>(audit_->entries() - entries));
-    tallies_.add({"audit_lost"}, static_cast<double>(audit_->lost() - lost));
-  }
+  if (audit_) tick_audit(*audit_, now, dropped);
 }
 
-void Observer::tick_audit(Audit& audit, Time now) {
+void Observer::tick_audit(Audit& audit, Time now, std::int64_t dropped) {
+  const auto [entries, lost] = std::pair(audit.entries(), audit.lost());
+  audit.lose(dropped);
   std::string fault;
   const std::int64_t disturbances = audit.disturbances();
   try {
@@ -77,6 +73,8 @@ void Observer::tick_audit(Audit& audit, Time now) {
   } catch (const Error& error) {
     fault = ascii_only(error.what());
   }
+  tallies_.add({"audit_entries"}, static_cast<double>(audit.entries() - entries));
+  tallies_.add({"audit_lost"}, static_cast<double>(audit.lost() - lost));
   if (audit.disturbances() > disturbances)
     raise({"audit", "the audit log", "was removed or shortened by someone else"});
   if (lossless_) Inbox::refuse_work(fault);

@@ -43,7 +43,7 @@ class Observer {
   void receive(Event event);
   void hand_on(const Event& event);
   void raise(const Alert& alert);
-  void tick_audit(Audit& audit, Time now);
+  void tick_audit(Audit& audit, Time now, std::int64_t dropped);
 
   bool lossless_;
   std::optional<Audit> audit_;

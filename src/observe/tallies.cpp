@@ -16,7 +16,7 @@ std::map<Tallies::Series, double> Tallies::all() const {
 }
 
 std::string Tallies::label_of(const std::string& tenant) {
-  std::string label(shortened(tenant, 64));
+  const std::string label(shortened(tenant, 64));
   if (tenants_.size() < kMostTenants) tenants_.insert(label);
   return tenants_.contains(label) ? label : "(others)";
 }

@@ -19,23 +19,49 @@ from ranks import run_ranks
 
 from tokenferry import Credentials, Error, ExpertGroup, InvalidArgument, PeerLost, _native, observe
 from tokenferry._engines import choose_backend
+from tokenferry._torch_experts import carriers
+from tokenferry._torch_experts.device import Device
 from tokenferry._torch_experts.rows import Rows
 from tokenferry.cli.certs import certs
 from tokenferry.experts import _Setup
 
 
 @pytest.mark.parametrize(
-    ("hip", "runtime", "lack"),
-    [(None, 13000, None), ("7.0", 13000, "AMD GPUs"), (None, 0, "built without CUDA")],
+    ("hip", "runtime", "majors", "lack"),
+    [
+        (None, 13000, [9], None),
+        ("7.0", 13000, [], "AMD GPUs"),
+        (None, 0, [], "built without CUDA"),
+        (None, 13000, [], "driver is too old"),
+        (None, 13000, [7], "Ampere"),
+    ],
 )
-def test_auto_is_native_where_that_can_run(monkeypatch, hip, runtime, lack):
+def test_auto_is_native_where_that_can_run(monkeypatch, hip, runtime, majors, lack):
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(_native, "cuda_info", lambda: SimpleNamespace(runtime_version=runtime))
+    gpus = [SimpleNamespace(major=major) for major in majors]
+    info = SimpleNamespace(runtime_version=runtime, gpus=gpus, problem="the driver is too old")
+    monkeypatch.setattr(_native, "cuda_info", lambda: info)
     found = [choose_backend("", "auto", torch.device(kind)) for kind in ("cpu", "cuda", "xpu")]
     assert found == ["native", "torch" if lack else "native", "torch"]
     if lack:
         with pytest.raises(InvalidArgument, match=f"'native' cannot run on 'cuda': .*{lack}"):
             choose_backend("ExpertGroup", "native", torch.device("cuda"))
+
+
+def test_fp8_rows_reach_nccl_in_a_type_that_it_has(monkeypatch):
+    def alltoall_base(landing, out, *sizes):
+        assert out.dtype != torch.int16
+        landing.copy_(out)
+        return SimpleNamespace(is_completed=lambda: True, wait=lambda: None)
+
+    monkeypatch.setattr(
+        carriers, "_backend", lambda *_: SimpleNamespace(alltoall_base=alltoall_base)
+    )
+    ranks = SimpleNamespace(rank=0, size=1, timeout=5)
+    carrier = carriers.DeviceCarrier(ranks, Device(torch.device("cpu"), 5), "nccl", offload=False)
+    out, landing = torch.arange(12, dtype=torch.int16).view(2, 2, 3)
+    carrier.trade(out, [2], landing, [2])
+    assert torch.equal(landing, out)
 
 
 def test_the_torch_backend_names_the_options_that_it_lacks(tmp_path):

@@ -66,6 +66,8 @@ class DeviceCarrier:
         self, out: torch.Tensor, sent: Sequence[int], landing: torch.Tensor, received: Sequence[int]
     ) -> None:
         """Behind the current stream. It returns once the rows have landed."""
+        if out.dtype == torch.int16 and self._name != "hccl":  # FP8 rows. NCCL has no such type.
+            out, landing = out.view(torch.uint8), landing.view(torch.uint8)
         try:
             work = self._backend.alltoall_base(landing, out, received, sent, dist.AllToAllOptions())
             in_time = poll(lambda: self._failed or work.is_completed(), self._timeout)

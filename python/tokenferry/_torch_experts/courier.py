@@ -30,10 +30,15 @@ class Courier:
     and cuts its connections so that no rank waits for this one."""
 
     def __init__(
-        self, rank: int, alone: bool, cancel: Callable[[], None], cut: Callable[[str], None]
+        self,
+        rank: int,
+        alone: bool,
+        cancel: Callable[[], None],
+        cut: Callable[[str], None],
+        enter: Callable[[], None],
     ) -> None:
         """Any thread may call `cancel`. `cut` runs once, on the courier's, with the cause if the
-        group broke."""
+        group broke; `enter` runs there first."""
         self._rank = rank
         self._cancel, self._cut = cancel, cut
         self._ended: tuple[str, list[int]] | None = None
@@ -41,7 +46,9 @@ class Courier:
         self._queue: queue.SimpleQueue[Trip | None] = queue.SimpleQueue()
         self._thread = None
         if not alone:
-            self._thread = threading.Thread(target=self._serve, name="tokenferry", daemon=True)
+            self._thread = threading.Thread(
+                target=self._serve, args=(enter,), name="tokenferry", daemon=True
+            )
             self._thread.start()
 
     def send(self, name: str, work: Callable[[], Any]) -> Trip:
@@ -96,7 +103,8 @@ class Courier:
             self.end(f"{trip.name}: this rank broke off in mid-call")
             raise
 
-    def _serve(self) -> None:
+    def _serve(self, enter: Callable[[], None]) -> None:
+        enter()
         while self._ended is None and (trip := self._queue.get()) is not None:
             self._make(trip)
             del trip

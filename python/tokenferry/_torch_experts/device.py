@@ -45,6 +45,11 @@ class Device:
         # Devices have caching allocators, but on the CPU each large tensor is faulted in afresh.
         self._recyclers = [_native.Recycler(blank(torch.uint8)) for _ in range(2)]
 
+    def enter(self) -> None:
+        """Makes the device that of this thread."""
+        if self.queues:
+            self._module.set_device(self.place)
+
     def result(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self._empty(shape, dtype, self._recyclers[0])
 

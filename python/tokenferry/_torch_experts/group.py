@@ -77,7 +77,9 @@ class TorchGroup:
             exchange.close(broken=True)
             raise
         self._router.join()
-        self._courier = Courier(ranks.rank, ranks.size == 1, exchange.cancel, exchange.leave)
+        self._courier = Courier(
+            ranks.rank, ranks.size == 1, exchange.cancel, exchange.leave, self._device.enter
+        )
         self._closing = weakref.finalize(self, self._courier.close)
         self._closing.atexit = False  # tokenferry.experts closes it then, and not in a fork.
         self._open: weakref.WeakSet[Call] = weakref.WeakSet()

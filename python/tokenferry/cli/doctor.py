@@ -83,6 +83,7 @@ def doctor(
                 show(name)
 
         report["ranks"] = rank.count
+        show(f"Writing {output.path_text(saved.path)}, which also tells of a crash")
         for device in dict.fromkeys([torch.device("cpu"), rank.device]):
             examination.examine(device, report, step, benchmark)
         step(None)
@@ -94,6 +95,8 @@ def doctor(
         *exposure.of_swap(),
         *filter(None, [saved.problem]),
     ]
+    if cuda.gpus and not torch.cuda.is_available():
+        report["warnings"].append("PyTorch sees no GPU, so none was tested; is it a CPU build?")
     if json:
         output.print_json(report)
     else:

@@ -71,9 +71,15 @@ def revoke(
     """Remove the named tenants' keys, and deny them new ones."""
     if not tenants:
         raise InvalidArgument("keys revoke: give --tenant")
+    listed = {one.name for one in _native.describe_key_file(os.fsencode(administrator)).tenants}
     with audited("revoke", administrator, audit_log, tenants):
         _native.revoke_tenants(os.fsencode(administrator), tenants)
     _changed("Revoked", tenants)
+    if None in listed and (derived := [t for t in tenants if os.fsencode(t) not in listed]):
+        print(
+            f"The keys of {_quoted(derived)} can still be derived from this file, by whoever"
+            " edits it, until: tokenferry keys replace --all"
+        )
 
 
 @app.command()

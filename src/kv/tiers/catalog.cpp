@@ -87,13 +87,17 @@ std::uint64_t Catalog::check_of(const Slot& slot) const {
   return stir(std::span(words).first(7));
 }
 
-Catalog::Contents Catalog::read(std::int64_t most, const DiskFiles& files) {
-  const std::scoped_lock lock(mutex_, retiring_);
+void Catalog::read_slots(std::int64_t most) {
   const auto listed =
       (static_cast<std::int64_t>(std::filesystem::file_size(path_)) / kSlotBytes) - 1;
   if (listed > most) std::filesystem::resize_file(path_, (most + 1) * kSlotBytes);
   slots_.resize(std::clamp<std::int64_t>(listed, 0, most));
   read_at(file_, path_, kSlotBytes, std::as_writable_bytes(std::span(slots_)));
+}
+
+Catalog::Contents Catalog::read(std::int64_t most, const DiskFiles& files) {
+  const std::scoped_lock lock(mutex_, retiring_);
+  read_slots(most);
 
   // Each slot's place in the result, where it must come after its prefix.
   constexpr std::int64_t kUnseen = -3;
@@ -106,7 +110,7 @@ Catalog::Contents Catalog::read(std::int64_t most, const DiskFiles& files) {
     const bool good =
         slot.check == check_of(slot) && slot.offset < (std::uint64_t{1} << 62U) &&
         files.covered({static_cast<std::int64_t>(slot.offset), slot.blocks * kDiskBlock});
-    contents.damaged += good ? 0 : 1;
+    contents.damaged += static_cast<std::int64_t>(!good);
     return good;
   };
   std::vector<std::int64_t> chain;

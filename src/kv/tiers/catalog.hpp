@@ -65,6 +65,7 @@ class Catalog {
   static_assert(sizeof(Slot) == kSlotBytes);
 
   void check_owner();
+  void read_slots(std::int64_t most);
   [[nodiscard]] std::uint64_t check_of(const Slot& slot) const;
   void write_header();
   void write_slots(std::int64_t first, std::span<const Slot> slots);

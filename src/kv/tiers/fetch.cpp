@@ -11,6 +11,7 @@
 #include "device/cpu/vectors.hpp"
 
 namespace tokenferry::kv {
+namespace {
 
 /// Counts the reads that each stage still waits for.
 class Arrivals {
@@ -19,7 +20,8 @@ class Arrivals {
 
   void add(std::size_t stage, int reads) {
     const std::scoped_lock lock(mutex_);
-    if ((left_[stage] += reads) == 0) changed_.notify_all();
+    left_[stage] += reads;
+    if (left_[stage] == 0) changed_.notify_all();
   }
 
   bool complete(std::size_t stage, Seconds patience) {
@@ -34,8 +36,6 @@ class Arrivals {
   std::condition_variable changed_;
   std::vector<int> left_;
 };
-
-namespace {
 
 // A read covers about this much: layers of one chunk, or several small chunks. Less would not fill
 // a drive or a socket, and more would delay the first layer.

@@ -116,7 +116,9 @@ bool Tiers::written(Seconds patience) {
 }
 
 void Tiers::held_up(Seconds time) {
-  if (!remote_ || idle(*remote_) || (held_up_ += time) < Seconds(1)) return;
+  if (!remote_ || idle(*remote_)) return;
+  held_up_ += time;
+  if (held_up_ < Seconds(1)) return;
   held_up_ = {};
   ++remote_->sheddings;
   remote_->tally.fault("the server takes chunks more slowly than they are saved");

@@ -1,5 +1,5 @@
+#include <algorithm>
 #include <fstream>
-#include <numeric>
 #include <random>
 
 #include "device/host_memory.hpp"
@@ -44,7 +44,7 @@ TEST(Catalog, AfterAnyDamageGivesOnlyTrueChunksBehindTheirTruePrefixes) {
   const Folder folder;
   std::ofstream(folder.path() / "tokenferry-data-0") << std::string(kChunks * kDiskBlock, 'x');
   const DiskFiles files(folder.path());
-  const auto parent_of = [](std::int64_t chunk) { return (chunk + 1) / 2 - 1; };
+  const auto parent_of = [](std::int64_t chunk) { return ((chunk + 1) / 2) - 1; };
   std::mt19937 random(2);
   std::int64_t lost = 0;
   for (int round = 0; round < 400; ++round) {

@@ -116,7 +116,7 @@ TEST(Observer, ThreadsPostWhileObserversComeAndGo) {
   const std::array threads{std::jthread(work, 3), std::jthread(work, 6)};
   const AuditOptions audit{folder.path() / "a.log", TF_TEST_DATA "/keys-v1.txt", true, 4096};
   for (int round = 0; round < 3; ++round) {
-    Observer observer({.trace = folder.path() / "t.json", .audit = audit});
+    const Observer observer({.trace = folder.path() / "t.json", .audit = audit});
     while (!observer.tallies().all().contains({"calls", "load"})) std::this_thread::sleep_for(10ms);
   }
   const auto verdict = verify_audit(audit.path, AuditKeys("test", audit.key_file));
