@@ -1,7 +1,6 @@
 #include "kv/tiers/fetch.hpp"
 
 #include <algorithm>
-#include <condition_variable>
 #include <cstring>
 #include <iterator>
 #include <mutex>
@@ -9,33 +8,10 @@
 #include <utility>
 
 #include "device/cpu/vectors.hpp"
+#include "kv/tiers/arrivals.hpp"
 
 namespace tokenferry::kv {
 namespace {
-
-/// Counts the reads that each stage still waits for.
-class Arrivals {
- public:
-  explicit Arrivals(std::size_t stages) : left_(stages) {}
-
-  void add(std::size_t stage, int reads) {
-    const std::scoped_lock lock(mutex_);
-    left_[stage] += reads;
-    if (left_[stage] == 0) changed_.notify_all();
-  }
-
-  bool complete(std::size_t stage, Seconds patience) {
-    std::unique_lock lock(mutex_);
-    return changed_.wait_until(lock, Deadline(patience).end(), [&] { return left_[stage] == 0; });
-  }
-
-  std::atomic<bool> stopped = false;
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::vector<int> left_;
-};
 
 // A read covers about this much: layers of one chunk, or several small chunks. Less would not fill
 // a drive or a socket, and more would delay the first layer.
