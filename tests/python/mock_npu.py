@@ -199,8 +199,12 @@ def _on_host(value):
 
 
 def _is_pinned(tensor):
+    if tensor.numel() == 0:  # All of those have the address 0, and displace each other.
+        return True
     first, last = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-    ranges = [*registered.items(), *((at, t.nbytes) for at, t in list(_pinned.items()))]
+    # A copy made in one step, since other threads add to it.
+    live = [t for reference in _pinned.valuerefs() if (t := reference()) is not None]
+    ranges = [*registered.items(), *((t.data_ptr(), t.nbytes) for t in live)]
     return any(start <= first and last <= start + size for start, size in ranges)
 
 

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -62,12 +62,22 @@ def run_ranks(
                 for reader in ready:
                     rank = pending.pop(reader)
                     failure, results[rank] = reader.recv()
-                    assert failure is None, f"rank {rank}: {failure}"
+                    assert failure is None, f"rank {rank}: {failure}{_other_failures(pending)}"
         finally:
             for process in processes:
                 process.kill()
                 process.join()
         return results
+
+
+def _other_failures(pending):
+    """The first rank to fail may only have lost the one that is to blame."""
+    time.sleep(2)
+    told = []
+    for reader in wait(pending, 0):
+        with suppress(EOFError):
+            told.append(f"\nrank {pending[reader]}: {reader.recv()[0]}")
+    return "".join(told)
 
 
 def _main(rank, setting, writer, function, arguments):
