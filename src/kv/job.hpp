@@ -44,6 +44,8 @@ class Job {
 
   /// What it has moved. For the body, and for any thread once the job has ended.
   observe::Transfer& account() { return account_; }
+  /// For the body, to hand on to the work that it leaves in the background.
+  [[nodiscard]] const observe::Promise& promise() const { return promise_; }
   /// Whether the body has ended or will never run, within `patience`.
   bool ended(Seconds patience);
 

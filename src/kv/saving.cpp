@@ -46,7 +46,7 @@ std::int64_t run_save(Depot depot, Job& job, const std::shared_ptr<const std::ve
   if (depot.tiers.empty()) return gained;
 
   // What the pool cannot take goes down through its spare room, a pass at a time.
-  Tiers::Writing writing(depot.tiers, keys, job.account().tenant);
+  Tiers::Writing writing(depot.tiers, keys, job.account().tenant, job.promise());
   writing.add({depot.pool, prefix, 0});
   for (std::int64_t next = prefix->size(); next < all;) {
     if (!job.await_from_body([&](Seconds patience) { return depot.tiers.written(patience); }))

@@ -40,10 +40,11 @@ void Holdings::drop(const std::vector<std::int64_t>& chunks) const {
 }
 
 Tiers::Writing::Writing(Tiers& tiers, std::shared_ptr<const std::vector<Key>> keys,
-                        std::string tenant)
+                        std::string tenant, observe::Promise promise)
     : tiers_(tiers),
       keys_(std::move(keys)),
       tenant_(std::move(tenant)),
+      promise_(std::move(promise)),
       held_(std::make_shared<std::vector<std::optional<std::int64_t>>>(tiers.levels_.size())) {}
 
 void Tiers::Writing::add(const Pooled& source) {
@@ -53,7 +54,7 @@ void Tiers::Writing::add(const Pooled& source) {
     Pooled own = source;
     own.shed = [&level, before = level.sheddings.load()] { return level.sheddings != before; };
     level.writer.submit([&level, &losses = tiers_.losses_, keys = keys_, all = held_, i, own,
-                         tenant = tenant_, promise = observe::promise()] {
+                         tenant = tenant_, promise = promise_] {
       auto& held = (*all)[i];
       const std::int64_t earlier = level.tally.written;
       if (held.value_or(own.first) >= own.first && !own.shed())

@@ -10,6 +10,7 @@
 
 #include "core/task_queue.hpp"
 #include "kv/tiers/tier.hpp"
+#include "observe/hooks.hpp"
 #include "record/key_ring.hpp"
 
 namespace tokenferry::kv {
@@ -49,7 +50,9 @@ class Tiers {
   /// The writes of one save.
   class Writing {
    public:
-    Writing(Tiers& tiers, std::shared_ptr<const std::vector<Key>> keys, std::string tenant);
+    /// `promise` is the save's own: an observer that is already stopping waits for no newer one.
+    Writing(Tiers& tiers, std::shared_ptr<const std::vector<Key>> keys, std::string tenant,
+            observe::Promise promise);
     /// Has each tier write what it lacks of these chunks, in the background.
     void add(const Pooled& source);
     /// Once all is written: the first chunk that a tier lacks which has those before `end`, or else
@@ -60,6 +63,7 @@ class Tiers {
     Tiers& tiers_;
     std::shared_ptr<const std::vector<Key>> keys_;
     std::string tenant_;
+    observe::Promise promise_;
     std::shared_ptr<std::vector<std::optional<std::int64_t>>> held_;  // By level.
   };
 
