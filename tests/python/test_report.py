@@ -123,6 +123,12 @@ def test_hot_experts_are_counted_once_and_balanced(tmp_path):
     assert "2.50 times the mean" in advice(figures, "balance")
 
 
+def test_balancing_is_not_offered_against_a_wait_for_another_rank(tmp_path):
+    figures = report(write_ranks(tmp_path, third_is_late, slots=[80, 20, 10, 10, 10, 10, 10, 10]))
+    assert "Neither its tokens nor its experts" in advice(figures, "waiting")
+    assert advice(figures, "balance") == ""
+
+
 def test_ranks_are_aligned_by_their_calls(tmp_path):
     for rank, (start, waited) in enumerate([(100, 400), (5000, 0)]):
         call = span("exchange", "combine", start, 500, group="g", call=7, waited_us=waited)

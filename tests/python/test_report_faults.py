@@ -53,13 +53,23 @@ def test_a_trace_cut_anywhere_reports_the_events_that_it_has(trace, pack):
     assert counts[0] < counts[-1] <= 20
 
 
-def test_ranks_cut_at_different_calls_are_compared_on_those_that_they_share(tmp_path):
+def test_ranks_are_compared_beyond_the_end_of_one_that_is_cut_short(tmp_path):
     cut = write_ranks(tmp_path, lambda call, rank: 300 * (rank == 1)) / "run.rank3.json"
     cut.write_bytes(cut.read_bytes().partition(b'"call": 7')[0] + bytes(4096))
     figures = report(tmp_path)
     late = figures["waiting"]["straggler"]
-    assert (late["rank"], late["calls"]) == ("1", 6)
+    assert (late["rank"], late["calls"]) == ("1", 10)
+    assert late["caused_seconds"] == pytest.approx(0.003)
     assert "run.rank3.json is damaged" in figures["notes"][0]
+
+
+def test_waiting_still_counts_after_the_late_ranks_trace_ends(tmp_path):
+    cut = write_ranks(tmp_path, lambda call, rank: 400 * rank, hosts=[[0, 1]]) / "run.rank1.json"
+    cut.write_bytes(cut.read_bytes().partition(b'"call": 3')[0])
+    figures = report(tmp_path)
+    assert figures["waiting"]["ranks"][0]["waited_seconds"] == pytest.approx(0.004)
+    assert figures["waiting"]["straggler"]["caused_share"] == pytest.approx(0.08)
+    assert figures["next"][0]["topic"] == "waiting"
 
 
 def test_a_profiler_trace_that_is_cut_short_warns_of_gaps(tmp_path):
@@ -75,6 +85,25 @@ def test_gzip_a_byte_order_mark_and_a_repeated_name_change_nothing(trace):
     assert report(trace, trace) == expected
     trace.write_bytes(gzip.compress(codecs.BOM_UTF8 + trace.read_bytes()))
     assert report(trace) == expected
+
+
+def test_a_copy_of_a_trace_counts_once(trace, tmp_path):
+    expected = report(tmp_path)
+    (tmp_path / "run.rank0.json.gz").write_bytes(gzip.compress(trace.read_bytes()))
+    note = "run.rank0.json.gz is left out: it is a copy of run.rank0.json"
+    assert report(tmp_path) == expected | {"notes": [note]}
+
+
+def test_a_name_stands_for_its_ranks_once_they_are_gzipped(trace, tmp_path):
+    for path in list(tmp_path.iterdir()):
+        path.with_suffix(".json.gz").write_bytes(gzip.compress(path.read_bytes()))
+        path.unlink()
+    assert len(report(tmp_path / "run.json")["ranks"]) == 4
+
+
+def test_a_trace_of_one_process_does_not_hide_those_of_ranks(trace, tmp_path):
+    (note,) = report(write_recorded(tmp_path / "run.json", [], 100))["notes"]
+    assert "run.rank0.json" in note
 
 
 @pytest.mark.parametrize("kind", ["recorded", "profiled"])
@@ -152,8 +181,9 @@ def test_odd_names_stay_text(tmp_path, monkeypatch):
     events = [mark("alert", ODD, 1, subject=ODD, message=ODD * 1000)]
     for tenant in (ODD, "b"):
         events.append(span("transfer", "load", 0, 50, tenant=tenant, bytes=9, stored_bytes=9))
-    for name in (ODD, os.fsdecode(b"\xff")):  # Two files of one rank go by their names.
-        write_recorded(tmp_path / f"{name}.json", events, 100, host=ODD)
+    # Two files of one rank go by their names.
+    for name, length in ((ODD, 100), (os.fsdecode(b"\xff"), 200)):
+        write_recorded(tmp_path / f"{name}.json", events, length, host=ODD)
     picture = tmp_path / "picture.svg"
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         text = printed(tmp_path, "--plot", picture)

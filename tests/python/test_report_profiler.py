@@ -166,3 +166,31 @@ def test_a_trace_that_this_pytorch_writes(tmp_path):
     known = sum(e.cpu_time_total for e in profile.function_events if e.name == "gloo:all_to_all")
     exposed = report(tmp_path)["time"]["alltoall"]["exposed_seconds"]
     assert exposed == pytest.approx(known / 1e6, rel=0.01)
+
+
+def test_an_operator_that_waits_for_a_collective_hides_nothing(tmp_path):
+    """A functional collective's result is waited for inside the first operator that uses it."""
+    events = [
+        span("cpu_op", "c10d::alltoall_base_", 0, 10),
+        span("user_annotation", "gloo:all_to_all", 10, 790, tid=1),
+        span("cpu_op", "aten::mul", 100, 900),
+        span("cpu_op", "_c10d_functional::wait_tensor", 100, 700),
+        span("cpu_op", "aten::mm", 200, 100, tid=2),
+    ]
+    figures = report(write_profiled(tmp_path / "trace.json", events))
+    assert shares(figures, "alltoall") == pytest.approx((0.8, 0.7))
+    assert figures["compute_share"] == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_ranks_that_show_no_communication_say_so(tmp_path, world):
+    path = write_profiled(tmp_path / "t.json", [span("cpu_op", "aten::mm", 0, 10)], world=world)
+    assert any("observe()" in note for note in report(path)["notes"]) == (world > 1)
+
+
+def test_cycles_of_one_rank_do_not_stand_for_other_ranks(tmp_path):
+    for length in (10, 20):
+        write_profiled(tmp_path / f"{length}.json", [span("kernel", SEND_RECV, 0, length)], world=2)
+    several, missing = report(tmp_path)["notes"]
+    assert "give one file of each rank" in several
+    assert "1 of 2 ranks" in missing

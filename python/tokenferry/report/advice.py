@@ -50,7 +50,8 @@ def _waiting(summary: Summary) -> Iterator[Step]:
     late = waiting.straggler
     if waiting.untraced_share > waiting.waited_share / 2:
         advice = (
-            "Add the other ranks' traces: most of the waiting is for a rank that has none here."
+            "Add the other ranks' traces: most of the waiting is for a rank that has none here, or"
+            " one that ends early."
         )
     elif late is None:
         advice = (
@@ -95,9 +96,13 @@ def _experts(summary: Summary) -> Iterator[Step]:
     group = max(summary.experts, key=lambda group: group.contiguous_hottest_over_mean)
     before, after = group.contiguous_hottest_over_mean, group.balanced_hottest_over_mean
     if after is not None and before > _HOT * after:
+        waiting = summary.waiting
+        stake = _waited(summary) if waiting else _exposed(summary, ALLTOALL) * (1 - 1 / before)
+        if waiting and (late := waiting.straggler) and late.rank != group.hottest_rank:
+            stake *= 1 - late.caused_seconds / sum(rank.caused_seconds for rank in waiting.ranks)
         yield Step(
             "balance",
-            _waited(summary) if summary.waiting else _exposed(summary, ALLTOALL) * (1 - 1 / before),
+            stake,
             f"With contiguous experts the hottest rank gets {before:.2f} times the mean. Passing"
             f" placement=tokenferry.balance(ep.expert_counts(), {group.ranks},"
             f" spare_slots={group.ranks}) makes that {after:.2f}.",

@@ -33,12 +33,16 @@ def find(paths: Sequence[Path]) -> list[Path]:
         elif path.exists():
             files, problem = [path] * path.is_file(), "must be a file or a folder, and is neither"
         else:
-            pattern = f"{glob.escape(path.stem)}.rank*{glob.escape(path.suffix)}"
-            files, problem = sorted(path.parent.glob(pattern)), "does not exist"
+            files, problem = _of_ranks(path), "does not exist"
         if not files:
             raise InvalidArgument(f"report: {text(path)} {problem}")
         found |= {file.resolve(): file for file in files}
     return list(found.values())
+
+
+def _of_ranks(path: Path) -> list[Path]:
+    pattern = f"{glob.escape(path.stem)}.rank*{glob.escape(path.suffix)}"
+    return sorted({*path.parent.glob(pattern), *path.parent.glob(f"{pattern}.gz")})
 
 
 def load(files: Sequence[Path], step: Callable[[str], None]) -> Run:
@@ -68,6 +72,13 @@ def load(files: Sequence[Path], step: Callable[[str], None]) -> Run:
         raise InvalidArgument(
             f"report: the traces must be of one kind, got tokenferry's {text(sources[False])} and"
             f" the profiler's {text(sources[True])}"
+        )
+    processes = _without_copies(processes, notes)
+    # A run of one process leaves `run.json`, which a later run of several ranks does not replace.
+    if len(files) == 1 and (unread := _of_ranks(files[0])):
+        notes.append(
+            f"{text(files[0].name)} is read, and not {text(unread[0].name)} beside it, which is of"
+            " another run"
         )
     processes.sort(key=lambda process: (process.rank is None, process.rank))
     return Run(processes, notes + _label(processes) + _gathered_notes(processes))
@@ -104,6 +115,19 @@ def _read(path: Path, advance: Callable[[int], None]) -> list[Process]:
     return processes
 
 
+def _without_copies(processes: list[Process], notes: list[str]) -> list[Process]:
+    """Such as `gzip --keep` leaves. No two recordings have all their times alike."""
+    kept: dict[object, Process] = {}
+    for process in processes:
+        key = (process.rank, process.host, process.label, process.length, *process.causes.items())
+        if (first := kept.setdefault(key, process)) is not process:
+            alike = first.path.name == process.path.name
+            copy, original = (text(p.path if alike else p.path.name) for p in (process, first))
+            if (note := f"{copy} is left out: it is a copy of {original}") not in notes:
+                notes.append(note)
+    return list(kept.values())
+
+
 def _label(processes: list[Process]) -> list[str]:
     """Names each process by its rank where that tells it apart."""
     ranks = Counter(process.rank for process in processes)
@@ -119,11 +143,16 @@ def _label(processes: list[Process]) -> list[str]:
     owners = Counter(rank for rank, _ in {(p.rank, p.path) for p in processes} if rank is not None)
     notes = []
     if repeated := sorted(rank for rank, count in owners.items() if count > 1):
-        notes.append(f"Several files are of rank {repeated[0]}, so these may be several runs")
+        notes.append(
+            f"Several files are of rank {repeated[0]}, so these may be several runs or cycles of"
+            " the profiler; to compare ranks, give one file of each rank"
+        )
     sizes = [p.world or 0 for p in processes]
     sizes += [sum(map(len, group.hosts)) for p in processes for group in p.groups.values()]
-    if max(sizes) > len(processes):
-        notes.append(f"The traces are of {len(processes):,} of {max(sizes):,} ranks")
+    # Under tokenferry, processes that were not started as ranks all call themselves 0.
+    traced = len(owners) if processes[0].profiled and None not in ranks else len(processes)
+    if max(sizes) > traced:
+        notes.append(f"The traces are of {traced:,} of {max(sizes):,} ranks")
     return notes
 
 

@@ -27,6 +27,8 @@ Event: TypeAlias = dict[str, Any]
 
 # Other operators, such as an autograd function, may only be waiting for a collective inside them.
 _ARITHMETIC = ("aten::", "mkldnn::", "mkl::", "onednn::", "quantized::", "graph_", "cpp_fused")
+# An operator on a DTensor, or on a functional collective's result, has these inside it.
+_COMMUNICATING = ("c10d::", "_c10d_functional::", "c10d_functional::")
 _NPU_COMPUTE = re.compile(r"AI_?(CORE|CPU|VEC)|MIX_AI|FFTS")
 
 
@@ -66,6 +68,7 @@ class ProfiledReader:
         self._host = _Lane()
         self._devices: defaultdict[str, _Lane] = defaultdict(_Lane)
         self._arithmetic: defaultdict[Any, SpanLog] = defaultdict(SpanLog)
+        self._communicating: defaultdict[Any, SpanLog] = defaultdict(SpanLog)
         self._operators = SpanLog()
         self._launches = SpanLog()
         self._callers: set[Any] = set()
@@ -129,6 +132,8 @@ class ProfiledReader:
             self._arithmetic[event["tid"]].add(event)
             return
         self._operators.add(event)
+        if name.startswith(_COMMUNICATING):
+            self._communicating[event["tid"]].add(event)
         if name.startswith(("gloo:", "mpi:")):
             self._workers.add(event["tid"])
             self._run(self._host, event)
@@ -164,12 +169,20 @@ class ProfiledReader:
                 "has no GPU or NPU kernels, so only the host's work is counted; on a GPU, record"
                 " with ProfilerActivity.CUDA"
             ] = None
+        elif self._about.get("world_size", 1) > 1 and not self._host.series:
+            self._notes["shows no call of Gloo or MPI; tokenferry's own calls need observe()"] = (
+                None
+            )
         origin, process = self._process(logs, "cpu")
         if any(kernel.together for kernel, _ in self._host.series):
             self._host.series[Kernel(ALLTOALL, "c10d::alltoall"), ""].log = self._launches
         # Gloo's own threads copy tensors too. A send or a receive runs on the caller's.
         others = self._workers - self._callers if self._callers else set()
-        work = (log.spans(origin) for tid, log in self._arithmetic.items() if tid not in others)
+        work = (
+            log.spans(origin) - self._communicating[tid].spans(origin)
+            for tid, log in self._arithmetic.items()
+            if tid not in others
+        )
         return [self._filled(process, self._host, origin, union(*work))]
 
     def _process(self, logs: list[SpanLog], device: str) -> tuple[float, Process]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenferry.report.model import Calls, Process
 from tokenferry.report.spans import Floats
@@ -34,14 +35,14 @@ class Waiting:
     ranks: list[Lateness]
     waited_share: float
     untraced_share: float
-    """Waiting for ranks whose trace is missing."""
+    """Waiting for ranks whose trace is missing, or has ended."""
     estimated: bool
     """Whether waits are inferred from the lengths of the calls."""
 
 
 @dataclass(frozen=True)
 class _Series:
-    """The calls that all traced ranks of a group have. Arrays have a row for each rank."""
+    """Calls of a group that the same ranks have traced. Arrays have a row for each rank."""
 
     members: list[int]
     starts: Floats
@@ -79,8 +80,12 @@ def find(processes: Sequence[Process]) -> Waiting | None:
     if not found:
         return None
     length = sum(process.length for process in processes)
-    for rank in ranks:
-        rank.caused_share = rank.caused_seconds * 1e6 * len(ranks) / length
+    compared = [p.length for p, rank in zip(processes, ranks, strict=True) if rank.calls]
+    total = sum(compared)
+    for process, rank in zip(processes, ranks, strict=True):
+        if rank.calls:  # Of the others' time: its own recording may be longer, or cut short.
+            others = max(total - process.length, 1e-3) / (len(compared) - 1)
+            rank.caused_share = rank.caused_seconds * 1e6 / others
     waited = sum(rank.waited_seconds for rank in ranks) * 1e6
     return Waiting(
         _straggler(ranks, sums, squares), ranks, waited / length, untraced / length, estimated
@@ -131,21 +136,33 @@ def _matched(processes: Sequence[Process]) -> Iterator[_Series]:
         for key, calls in process.calls.items():
             shared[key][index] = calls
     for (name, _), members in shared.items():
-        parts = list(members.values())
-        numbers = [part.numbers for part in parts if part.numbers is not None]
-        if len(numbers) == len(parts):
-            common = reduce(partial(np.intersect1d, assume_unique=True), numbers)
-            picks = [np.searchsorted(own, common) for own in numbers]
-        elif len({len(part.starts) for part in parts}) == 1:
-            picks = [np.arange(len(parts[0].starts))] * len(parts)
-        else:
-            continue
-        if len(picks[0]):
-            group = processes[next(iter(members))].groups.get(name)
+        group = processes[next(iter(members))].groups.get(name)
+        size = sum(map(len, group.hosts)) if group else 0
+        for picks in _in_common(members):
             yield _Series(
-                list(members),
-                np.stack([part.starts[pick] for part, pick in zip(parts, picks, strict=True)]),
-                np.stack([part.waits[pick] for part, pick in zip(parts, picks, strict=True)]),
-                all(part.exact for part in parts),
-                group is not None and sum(map(len, group.hosts)) > len(parts),
+                list(picks),
+                np.stack([members[index].starts[pick] for index, pick in picks.items()]),
+                np.stack([members[index].waits[pick] for index, pick in picks.items()]),
+                all(members[index].exact for index in picks),
+                size > len(picks),
             )
+
+
+def _in_common(members: dict[int, Calls]) -> Iterator[dict[int, NDArray[np.intp]]]:
+    """Where each member has the same calls, in stretches that end where any one's trace does."""
+    numbers = {index: part.numbers for index, part in members.items() if part.numbers is not None}
+    if len(numbers) < len(members):
+        if len(counts := {len(part.starts) for part in members.values()}) == 1:
+            yield dict.fromkeys(members, np.arange(counts.pop()))
+        return
+    first = -np.inf
+    for last in sorted({own[-1] for own in numbers.values()}):
+        stretches = {
+            index: own[slice(*own.searchsorted([first, last], "right"))]
+            for index, own in numbers.items()
+            if own[-1] >= last
+        }
+        common = reduce(partial(np.intersect1d, assume_unique=True), stretches.values())
+        if len(common):
+            yield {index: numbers[index].searchsorted(common) for index in stretches}
+        first = last
