@@ -135,6 +135,12 @@ def test_text_stays_text():
     assert output.printable("\x1b[2Jé\r\n") == "\\x1b[2Jé\\r\n"
 
 
+def test_figures_print_on_an_ascii_terminal(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = command("plan", "--platform", "h800", "--ranks", 8, "--tokens", 1)
+    assert (done.returncode, "\\xb5s" in done.stdout) == (0, True), done.stderr
+
+
 def test_doctor_tests_each_back_end(device, tmp_path):
     report = figures("doctor", "--output", tmp_path / "report.json")
     assert (

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from report_traces import advice, links, report, span, write_profiled
+from report_traces import advice, links, printed, report, span, write_profiled
 
 from tokenferry.report.kernels import classify
 
@@ -194,3 +194,4 @@ def test_cycles_of_one_rank_do_not_stand_for_other_ranks(tmp_path):
     several, missing = report(tmp_path)["notes"]
     assert "give one file of each rank" in several
     assert "1 of 2 ranks" in missing
+    assert "2 traces for" in printed(tmp_path)

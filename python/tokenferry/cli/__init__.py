@@ -1,5 +1,6 @@
 """The `tokenferry` command. Its modules are not a Python API."""
 
+import io
 import sys
 
 import typer
@@ -35,6 +36,8 @@ def _app(command: str) -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has a µ.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] or ["--help"]
     app = _app(arguments[0])
     out_of_memory = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)

@@ -15,7 +15,9 @@ _MOST_RANKS = 16
 
 def title(summary: Summary) -> str:
     source = "the PyTorch profiler" if summary.source == "profiler" else "tokenferry"
-    ranks = f"{len(summary.ranks):,} rank" + "s" * (len(summary.ranks) > 1)
+    # Traces that share a rank, such as the profiler's cycles, go by the names of their files.
+    unit = "rank" if all(rank.rank.split()[0].isdigit() for rank in summary.ranks) else "trace"
+    ranks = f"{len(summary.ranks):,} {unit}" + "s" * (len(summary.ranks) > 1)
     exposed = summary.time["all"].exposed_share
     return (
         f"{ranks} for {output.duration(summary.seconds)}, traced by {source}:"
