@@ -29,7 +29,7 @@ def make_config(changes=(), *, settings=(), backend="FLASH_ATTN", drafts=None):
     flags = ["is_hybrid", "is_attention_free", "is_encoder_decoder", "is_diffusion"]
     unset = ["quantization", "quantization_config", "code_revision", "multimodal_config"]
     model = Fields(
-        **dict.fromkeys([*flags, "disable_sliding_window"], False),
+        **dict.fromkeys([*flags, "disable_sliding_window", "enable_sleep_mode"], False),
         **dict.fromkeys(unset),
         model="maker/model",
         model_weights="",
@@ -154,6 +154,25 @@ def test_an_engine_that_cannot_be_served_is_refused(change, reason):
     _support.check_config(make_config())
     with pytest.raises(InvalidArgument, match=f"cannot serve .*{reason}"):
         _support.check_config(make_config(change))
+
+
+def test_sleep_mode_is_refused_only_in_the_callers_process(monkeypatch):
+    sleeping = make_config({"model.enable_sleep_mode": True})
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING", raising=False)
+    _support.check_config(sleeping)
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    _support.check_config(make_config())
+    with pytest.raises(InvalidArgument, match="cannot serve sleep mode"):
+        _support.check_config(sleeping)
+
+
+def test_layerwise_loads_are_refused_in_full_graphs():
+    def graphs(full):
+        return make_config({"compilation.cudagraph_mode": Fields(has_full_cudagraphs=lambda: full)})
+
+    _support.check_layerwise(graphs(full=False))
+    with pytest.raises(InvalidArgument, match="layerwise with full CUDA graphs"):
+        _support.check_layerwise(graphs(full=True))
 
 
 def test_layers_that_drop_blocks_and_unknown_schedulers_are_refused():

@@ -54,6 +54,8 @@ class TokenferryConnector(KVConnectorBase_V1):
         super().__init__(vllm_config, role, kv_cache_config)
         _support.check_config(vllm_config)
         self._options = Options.parse(self._kv_transfer_config.kv_connector_extra_config)
+        if self._options.layerwise:
+            _support.check_layerwise(vllm_config)
         self._page_tokens = _support.page_tokens(kv_cache_config)
         self._chunk_tokens = self._options.chunk(self._page_tokens)
         # The scheduler reads this once it has made the connector. A cache must not fail requests.

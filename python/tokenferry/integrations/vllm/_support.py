@@ -1,5 +1,6 @@
 """Refuses, with the reason, an engine whose KV cannot be restored by token prefix."""
 
+import os
 from typing import Any
 
 from tokenferry.errors import InvalidArgument
@@ -27,6 +28,10 @@ def check_config(config: Any) -> None:
         ),
         "cascade attention, which takes a block that is being saved for one that all requests"
         " share": not getattr(model, "disable_cascade_attn", True),
+        "sleep mode with VLLM_ENABLE_V1_MULTIPROCESSING=0, since such an engine takes no step in"
+        " which its last saves could give their blocks back": (
+            model.enable_sleep_mode and os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0"
+        ),
         "HiSparse, which keeps part of the KV off the device": (
             config.attention_config.hisparse_config is not None
         ),
@@ -34,6 +39,15 @@ def check_config(config: Any) -> None:
     for reason, holds in reasons.items():
         if holds:
             raise InvalidArgument(f"{OPERATION}: cannot serve {reason}")
+
+
+def check_layerwise(config: Any) -> None:
+    """vLLM grants the connector's wish for piecewise graphs, and may then overrule it."""
+    if config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+        raise InvalidArgument(
+            f"{OPERATION}: cannot serve layerwise with full CUDA graphs, whose replays wait for no"
+            " layer; turn off layerwise, or what needs them, such as fuse_attn_quant"
+        )
 
 
 def check_manager(manager: Any) -> None:
