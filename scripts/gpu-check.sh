@@ -49,7 +49,9 @@ step 90 tokenferry bench kv --device cuda --seconds 0.5 "${values[@]}"
 step 45 tokenferry bench kv --device cuda --backend torch --size 2GiB --seconds 0.3 "${values[@]}"
 step 45 tokenferry bench serve --device cuda
 step 20 tokenferry bench observe --device cuda --seconds 1.5 --no-metrics
-step 270 pytest -m 'gpu and not slow' --need-gpu --timeout=90 --verbose --tb=short --durations=5
+# The report's tests use no GPU, and import a package that an offline host may lack.
+step 270 pytest -m 'gpu and not slow' --need-gpu --timeout=90 --verbose --tb=short --durations=5 \
+  --ignore-glob='*/test_report*.py' --continue-on-collection-errors
 # 1M tokens run last and apart, so that running out of time loses no other figure.
 ttft=(tokenferry bench ttft --device cuda "${values[@]}")
 step 75 "${ttft[@]}" --tokens 32768 --tokens 131072 --plot build/gpu/ttft.png

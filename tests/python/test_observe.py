@@ -58,7 +58,8 @@ def test_a_trace_has_each_transfer_with_its_bytes_and_tier(device, tmp_path, key
     assert [e["args"]["hit_tokens"] for e in events(trace, "exposed", "lookup")] == [0, 4 * CHUNK]
     start, stop = (event["ts"] for event in events(trace, "observer"))
     assert start == pytest.approx(time.time() * 1e6, abs=60e6)
-    assert all(start < e["ts"] < e["ts"] + e["dur"] < stop for e in events(trace, "transfer"))
+    assert all(start < e["ts"] <= e["ts"] + e["dur"] < stop for e in events(trace, "transfer"))
+    assert all(e["dur"] > 0 for e in events(trace, "transfer") if e["args"]["bytes"])
 
 
 def exchange_with_a_late_rank(rank, device, folder, ranks, calls, algorithm):
