@@ -35,8 +35,9 @@ class ChainReader {
 
   AuditVerdict finish() {
     if (verdict_.entries == 0) {
+      if (unsound_ == 0) refuse("audit verify", file_, " is empty");
       refuse("audit verify", file_, " has no entry that was made with this key file;",
-             " is it an audit log, in UTF-8, and is this its key file?");
+             " is it an audit log, byte for byte as it was written, and is this its key file?");
     }
     if (last_.event != "close") find("unclosed", "the log ends without its closing entry");
     for (auto& [range, finding] : missing_) {

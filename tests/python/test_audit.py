@@ -162,6 +162,9 @@ def test_a_wrong_key_or_another_file_is_refused_and_left_alone(log, key_file, tm
         assert file.read_bytes() == before
         done = attempt("audit", "verify", file, "--key-file", keys)
         assert (done.status, "has no entry" in done.err) == (1, True)
+    (tmp_path / "notes").write_text("\n")
+    done = attempt("audit", "verify", tmp_path / "notes", "--key-file", key_file)
+    assert (done.status, "is empty" in done.err) == (1, True)
     assert "key_file" in refusal("audit", "pseudonym", "a", "--key-file", tmp_path / "none")
 
 
