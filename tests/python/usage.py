@@ -1,6 +1,6 @@
 """What this process holds."""
 
-import os
+import re
 from pathlib import Path
 
 import pytest
@@ -8,7 +8,9 @@ import torch
 
 
 def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    """Without the pages of mapped files, which the kernel takes back when it likes."""
+    sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
+    return 1024 * sum(int(sizes[kind]) for kind in ("RssAnon", "RssShmem", "VmSwap"))
 
 
 def open_files():
@@ -28,4 +30,5 @@ def assert_flat(call, device, calls=10_000):
     for number in range(500, 500 + calls):
         call(number)
     # Allocators round, so this allows 200 bytes a call.
-    assert held() == (pytest.approx(resident, abs=2 * 2**20), *rest)
+    after = held()
+    assert after == (pytest.approx(resident, abs=2 * 2**20), *rest), (resident, *rest, after)
