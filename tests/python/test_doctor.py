@@ -193,6 +193,7 @@ def test_only_a_file_that_was_asked_for_must_be_written(doctor, root):
     bug_report.DEFAULT.symlink_to(other := root / "proc/cpuinfo")
     done = doctor()
     assert (done.status, "cannot be written" in done.out, "attach" in done.out) == (0, True, False)
+    assert "Writing" not in done.err
     assert other.read_text() == HOST["proc/cpuinfo"]
     assert "cannot be written" in refusal("doctor", "--output", root / "absent/report.json")
 

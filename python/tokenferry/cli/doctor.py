@@ -83,7 +83,9 @@ def doctor(
                 show(name)
 
         report["ranks"] = rank.count
-        show(f"Writing {output.path_text(saved.path)}, which also tells of a crash")
+        step("Starting", shown=False)
+        if not saved.problem:
+            show(f"Writing {output.path_text(saved.path)}, which also tells of a crash")
         for device in dict.fromkeys([torch.device("cpu"), rank.device]):
             examination.examine(device, report, step, benchmark)
         step(None)
