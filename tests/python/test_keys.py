@@ -158,8 +158,9 @@ def test_a_worker_from_before_a_rotation_misses_and_harms_nothing(admin, server,
 def test_a_revoked_tenant_is_denied_and_the_others_go_on(admin, tier, revoked):
     save(admin, tier, OLD, revoked, "bob")
     old_keys = set(keys_of(admin, revoked).values())
+    listed = revoked == "acme" and admin.read_bytes() == (DATA / "keys-v1.txt").read_bytes()
     told = run("keys", "revoke", admin, *named(revoked))
-    assert ("can still be derived" in told) is (revoked == "ann")
+    assert ("can still be derived" in told) is not listed
     run("keys", "rotate", admin)
     assert not old_keys & listed_keys(admin)
     with Engine(key_file=admin, **tier) as engine:
