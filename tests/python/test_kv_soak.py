@@ -10,7 +10,7 @@ from redis_server import Server
 from tiered import Engine, prompt
 from usage import open_files, resident_bytes
 
-from tokenferry import IntegrityError
+from tokenferry import IntegrityError, _native
 
 THREADS, MOST_CHUNKS = 8, 12
 
@@ -63,7 +63,10 @@ def test_no_wrong_byte_no_leak_and_no_deadlock(device, tmp_path_factory, key_fil
             runs = [threads.submit(work, engine, n, share * seconds) for n in range(THREADS)]
             assert sum(run.result(timeout=seconds + 60) for run in runs) > 0
             engine.store.flush()
-            usage.append((resident_bytes(), open_files()))
+            # The client opens a connection whenever more of its threads are busy than ever before.
+            connections = len(server.admin.client_list()) - 1
+            assert 0 < connections <= _native.RemoteQueue.threads()
+            usage.append((resident_bytes(), open_files() - connections))
         stats = engine.store.stats()
     print(stats, usage)
     assert (stats["leased_chunks"], stats["disk_errors"]) == (0, 0)
