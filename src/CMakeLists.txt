@@ -100,7 +100,7 @@ target_link_libraries(tokenferry PRIVATE
 
 if(TOKENFERRY_HAS_CUDA)
   target_sources(tokenferry PRIVATE
-    device/cuda/backend.cpp device/cuda/context.cpp ep/cuda/kernels.cu kv/cuda/mover.cu
+    device/cuda/backend.cpp device/cuda/context.cpp device/cuda/launcher.cpp ep/cuda/kernels.cu kv/cuda/mover.cu
     fabric/network/cuda/coder.cu)
   target_link_libraries(tokenferry PRIVATE CUDA::cudart_static)
 else()
