@@ -37,6 +37,7 @@ struct MoverOptions {
   const Pool& pool;
   const Layout& layout;  ///< Read only while the mover is made.
   Seconds timeout;
+  std::int64_t most_chunks = 0;  ///< In one shipment, so that staging can be small. 0 is no bound.
 };
 
 std::unique_ptr<Mover> cpu_mover(const MoverOptions& options);
