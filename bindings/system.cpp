@@ -37,7 +37,7 @@ void bind_system(nb::module_& module) {
   module.def("cuda_info", device::cuda_info);
   module.def("vector_set", [] { return device::supported_vectors().front().name; });
   module.def("threads", environment::threads, nb::arg("ranks_on_host") = 1);
-  module.def("available_host_bytes", device::available_host_bytes);
+  module.def("available_host_bytes", [] { return device::available_host_bytes(); });
 }
 
 }  // namespace tokenferry::python

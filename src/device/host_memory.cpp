@@ -10,10 +10,14 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <cstdlib>
 #include <fstream>
+#include <iterator>
 #include <limits>
 #include <optional>
+#include <sstream>
 #include <string>
+#include <vector>
 
 #include "core/check.hpp"
 #include "core/environment.hpp"
@@ -29,13 +33,72 @@ constexpr int kPopulateWrite = 23;
 constexpr int kCollapse = 25;
 
 /// The number after `name` in a file of "name number" lines.
-std::optional<std::int64_t> field(const char* path, const std::string& name) {
+std::optional<std::int64_t> field(const std::filesystem::path& path, const std::string& name) {
   std::ifstream file(path);
   std::int64_t value = 0;
   for (std::string word; file >> word;) {
     if (word == name && file >> value) return value;
   }
   return std::nullopt;
+}
+
+bool lists_memory(const std::string& commas) {
+  return ("," + commas + ",").find(",memory,") != std::string::npos;
+}
+
+/// mountinfo writes a space as \040, and a tab, a newline and a backslash likewise.
+std::filesystem::path unescaped(std::string path) {
+  for (std::size_t at = 0; (at = path.find('\\', at)) != std::string::npos; ++at)
+    path.replace(at, 4, 1,
+                 static_cast<char>(std::strtol(path.substr(at + 1, 3).c_str(), nullptr, 8)));
+  return path;
+}
+
+/// This process's cgroup in the one hierarchy of v2, or in the memory hierarchy of v1.
+std::optional<std::filesystem::path> own_cgroup(const std::filesystem::path& root, bool v2) {
+  std::ifstream file(root / "proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(file, id, ':') &&
+                                          std::getline(file, controllers, ':') &&
+                                          std::getline(file, path);) {
+    if (v2 ? controllers.empty() : lists_memory(controllers)) return path;
+  }
+  return std::nullopt;
+}
+
+/// The folders of that cgroup and of its ancestors, as far up as they are mounted. A container
+/// often mounts only its own.
+std::vector<std::filesystem::path> cgroup_folders(const std::filesystem::path& root, bool v2) {
+  std::vector<std::filesystem::path> folders;
+  const auto own = own_cgroup(root, v2);
+  std::ifstream mounts(root / "proc/self/mountinfo");
+  for (std::string line; own && std::getline(mounts, line);) {
+    // id, parent, device, what is mounted, where, ..., "-", type, source, options
+    std::istringstream stream(line);
+    const std::vector<std::string> words(std::istream_iterator<std::string>{stream}, {});
+    const auto dash = std::ranges::find(words, "-");
+    if (dash - words.begin() < 6 || words.end() - dash < 3) continue;
+    if (v2 ? dash[1] != "cgroup2" : dash[1] != "cgroup" || !lists_memory(words.back())) continue;
+    const auto below = own->lexically_relative(unescaped(words[3]));
+    if (below.empty() || *below.begin() == "..") continue;
+    folders.push_back(root / unescaped(words[4]).relative_path());
+    for (const auto& name : below) {
+      if (name != ".") folders.push_back(folders.back() / name);
+    }
+  }
+  return folders;
+}
+
+/// Nothing if the cgroup has no limit. Cached files do not count, since the kernel would drop them.
+std::optional<std::int64_t> room_in_cgroup(const std::filesystem::path& folder, bool v2) {
+  std::int64_t limit = 0;
+  if (!(std::ifstream(folder / (v2 ? "memory.max" : "memory.limit_in_bytes")) >> limit))
+    return std::nullopt;
+  const auto usage = folder / "memory.stat";
+  // v1 also tells the least limit of all ancestors, mounted or not.
+  if (!v2) limit = std::min(limit, field(usage, "hierarchical_memory_limit").value_or(limit));
+  const auto held = field(usage, v2 ? "anon" : "total_rss").value_or(0) +
+                    field(usage, v2 ? "shmem" : "total_shmem").value_or(0);
+  return std::max<std::int64_t>(limit - held, 0);
 }
 
 /// Maps on a huge-page bound, without which the kernel cannot use huge pages. -1 maps no file.
@@ -84,13 +147,12 @@ void populate(std::byte* data, std::int64_t bytes) {
 
 }  // namespace
 
-std::int64_t available_host_bytes() {
-  const auto kibibytes = field("/proc/meminfo", "MemAvailable:");
+std::int64_t available_host_bytes(const std::filesystem::path& root) {
+  const auto kibibytes = field(root / "proc/meminfo", "MemAvailable:");
   std::int64_t available = kibibytes ? *kibibytes * 1024 : std::numeric_limits<std::int64_t>::max();
-  if (std::int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
-    const char* usage = "/sys/fs/cgroup/memory.stat";
-    const auto held = field(usage, "anon").value_or(0) + field(usage, "shmem").value_or(0);
-    available = std::min(available, limit - held);
+  for (const bool v2 : {true, false}) {
+    for (const auto& folder : cgroup_folders(root, v2))
+      available = std::min(available, room_in_cgroup(folder, v2).value_or(available));
   }
   return available;
 }

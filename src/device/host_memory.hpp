@@ -1,14 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 
 #include "core/file_descriptor.hpp"
 #include "device/backend.hpp"
 
 namespace tokenferry::device {
 
-/// What could be allocated now without swapping or passing the container's limit.
-std::int64_t available_host_bytes();
+/// What could be allocated now without swapping, or passing the limit of this process's cgroup or
+/// of one above it. Tests give another `root`, with a /proc and a /sys of their own.
+std::int64_t available_host_bytes(const std::filesystem::path& root = "/");
 
 /// Private memory on huge pages where the host has them. Only what is touched becomes resident.
 Memory map_private(std::int64_t bytes);
