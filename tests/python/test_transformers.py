@@ -1,12 +1,20 @@
 """Spread experts and the stored cache, against the unchanged model."""
 
+import copy
+import gc
+import os
+import signal
+import threading
+import time
+
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from ranks import run_ranks
 from tiny_models import CACHE, MOE, assert_same, greedy, make_model, prompt
 
-from tokenferry import InvalidArgument
+from tokenferry import InvalidArgument, PeerLost
 from tokenferry.integrations.transformers import StoredCache, spread_experts
 
 
@@ -104,6 +112,82 @@ def break_off_a_pass(rank):
 
 def test_a_pass_that_breaks_off_does_not_put_ranks_on_different_layers():
     run_ranks(2, break_off_a_pass)
+
+
+TIMEOUT = 2
+
+
+def idle_between_requests(rank):
+    plain, model = make_model("qwen3_moe"), make_model("qwen3_moe")
+    ids = prompt(rank, 9, "cpu")
+    expected = plain(ids).logits
+    dist.barrier()
+    with spread_experts(model, timeout=TIMEOUT) as spread:
+        if rank == 0:
+            time.sleep(1.25 * TIMEOUT)  # Before the ranks have first met,
+            hook = model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                model(ids)
+            hook.remove()
+            time.sleep(1.25 * TIMEOUT)  # and in the middle of the model.
+        elif rank == 1:
+            time.sleep(3 * TIMEOUT)  # It is idle while rank 0 asks.
+        if rank < 2:
+            assert_same(model(ids).logits, expected)
+        spread.serve()
+
+        # While no rank serves, an idle one adds no exchange, which would upset training.
+        time.sleep(TIMEOUT / 3 * (rank == 0))
+        model(ids).logits.sum().backward()
+        dist.barrier()
+
+
+def test_a_serving_rank_outwaits_ranks_that_are_idle():
+    run_ranks(3, idle_between_requests)
+
+
+def lose_the_asking_rank(rank, fate, asks_first):
+    model = make_model("qwen3_moe")
+    dist.barrier()
+    with spread_experts(model, timeout=TIMEOUT if fate == signal.SIGSTOP else 600) as spread:
+        if rank == 0:
+            if asks_first:
+                model(prompt(0, 3, "cpu"))
+            time.sleep(0.7)
+            os.kill(os.getpid(), fate)
+        start = time.monotonic()
+        with pytest.raises(PeerLost) as raised:
+            spread.serve()
+        assert raised.value.ranks == [0]
+        assert time.monotonic() - start < 60
+
+
+@pytest.mark.parametrize(
+    ("fate", "asks_first"),
+    [(signal.SIGKILL, False), (signal.SIGKILL, True), (signal.SIGSTOP, True)],
+)
+def test_a_serving_rank_notices_one_that_has_died_or_frozen(fate, asks_first):
+    run_ranks(2, lose_the_asking_rank, fate, asks_first, lost=[0])
+
+
+def leave_no_thread(rank):
+    def threads():
+        return [thread.name for thread in threading.enumerate()].count("tokenferry-keepalive")
+
+    closed = spread_experts(make_model("mixtral"))
+    dropped = spread_experts(make_model("mixtral"))
+    model = make_model("mixtral")
+    with spread_experts(model):
+        copy.deepcopy(model)(prompt(rank, 3, "cpu"))
+    assert threads() == 2
+    closed.close()
+    del dropped
+    gc.collect()
+    assert threads() == 0
+
+
+def test_a_spread_model_that_is_closed_copied_or_dropped_leaves_no_thread():
+    run_ranks(2, leave_no_thread)
 
 
 def test_a_spread_model_can_be_cast(device):

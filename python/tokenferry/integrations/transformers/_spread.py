@@ -11,16 +11,18 @@ from torch import nn
 
 from tokenferry import _native
 from tokenferry._arguments import typed
-from tokenferry._ranks import position
+from tokenferry._ranks import Ranks, position
 from tokenferry.batch import Batch
 from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import ExpertGroup
 from tokenferry.integrations.transformers._experts import Experts
+from tokenferry.integrations.transformers._keepalive import Keepalive
 from tokenferry.integrations.transformers._shared import SharedExpert
 
 # What configurations call the number of experts that a token chooses.
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+_LONGEST_KEEPALIVE_PERIOD = 10.0
 
 
 def spread_experts(
@@ -63,6 +65,12 @@ def spread_experts(
         credentials=credentials,
     )
     spread = SpreadExperts(layers, top_k, make_group)
+    if ranks > 1:
+        # Making a group waits on the process group, whose own timeout may be the shorter.
+        patience = min(Ranks(group, torch.device("cpu"), t).timeout for t in (timeout, None))
+        if not patience > 0:
+            raise InvalidArgument(f"spread_experts: timeout must be positive, got {timeout}")
+        spread._keep_alive(group, min(patience / 4, _LONGEST_KEEPALIVE_PERIOD))
     for index, layer in enumerate(layers):
         layer.keep(*_native.expert_run(layer.count, ranks, rank))
         shared = SharedExpert.of(model, layer.module) if ranks > 1 else None
@@ -83,6 +91,8 @@ class SpreadExperts:
         self._groups: dict[tuple[int, int, torch.dtype, torch.device], ExpertGroup] = {}
         self._closed = False
         self._next = 0  # The layer that the ranks run next.
+        self._serves = 0  # Calls of `serve()` that have returned.
+        self._keepalive: Keepalive | None = None
         # For stopwatches. The exchange is what a step takes beyond the work in it.
         self._around_step: Callable[[], AbstractContextManager[object]] = nullcontext
         self._around_work: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -92,12 +102,19 @@ class SpreadExperts:
         """Runs this rank's experts for the others, until every rank has called `serve()`.
 
         Ranks that may run different numbers of forward passes, as in `generate`, all end with it.
+        It waits for as long as the others are alive, however long they are idle.
         """
-        while self._step(self._next, *self._no_choices(tokens=0)) is not None:
-            pass
+        with self._exchanging():
+            if self._keepalive is not None and not self._closed:
+                self._keepalive.announce()
+            while self._serve_step() or self._any_rank_goes_on(this_one=False):
+                pass
+            self._serves += 1
 
     def close(self) -> None:
         """Leaves the group. The model cannot run afterwards."""
+        if self._keepalive is not None:
+            self._keepalive.stop()
         self._closed = True
         for group in self._groups.values():
             group.close()
@@ -107,6 +124,40 @@ class SpreadExperts:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _keep_alive(self, group: dist.ProcessGroup | None, period: float) -> None:
+        group = group or dist.group.WORLD
+        assert group is not None
+        self._keepalive = Keepalive(group, period, self._state, self._step_while_idle)
+
+    def _exchanging(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._keepalive is None else self._keepalive.paused()
+
+    def _state(self) -> str:
+        """The same on all ranks, once they have moved and cast their models."""
+        weights = (weight for layer in self._layers for weight in layer.module.parameters())
+        return f"{self._serves} {sorted({f'{w.dtype} {w.device.type}' for w in weights})}"
+
+    @torch.no_grad()
+    def _step_while_idle(self) -> bool:
+        device = self._layers[self._next].weight.device
+        if device.type != "cpu":
+            torch.get_device_module(device).set_device(device)  # Each thread has its own.
+        if self._serve_step():
+            return True
+        self._any_rank_goes_on(this_one=True)
+        return False
+
+    def _serve_step(self) -> bool:
+        """Whether any rank had a token."""
+        return self._step(self._next, *self._no_choices(tokens=0)) is not None
+
+    def _any_rank_goes_on(self, this_one: bool) -> bool:
+        """A vote after a step without tokens: a rank that is idle, and not finished, sends one."""
+        layer = self._next
+        sent = self._step(layer, *self._no_choices(tokens=int(this_one))) is not None
+        self._next = layer
+        return sent
 
     def _forward(
         self,
@@ -118,13 +169,14 @@ class SpreadExperts:
     ) -> torch.Tensor:
         if hidden_states.numel() == 0:
             return hidden_states  # The next call makes up for this layer.
-        # A pass that was broken off, or that skips layers, must not meet the others at a different
-        # layer. The one token keeps `serve()` from taking this rank for finished.
-        while self._next != index and not _in_backward_pass():
-            self._step(self._next, *self._no_choices(tokens=1))
         x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(self._layers[index].weight.dtype)
         ids, weights = top_k_index.reshape(len(x), -1), top_k_weights.reshape(len(x), -1)
-        y = self._step(index, x, ids, weights, shared)
+        with self._exchanging():
+            # A pass that was broken off, or that skips layers, must not meet the others at a
+            # different layer. The one token keeps `serve()` from taking this rank for finished.
+            while self._next != index and not _in_backward_pass():
+                self._step(self._next, *self._no_choices(tokens=1))
+            y = self._step(index, x, ids, weights, shared)
         assert y is not None
         return y.to(hidden_states.dtype).view(hidden_states.shape)
 
