@@ -5,7 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "areas.hpp"
-#include "kv/tiers/remote_queue.hpp"
+#include "kv/tiers/remote.hpp"
 
 namespace tokenferry::python {
 
@@ -51,7 +51,11 @@ void bind_remote(nanobind::module_& module) {
             self.finish(views);
           },
           "values"_a)
+      .def("size", &Request::bytes)
+      .def("awaited", &Request::awaited, no_gil)
       .def("fail", &Request::fail, "cause"_a, no_gil);
+
+  module.def("remote_prefix", kv::remote_prefix, "sealed"_a);
 
   nb::class_<RemoteQueue>(module, "RemoteQueue")
       .def(
@@ -62,6 +66,13 @@ void bind_remote(nanobind::module_& module) {
           },
           "timeout"_a)
       .def_static("threads", [] { return RemoteQueue::kClientThreads; })
+      .def_rw("down_at_start", &RemoteQueue::down_at_start)
+      .def_ro("largest_value", &RemoteQueue::largest_value)
+      .def(
+          "timeout_for",
+          [](const RemoteQueue& self, std::int64_t size) { return self.timeout_for(size).count(); },
+          "size"_a)
+      .def("heartbeat", &RemoteQueue::heartbeat, no_gil)
       .def("next", &RemoteQueue::next, no_gil, nb::sig("def next(self) -> RemoteRequest | None"))
       .def("close", &RemoteQueue::close, no_gil);
 }

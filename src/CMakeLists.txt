@@ -66,6 +66,7 @@ add_library(tokenferry STATIC
   kv/tiers/fetch.cpp
   kv/tiers/parcel.cpp
   kv/tiers/remote.cpp
+  kv/tiers/remote_breaker.cpp
   kv/tiers/remote_queue.cpp
   kv/tiers/tier.cpp
   kv/tiers/tiers.cpp

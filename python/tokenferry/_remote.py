@@ -1,9 +1,11 @@
 """Carries the engine's requests to Valkey or Redis, through redis-py."""
 
 import logging
+import math
 import re
 import ssl
 import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,36 +22,52 @@ except ImportError:
 _OPERATION = "KVStore: remote"
 _TIMEOUT = 2.0
 _READ_BYTES = 1 << 20
+# Every value gets an expiry, since the `volatile-` policies evict no others.
+_DEFAULT_TTL = 365 * 24 * 3600
+# Some proxies hang up on a command that they lack, so a connection sends no HELLO and no CLIENT.
+_PLAIN_HANDSHAKE: dict[str, Any] = {"protocol": 2} | (
+    {"driver_info": None}
+    if hasattr(redis, "DriverInfo")
+    else {"lib_name": None, "lib_version": None}
+)
 
 _Client = redis.Redis | redis.RedisCluster
+_Command = tuple[Any, ...]
 
 
 class Remote:
     """The threads that serve a `RemoteQueue`. No message of theirs repeats the URL's password.
 
-    A wrong URL or a refusal by the server is raised at once. A server that cannot be reached is
-    only logged, since it may be back before it is needed.
+    A wrong URL, a refusal by the server, or a server that could never hold a chunk is raised at
+    start-up. A server that cannot be reached is only logged, since it may be back before it is
+    needed.
     """
 
-    def __init__(self, url: str) -> None:
-        self._url = re.sub("^valkey", "redis", url.strip(), flags=re.IGNORECASE)
-        self._timeout = _timeout_of(self._url)
+    def __init__(self, url: str, sealed: bool = True) -> None:
+        self._url, self._timeout, self._ttl = _parse(url)
         self.queue = _native.RemoteQueue(self._timeout)
+        self._trial_name = f"{_native.remote_prefix(sealed)}trial"
         self._connecting = threading.Lock()
-        self._client: _Client | None = None
+        self._clients: dict[tuple[bool, int], _Client] = {}
+        self._cluster = False
         self._threads = [
-            threading.Thread(target=self._serve, name="tokenferry-remote", daemon=True)
-            for _ in range(self.queue.threads())
+            threading.Thread(target=work, name="tokenferry-remote", daemon=True)
+            for work in [self._beat, *[self._serve] * self.queue.threads()]
         ]
+        self._reached = False
         try:
             self.client()
+            self._reached = True
         except Exception as error:
+            self._close_clients()
             _raise_if_lasting(error)
-            logging.getLogger("tokenferry").warning(
-                "remote tier: %s (it costs only misses)", _cause(error)
-            )
+            self.queue.down_at_start = _timed_out(error)
+            _warn(f"{_cause(error)} (it costs only misses)")
 
     def start(self) -> None:
+        """For when the store is made, and so the size of a chunk is known."""
+        if self._reached:
+            self._check_writes(self.queue.largest_value)
         for thread in self._threads:
             thread.start()
 
@@ -58,90 +76,180 @@ class Remote:
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(self._timeout / len(self._threads))
-        if self._client is not None:
-            self._client.close()
+        self._close_clients()
 
     def client(self) -> _Client:
-        with self._connecting:
-            if self._client is None:
-                self._client = self._connect()
-            return self._client
+        """A client that has just read from the server. So many names lead to every node of a small
+        cluster, and show that it is one."""
+        _raise_first(self._send([("GETRANGE", f"{self._trial_name}{n}", 0, 0) for n in range(64)]))
+        return self._client_for(0, self._cluster)
 
-    def _connect(self) -> _Client:
+    def _check_writes(self, size: int) -> None:
+        """Hosted servers hide their limits, so this sends a value of a chunk's size. With XX, and
+        a name that nothing has, the server stores nothing."""
+
+        def write(size: int) -> None:
+            value = memoryview(bytes(size))
+            commands: list[_Command] = [("SET", self._trial_name, value, "EX", 1, "XX")]
+            if self._ttl is not None:
+                commands.append(("EXPIRE", self._trial_name, 1))
+            _raise_first(self._send(commands, size))
+
+        try:
+            try:
+                write(size)
+                return
+            except (redis.TimeoutError, redis.OutOfMemoryError):
+                raise
+            except Exception as error:
+                refusal = _cause(error)
+            write(1)
+        except Exception as error:
+            _raise_if_unsuitable(error)
+            # It may be full for now, or this store may be meant only to read.
+            _warn(f"a trial write failed: {_cause(error)}")
+            return
+        raise InvalidArgument(
+            f"{_OPERATION}: the server must take values of {size} bytes, the size of a chunk. Raise"
+            " its proto-max-bulk-len and client-query-buffer-limit, or lower chunk_tokens. The"
+            f" trial ended with: {refusal}"
+        )
+
+    def _client_for(self, size: int, cluster: bool) -> _Client:
+        """The engine judges what takes too long. A socket's timeout only frees the thread after
+        that, but it covers the sending of a whole value, so large requests need their own client.
+        """
+        doublings = math.ceil(math.log2(self.queue.timeout_for(size + 1) / self._timeout))
+        with self._connecting:
+            key = (cluster, doublings)
+            if key not in self._clients:
+                self._clients[key] = self._connect(cluster, min(self._timeout * 2**doublings, 1e9))
+            return self._clients[key]
+
+    def _connect(self, cluster: bool, timeout: float) -> _Client:
         # The one retry replaces a connection that the server has closed while it was idle.
-        options: dict[str, Any] = {
-            "socket_timeout": self._timeout,
+        options = _PLAIN_HANDSHAKE | {
+            "socket_timeout": timeout,
             "socket_connect_timeout": self._timeout,
             "socket_read_size": _READ_BYTES,
             "retry": Retry(NoBackoff(), 1, (redis.ConnectionError,)),
         }
-        client = redis.Redis.from_url(self._url, **options)
-        try:
-            # Every user may ask this, whatever the ACL.
-            hello = client.execute_command("HELLO")
-        except BaseException:
-            client.close()
-            raise
-        if b"cluster" not in (hello.values() if isinstance(hello, dict) else hello):
-            return client
-        client.close()
-        return redis.RedisCluster.from_url(self._url, require_full_coverage=False, **options)
+        if cluster:
+            return redis.RedisCluster.from_url(self._url, require_full_coverage=False, **options)
+        return redis.Redis.from_url(self._url, **options)
+
+    def _close_clients(self) -> None:
+        while self._clients:
+            self._clients.popitem()[1].close()
+
+    def _send(self, commands: Sequence[_Command], size: int = 0) -> list[Any]:
+        """The replies, with errors among them. Were it to raise those, the client would quote a
+        whole value in its message."""
+        client = self._client_for(size, self._cluster)
+        pipeline = client.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        replies: list[Any] = pipeline.execute(raise_on_error=False)
+        moved = any(isinstance(reply, redis.exceptions.MovedError) for reply in replies)
+        if moved and isinstance(client, redis.Redis):
+            self._client_for(size, cluster=True)  # It raises for a proxy in front of a cluster.
+            self._cluster = True
+            return self._send(commands, size)
+        return replies
+
+    def _beat(self) -> None:
+        while self.queue.heartbeat():
+            pass
 
     def _serve(self) -> None:
         while (request := self.queue.next()) is not None:
-            try:
-                request.finish(self._answer(request))
-            except Exception as error:  # A server that sends rubbish can make a client raise any.
-                request.fail(_cause(error))
+            while request.awaited():
+                try:
+                    request.finish(self._answer(request))
+                except Exception as error:  # Rubbish from a server can make a client raise any.
+                    # A socket's clock also runs while this thread waits for the GIL. So the request
+                    # is sent again, unless the engine's time is up too.
+                    if not _timed_out(error):
+                        request.fail(_cause(error) + _hint(request, error))
 
     def _answer(self, request: _native.RemoteRequest) -> list[bytes]:
-        pipeline = self.client().pipeline(transaction=False)
-        data = request.data().data
-        for name, offset, size in request.items():
-            if request.kind == _native.RemoteKind.read:
-                pipeline.getrange(name, offset, offset + size - 1)
-            elif request.kind == _native.RemoteKind.write:
-                pipeline.set(name, data[offset : offset + size])
-            else:
-                pipeline.unlink(name)
-        # If it raised them itself, the client would quote the whole value in its message.
+        if request.kind == _native.RemoteKind.read:
+            return self._read(request)
+        if request.kind == _native.RemoteKind.erase:
+            _raise_first(self._send([("UNLINK", name) for name, _, _ in request.items()]))
+            return []
+        data, ttl = request.data().data, self._ttl or _DEFAULT_TTL
+        writes = [("SET", name, data[at : at + n], "EX", ttl) for name, at, n in request.items()]
+        if not all(_raise_first(self._send(writes, request.size()))):
+            raise redis.InvalidResponse("the server did not confirm a write")
+        return []
+
+    def _read(self, request: _native.RemoteRequest) -> list[bytes]:
+        items = request.items()
+        commands: list[_Command] = [("GETRANGE", name, at, at + n - 1) for name, at, n in items]
+        if self._ttl is not None:
+            # A lookup and a save both start with a value's first bytes, and then rely on the rest.
+            # A read-only server refuses this, and still serves hits.
+            commands += [("EXPIRE", name, self._ttl) for name, at, _ in items if at == 0]
         replies = [
             # A value of another type is damage that the next write mends, not a failing server.
             b"damaged" if isinstance(reply, Exception) and "WRONGTYPE" in str(reply) else reply
-            for reply in pipeline.execute(raise_on_error=False)
+            for reply in self._send(commands, request.size())[: len(items)]
         ]
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
-        if request.kind != _native.RemoteKind.read:
-            if request.kind == _native.RemoteKind.write and not all(replies):
-                raise redis.InvalidResponse("the server did not confirm a write")
-            return []
-        if not all(isinstance(reply, bytes) for reply in replies):
+        if not all(isinstance(reply, bytes) for reply in _raise_first(replies)):
             raise redis.InvalidResponse(
                 "the server answered a read with something other than bytes"
             )
         return replies
 
 
-def _timeout_of(url: str) -> float:
-    """Also checks the URL. The parser's own messages may quote a part of the password."""
+def _parse(url: str) -> tuple[str, float, int | None]:
+    """The URL for redis-py, and the timeout and the time to live that were taken out of it. The
+    parser's own messages may quote a part of the password."""
+    url = re.sub("^valkey", "redis", url.strip(), flags=re.IGNORECASE)
     try:
         options = redis.connection.parse_url(url)
-        if "path" in options or ("host" in options and re.fullmatch(r"/?\d*", urlsplit(url).path)):
-            return float(options.get("socket_timeout", _TIMEOUT))
     except ValueError:
-        pass
-    raise InvalidArgument(
-        f"{_OPERATION} must be a URL such as redis://user:password@host:6379/0, with a scheme of"
-        " redis, rediss, valkey, valkeys or unix, and special characters percent-encoded"
-    )
+        options = {}
+    if not (
+        "path" in options or ("host" in options and re.fullmatch(r"/?\d*", urlsplit(url).path))
+    ):
+        raise InvalidArgument(
+            f"{_OPERATION} must be a URL such as redis://user:password@host:6379/0, with a scheme"
+            " of redis, rediss, valkey, valkeys or unix, and special characters percent-encoded"
+        )
+    address, _, query = url.partition("?")
+    pairs = [(pair.partition("=")[0], pair) for pair in query.split("&")]
+    ttl = options.get("ttl", "") if "ttl" in dict(pairs) else None
+    if ttl is not None and not re.fullmatch(r"[1-9][0-9]{0,8}", ttl):
+        raise InvalidArgument(
+            f"{_OPERATION}: ttl must be whole seconds from 1 to 999999999, got {ttl!r}"
+        )
+    rest = "&".join(pair for name, pair in pairs if name not in ("socket_timeout", "ttl"))
+    timeout = float(options.get("socket_timeout", _TIMEOUT))
+    return f"{address}?{rest}", timeout, None if ttl is None else int(ttl)
+
+
+def _raise_first(replies: list[Any]) -> list[Any]:
+    for reply in replies:
+        if isinstance(reply, Exception):
+            raise reply
+    return replies
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _timed_out(error: Exception) -> bool:
+    return any(isinstance(link, redis.TimeoutError) for link in _chain(error))
 
 
 def _raise_if_lasting(error: Exception) -> None:
-    """Raises for a failure to connect that waiting will not mend."""
-    link: BaseException | None = error
-    while link is not None:
+    """Raises for a failure to connect or to read that waiting will not mend."""
+    for link in _chain(error):
         if isinstance(link, redis.AuthenticationError | redis.exceptions.NoPermissionError):
             raise AccessDenied(f"{_OPERATION}: the server refused: {_cause(link)}") from None
         if isinstance(link, ssl.SSLCertVerificationError) or (
@@ -151,7 +259,34 @@ def _raise_if_lasting(error: Exception) -> None:
         if isinstance(link, TypeError) and "keyword argument" in str(link):
             option = str(link).partition("keyword argument ")[2]
             raise InvalidArgument(f"{_OPERATION}: its scheme has no option {option}") from None
-        link = link.__cause__ or link.__context__
+    _raise_if_unsuitable(error)
+
+
+def _raise_if_unsuitable(error: Exception) -> None:
+    if not isinstance(error, redis.ResponseError):
+        return
+    # The server goes on to quote the command's arguments, which may be a password.
+    if lacking := re.search(r"(unknown|unsupported) command( ['`]\w+['`])?", str(error), re.ASCII):
+        raise InvalidArgument(
+            f"{_OPERATION}: the server must store values, but answered: {lacking[0]}. If it is a"
+            " Sentinel, give the address of the primary instead"
+        ) from None
+    if re.search("DB index|SELECT is not allowed", str(error)):
+        raise InvalidArgument(
+            f"{_OPERATION}: the server must have the URL's database, but answered: {_cause(error)}"
+        ) from None
+
+
+def _hint(request: _native.RemoteRequest, error: Exception) -> str:
+    """A server hangs up on a value above its limit, which is 1 MiB at the least."""
+    hung_up = any(isinstance(e, BrokenPipeError | ConnectionResetError) for e in _chain(error))
+    if hung_up and request.kind == _native.RemoteKind.write and request.size() > 1 << 20:
+        return " (is a chunk larger than the server's proto-max-bulk-len?)"
+    return ""
+
+
+def _warn(message: str) -> None:
+    logging.getLogger("tokenferry").warning("remote tier: %s", message)
 
 
 def _cause(error: BaseException) -> str:

@@ -123,7 +123,11 @@ class KVStore:
                 self._crew.close()
             raise
         if self._remote is not None:
-            self._remote.start()
+            try:
+                self._remote.start()
+            except BaseException:
+                _close(self._native, self._remote, self._crew)
+                raise
         if self._tiered or self._crew is not None:
             # A store that is dropped, or still open at exit, finishes its writes first.
             # Unlike weakref's, this also runs in a forked worker, and never for a parent's store.
@@ -272,7 +276,7 @@ def _connect(url: str, options: _native.KVStoreOptions) -> "Remote":
     from tokenferry._remote import Remote  # Its client is optional.
 
     try:
-        remote = Remote(typed("KVStore", "remote", url, str))
+        remote = Remote(typed("KVStore", "remote", url, str), options.seal)
     except AccessDenied:
         _native.audit_refusal("KVStore", "the remote tier's password or certificate")
         raise

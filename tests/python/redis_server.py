@@ -28,7 +28,7 @@ def wait_until(condition, seconds=30):
 class Server:
     """A context manager. `settings` are the server's, with `_` for `-`. `admin` is a client."""
 
-    def __init__(self, folder, *, tls=False, **settings):
+    def __init__(self, folder, *, tls=False, sentinel=False, **settings):
         redis = pytest.importorskip("redis")
         if PROGRAM is None:
             pytest.skip("neither valkey-server nor redis-server is installed")
@@ -45,8 +45,12 @@ class Server:
         }
         settings |= {"port": 0, "tls_port": self.port} if tls else {"port": self.port}
         self._command = [PROGRAM]
+        if sentinel:
+            (folder / "sentinel.conf").touch()
+            self._command += ["sentinel.conf", "--sentinel"]
         for name, value in settings.items():
-            self._command += [f"--{name.replace('_', '-')}", str(value)]
+            self._command += [f"--{name.replace('_', '-')}"]
+            self._command += value if isinstance(value, list) else [str(value)]
         self.admin = redis.Redis(unix_socket_path=str(self.socket))
         self.start()
 
@@ -90,10 +94,11 @@ def cluster(folder, count):
 
 
 class Relay:
-    """Passes a server's replies through `alter`, which takes and returns bytes."""
+    """Passes a server's replies through `alter`, and requests through `alter_request`. Both take
+    and return bytes, and hang up by raising OSError."""
 
     def __init__(self, server):
-        self.alter = bytes
+        self.alter = self.alter_request = bytes
         self._target = ("127.0.0.1", server.port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -104,15 +109,20 @@ class Relay:
             while True:
                 client = self._listener.accept()[0]
                 server = socket.create_connection(self._target)
-                for way in ((client, server, bytes), (server, client, lambda b: self.alter(b))):
+                for way in (
+                    (client, server, lambda b: self.alter_request(b)),
+                    (server, client, lambda b: self.alter(b)),
+                ):
                     threading.Thread(target=self._pass, args=way, daemon=True).start()
 
     @staticmethod
     def _pass(source, target, alter):
-        with source, contextlib.suppress(OSError):
-            while data := source.recv(1 << 20):
-                target.sendall(alter(data))
-            target.shutdown(socket.SHUT_RDWR)
+        with source:
+            with contextlib.suppress(OSError):
+                while data := source.recv(1 << 20):
+                    target.sendall(alter(data))
+            with contextlib.suppress(OSError):
+                target.shutdown(socket.SHUT_RDWR)
 
     def __enter__(self):
         return self

@@ -126,6 +126,10 @@ def test_tls_and_an_acl_admit_only_the_right_client(tmp_path_factory, key_file):
         "redis://127.0.0.1:{port}?socket_timeout=soon",
         "redis://127.0.0.1:{port}?socket_timeout=0",
         "redis://127.0.0.1:{port}?colour=red",
+        "redis://127.0.0.1:{port}?ttl=0",
+        "redis://127.0.0.1:{port}?ttl=1h",
+        "redis://127.0.0.1:{port}?ttl=",
+        "redis://127.0.0.1:{port}/99",
         "redis://127.0.0.1:{port}?ssl_ca_certs=ca.pem",
     ],
 )
@@ -215,7 +219,7 @@ def test_rubbish_from_the_server_gives_no_wrong_byte(server, key_file, caplog, r
         with Engine(**options) as engine:
             relay.alter = lambda data: rng.randbytes(len(data)) if reply == "noise" else reply * 4
             assert engine.found(prompt(0, 4)) == 0
-            assert engine.stat("remote_errors") == 1
+            assert engine.stat("remote_errors") > 0
             Engine(**options).store.close()
             relay.alter = bytes
             wait_until(lambda: engine.restore(prompt(0, 4)) == 4)

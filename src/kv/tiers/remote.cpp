@@ -5,43 +5,12 @@
 #include <set>
 #include <utility>
 
+#include "kv/tiers/remote_breaker.hpp"
+
 namespace tokenferry::kv {
 namespace {
 
 using Kind = RemoteRequest::Kind;
-
-/// The queue, behind a pause after each failure, so that a server that is down costs one timeout
-/// now and then and not one a call. The pause doubles from a quarter of a second to eight.
-class RemoteLine {
- public:
-  explicit RemoteLine(std::shared_ptr<RemoteQueue> queue) : queue_(std::move(queue)) {}
-
-  /// False, with nothing sent, during a pause.
-  bool run(const std::shared_ptr<RemoteRequest>& request, const Holding::Sink& sink = {}) {
-    std::unique_lock lock(mutex_);
-    if (!pause_.passed()) return false;
-    lock.unlock();
-    try {
-      queue_->run(request, sink);
-    } catch (const Error&) {
-      lock.lock();
-      if (pause_.passed()) {
-        length_ = std::clamp(2 * length_, Seconds(0.25), Seconds(8));
-        pause_ = Deadline(length_);
-      }
-      throw;
-    }
-    lock.lock();
-    length_ = {};
-    return true;
-  }
-
- private:
-  std::shared_ptr<RemoteQueue> queue_;
-  std::mutex mutex_;
-  Seconds length_{};
-  Deadline pause_{Seconds(0)};
-};
 
 std::shared_ptr<RemoteRequest> request_to(Kind kind) {
   auto request = std::make_shared<RemoteRequest>();
@@ -74,8 +43,7 @@ class Shunned {
 
 /// What a remote tier and its holdings share.
 struct Server {
-  RemoteLine reads;
-  RemoteLine writes;  // Apart, since a server that is full or read-only still serves hits.
+  RemoteBreaker breaker;
   Shunned shunned{};
 };
 
@@ -99,7 +67,7 @@ class RemoteHolding final : public Holding {
     for (const Range& range : ranges)
       request->items.push_back({names_[range.chunk - first_], range.offset, range.bytes});
     unreached_ += 1;
-    if (server_.reads.run(request, sink)) unreached_ -= 1;
+    if (server_.breaker.run(request, sink)) unreached_ -= 1;
   }
 
   void drop(std::span<const std::int64_t> chunks) const override {
@@ -107,7 +75,7 @@ class RemoteHolding final : public Holding {
     const auto request = request_to(Kind::erase);
     for (const std::int64_t chunk : chunks) request->items.push_back({names_[chunk - first_]});
     for (const auto& item : request->items) server_.shunned.add(item.name);
-    if (!server_.writes.run(request)) return;
+    if (!server_.breaker.run(request)) return;
     for (const auto& item : request->items) server_.shunned.remove(item.name);
   }
 
@@ -124,10 +92,11 @@ class Remote final : public Tier {
   Remote(const KVStoreOptions& options, const record::KeyRing& ring, const Parcels& parcels,
          Tally& tally)
       : Tier(parcels, tally),
-        queue_(options.remote),
-        server_{RemoteLine(queue_), RemoteLine(queue_)},
         newest_key_(ring.generation()),
-        stem_(options.seal ? "tokenferry:1:sealed:" : "tokenferry:1:plain:") {}
+        prefix_(remote_prefix(options.seal)),
+        server_{{options.remote, tally, prefix_, parcels.table_bytes()}} {
+    options.remote->largest_value = parcels.largest();
+  }
 
   std::shared_ptr<const Holding> find(std::span<const Key> keys, std::int64_t from) override {
     auto holding = std::make_shared<RemoteHolding>(server_, from);
@@ -163,7 +132,7 @@ class Remote final : public Tier {
       request->data = std::move(buffer_);
       for (std::int64_t i = 0; i < std::ssize(request->items); ++i)
         parcels_.write(source, *held + i, &request->data[request->items[i].offset]);
-      if (!server_.writes.run(request)) return;
+      if (!server_.breaker.run(request)) return;
       for (const auto& item : request->items) server_.shunned.remove(item.name);
       buffer_ = request->data;
       *held += std::ssize(request->items);
@@ -177,18 +146,18 @@ class Remote final : public Tier {
     generation_ = record::to_hex(record::random_key()).substr(0, 16) + ":";
   }
 
-  void close() override { queue_->close(); }
+  void close() override { server_.breaker.close(); }
 
  private:
   static constexpr std::int64_t kWriteBytes = std::int64_t{1} << 20;
 
   std::string name_of(const Key& key) {
     const std::scoped_lock lock(mutex_);
-    return stem_ + generation_ + record::to_hex(key);
+    return prefix_ + generation_ + record::to_hex(key);
   }
 
   /// Gives `take` each chunk's name and table, until one is missing or it returns false. Most
-  /// lookups miss early, so requests start small. False during a pause.
+  /// lookups miss early, so requests start small. False while the server is down.
   template <class Take>
   bool scan(std::span<const Key> keys, const Take& take) {
     for (std::size_t most = 16; !keys.empty(); most = std::min<std::size_t>(4 * most, 1024)) {
@@ -201,7 +170,7 @@ class Remote final : public Tier {
       const auto keep = [&](std::size_t index, ByteView bytes) {
         values[count - 1 - index].assign(bytes.begin(), bytes.end());
       };
-      if (!server_.reads.run(request, keep)) return false;
+      if (!server_.breaker.run(request, keep)) return false;
       for (std::size_t i = 0; i < count; ++i) {
         const auto table = parcels_.read_table(keys[i], values[i]);
         if (!table && !values[i].empty()) tally_.fault("the server holds a value that is damaged");
@@ -213,16 +182,19 @@ class Remote final : public Tier {
     return true;
   }
 
-  std::shared_ptr<RemoteQueue> queue_;
-  Server server_;
   std::uint32_t newest_key_;
-  std::string stem_;
+  std::string prefix_;
+  Server server_;
   std::mutex mutex_;
   std::string generation_;
   std::shared_ptr<std::byte[]> buffer_;
 };
 
 }  // namespace
+
+const char* remote_prefix(bool sealed) {
+  return sealed ? "tokenferry:1:sealed:" : "tokenferry:1:plain:";
+}
 
 std::unique_ptr<Tier> open_remote(const KVStoreOptions& options, const record::KeyRing& ring,
                                   const Parcels& parcels, Tally& tally) {

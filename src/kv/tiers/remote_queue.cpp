@@ -1,6 +1,7 @@
 #include "kv/tiers/remote_queue.hpp"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 namespace tokenferry::kv {
@@ -30,27 +31,89 @@ void RemoteRequest::fail(std::string cause) {
   ended_.notify_all();
 }
 
-void RemoteQueue::run(const std::shared_ptr<RemoteRequest>& request, const Holding::Sink& sink) {
-  double bytes = 0;
-  for (const auto& item : request->items) bytes += static_cast<double>(item.bytes);
-  const Seconds patience = timeout_ * (1 + (bytes / kBytesInTimeout));
+bool RemoteRequest::awaited() {
+  const std::scoped_lock lock(mutex_);
+  return !over_;
+}
+
+std::int64_t RemoteRequest::bytes() const {
+  std::int64_t sum = 0;
+  for (const Item& item : items) sum += item.bytes;
+  return sum;
+}
+
+RemoteQueue::RemoteQueue(Seconds timeout, Seconds longest_stall)
+    : timeout_(timeout),
+      longest_stall_(longest_stall),
+      beat_(std::min(timeout / 10, Seconds(0.02))) {}
+
+Seconds RemoteQueue::timeout_for(std::int64_t bytes) const {
+  return timeout_ * (1 + (static_cast<double>(bytes) / kBytesInTimeout));
+}
+
+bool RemoteQueue::run(const std::shared_ptr<RemoteRequest>& request, const Holding::Sink& sink,
+                      const std::function<bool()>& give_up) {
   request->sink_ = &sink;
   {
     const std::scoped_lock lock(mutex_);
     if (closed_) throw Error("the store is closed");
     requests_.push_back(request);
     posted_.notify_one();
+    if (open_++ == 0) opened_.notify_one();
   }
+  const auto late = await(*request, [&] { return closed_ || give_up(); });
   std::unique_lock lock(request->mutex_);
-  if (request->ended_.wait_until(lock, Deadline(patience).end(), [&] { return request->over_; })) {
-    if (request->failure_) throw Error(*request->failure_);
-    return;
-  }
-  request->over_ = true;
+  const bool answered = std::exchange(request->over_, true);
   lock.unlock();
-  const std::scoped_lock queued(mutex_);
-  std::erase(requests_, request);
-  throw Error(concat("the server did not answer in ", patience.count(), " s"));
+  {
+    const std::scoped_lock queued(mutex_);
+    --open_;
+    if (!answered) std::erase(requests_, request);
+  }
+  if (request->failure_) throw Error(*request->failure_);
+  if (!answered && late) throw RemoteTimeout(*late);
+  return answered;
+}
+
+std::optional<std::string> RemoteQueue::await(RemoteRequest& request,
+                                              const std::function<bool()>& give_up) {
+  const Seconds allowed = timeout_for(request.bytes());
+  const Deadline limit(Seconds(std::min((allowed + longest_stall_).count(), 1e9)));
+  Seconds before = client_time();
+  for (Seconds counted{}; counted < allowed;) {
+    {
+      std::unique_lock lock(request.mutex_);
+      if (request.ended_.wait_for(lock, beat_, [&] { return request.over_; })) return std::nullopt;
+    }
+    if (give_up()) return std::nullopt;
+    if (limit.passed())
+      return concat("the client's threads could not run for ", longest_stall_.count(), " s");
+    // If this thread overslept, the whole process was stopped or had no core.
+    const Seconds now = client_time();
+    counted += std::min(now - std::exchange(before, now), 2 * beat_);
+  }
+  return concat("the server did not answer in ", allowed.count(), " s");
+}
+
+Seconds RemoteQueue::client_time() {
+  const std::scoped_lock lock(mutex_);
+  return stalled_since_.value_or(Deadline::Clock::now()).time_since_epoch() - stalled_;
+}
+
+bool RemoteQueue::heartbeat() {
+  std::unique_lock lock(mutex_);
+  if (const auto since = std::exchange(stalled_since_, std::nullopt))
+    stalled_ += Deadline::Clock::now() - *since;
+  while (true) {
+    opened_.wait(lock, [this] { return closed_ || open_ > 0; });
+    if (closed_) return false;
+    lock.unlock();
+    std::this_thread::sleep_for(beat_);
+    lock.lock();
+    if (open_ == 0) continue;  // Quick requests cost the program's other threads no GIL.
+    stalled_since_ = Deadline::Clock::now();
+    return true;
+  }
 }
 
 std::shared_ptr<RemoteRequest> RemoteQueue::next() {
@@ -67,6 +130,7 @@ void RemoteQueue::close() {
   closed_ = true;
   for (const auto& request : std::exchange(requests_, {})) request->fail("the store is closed");
   posted_.notify_all();
+  opened_.notify_all();
 }
 
 }  // namespace tokenferry::kv

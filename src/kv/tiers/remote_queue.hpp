@@ -1,8 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,6 +14,11 @@
 #include "kv/tiers/tier.hpp"
 
 namespace tokenferry::kv {
+
+class RemoteTimeout : public Error {
+ public:
+  using Error::Error;
+};
 
 /// One round trip to a key-value server, on a value of each name.
 class RemoteRequest {
@@ -32,6 +39,9 @@ class RemoteRequest {
   /// happens if the engine has stopped waiting.
   void finish(std::span<const ByteView> values);
   void fail(std::string cause);
+  /// Whether the engine still waits for an answer.
+  [[nodiscard]] bool awaited();
+  [[nodiscard]] std::int64_t bytes() const;
 
  private:
   friend class RemoteQueue;
@@ -50,22 +60,48 @@ class RemoteQueue {
   /// Enough to serve the readers, the writer and two lookups at once.
   static constexpr int kClientThreads = kReaders + 3;
 
-  /// `timeout` is for a request of no size.
-  explicit RemoteQueue(Seconds timeout) : timeout_(timeout) {}
+  /// `timeout` is for a request of no size. `longest_stall` is how long a request waits for a
+  /// client whose threads cannot run.
+  explicit RemoteQueue(Seconds timeout, Seconds longest_stall = std::chrono::minutes(10));
 
-  /// For the engine. Throws Error if the request fails or takes too long.
-  void run(const std::shared_ptr<RemoteRequest>& request, const Holding::Sink& sink = {});
+  /// How long the server may take over a request of this size.
+  [[nodiscard]] Seconds timeout_for(std::int64_t bytes) const;
+
+  /// For the engine. False if `give_up` ended the wait. Throws RemoteTimeout if the request takes
+  /// too long, and Error if it fails.
+  bool run(const std::shared_ptr<RemoteRequest>& request, const Holding::Sink& sink,
+           const std::function<bool()>& give_up);
 
   /// For the client. Blocks, and returns null once the queue is closed.
   std::shared_ptr<RemoteRequest> next();
+  /// For a client whose threads can be kept from running, as Python's are by the GIL. One of them
+  /// calls this in a loop, until it gives false. It returns every few milliseconds while a request
+  /// is open, and the time until the next call does not count against the server.
+  bool heartbeat();
   void close();
 
+  /// Set by the client before the tier opens, if it has found the server silent.
+  bool down_at_start = false;
+  /// Set by the tier as it opens.
+  std::int64_t largest_value = 0;
+
  private:
+  /// Waits until the request is over or `give_up`. Returns why not, if time ran out first.
+  std::optional<std::string> await(RemoteRequest& request, const std::function<bool()>& give_up);
+  /// A clock that stands still between heartbeats.
+  Seconds client_time();
+
   Seconds timeout_;
+  Seconds longest_stall_;
+  Seconds beat_;
   std::mutex mutex_;
   std::condition_variable posted_;
+  std::condition_variable opened_;
   std::deque<std::shared_ptr<RemoteRequest>> requests_;
-  bool closed_ = false;
+  int open_ = 0;  // Requests that the engine waits for.
+  Deadline::Clock::duration stalled_{};
+  std::optional<Deadline::Clock::time_point> stalled_since_;
+  std::atomic<bool> closed_ = false;
 };
 
 }  // namespace tokenferry::kv
