@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "areas.hpp"
+#include "core/json_limits.hpp"
 #include "plan/balance.hpp"
 #include "plan/cost.hpp"
 
@@ -111,12 +112,28 @@ void bind_balance(nb::module_& module) {
   module.attr("MAX_BALANCED_EXPERTS") = plan::kMaxBalancedExperts;
 }
 
+void bind_json_limits(nb::module_& module) {
+  nb::class_<JsonLimits>(module, "JsonLimits")
+      .def(
+          "__init__",
+          [](JsonLimits* self, std::int64_t depth, std::int64_t string, std::int64_t bytes,
+             std::int64_t values, std::int64_t members) {
+            new (self) JsonLimits({depth, string, bytes, values, members});
+          },
+          "record_depth"_a, "string_bytes"_a, "record_bytes"_a, "record_values"_a,
+          "record_members"_a)
+      .def("feed", [](JsonLimits& self,
+                      const nb::bytes& text) { return self.feed({text.c_str(), text.size()}); })
+      .def_prop_ro("problem", &JsonLimits::problem);
+}
+
 }  // namespace
 
 void bind_plan(nb::module_& module) {
   bind_topology(module);
   bind_cost(module);
   bind_balance(module);
+  bind_json_limits(module);
 }
 
 }  // namespace tokenferry::python

@@ -60,7 +60,8 @@ GENERATED: dict[str, Callable[[random.Random], Prompts]] = {
 
 def traffic(traces: list[Path], seed: int) -> Iterator[tuple[str, _native.Replay]]:
     for trace in traces:
-        yield trace.name, _native.Replay(*read_requests(trace, BLOCK_TOKENS))
+        requests = read_requests([trace], BLOCK_TOKENS)
+        yield trace.name, _native.Replay(requests.ids, requests.lengths)
     for name, generate in GENERATED.items():
         prompts = list(generate(random.Random(seed)))
         yield name, _native.Replay(list(itertools.chain(*prompts)), list(map(len, prompts)))

@@ -15,9 +15,11 @@ class ChainReader {
 
   /// Only the `newest` file can end in a line that a crash has cut short.
   void read(const std::filesystem::path& path, bool newest) {
-    std::ifstream file(path, std::ios::binary);
-    if (!file.is_open() || !std::filesystem::is_regular_file(path))
-      refuse("audit verify", "cannot read ", path.string(), " as a file");
+    std::ifstream file;
+    // Opening a named pipe would wait for a writer.
+    if (std::error_code unknown; std::filesystem::is_regular_file(path, unknown))
+      file.open(path, std::ios::binary);
+    if (!file.is_open()) refuse("audit verify", "cannot read ", path.string(), " as a file");
     ++verdict_.files;
     file_ = path.string();
     std::string buffer(kLongestAuditLine + 1, '\0');

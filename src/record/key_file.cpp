@@ -1,5 +1,6 @@
 // Key files in the file system: reading, creating, and replacing under a lock.
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
@@ -19,6 +20,7 @@ using record::KeyRing;
 
 constexpr std::size_t kLargestKeyFile = std::size_t{16} << 20;
 constexpr Seconds kKeyLockPatience{30};
+constexpr int kWriterPatienceMs = 2000;
 
 std::string_view view_of(const SecretVector<char>& text) { return {text.data(), text.size()}; }
 
@@ -55,9 +57,13 @@ class KeyFile {
     check_path(operation, path);
   }
 
-  /// It may be a pipe.
+  /// It may be a pipe. A named one that has no writer after a short wait reads as empty.
   [[nodiscard]] KeyRing read() const {
-    return KeyRing::parse(view_of(text_in(opened(O_RDONLY))), origin_);
+    const FileDescriptor file = opened(O_RDONLY | O_NONBLOCK);
+    pollfd readable{.fd = file.get(), .events = POLLIN, .revents = 0};
+    poll(&readable, 1, kWriterPatienceMs);
+    fcntl(file.get(), F_SETFL, 0);
+    return KeyRing::parse(view_of(text_in(file)), origin_);
   }
 
   /// Replaces it by what `change` makes of its ring. Readers need no lock, since they see the

@@ -96,8 +96,10 @@ def test_table_and_picture_reach_room_for_everything(replay, tmp_path):
         json.dumps([REQUESTS[i] for i in (2, 0, 1)]),
         json.dumps([one | {"hash_ids": [f"h{i}" for i in one["hash_ids"]]} for one in REQUESTS]),
         json.dumps([one | {"hash_ids": [i << 64 for i in one["hash_ids"]]} for one in REQUESTS]),
+        json.dumps([one | {"hash_ids": [float(i) for i in one["hash_ids"]]} for one in REQUESTS]),
+        json.dumps({"requests": REQUESTS}),
     ],
-    ids=["windows", "no last newline", "list", "gzip", "out of order", "text ids", "wide ids"],
+    ids=["windows", "unended", "list", "gzip", "unsorted", "text", "wide", "floats", "wrapped"],
 )
 def test_a_trace_saved_another_way_gives_the_same_result(replay, content):
     assert replay(content, "--json") == replay(LINES, "--json")
@@ -121,6 +123,10 @@ def test_a_trace_saved_another_way_gives_the_same_result(replay, content):
         (LINES.replace(": 2,", ': "noon",'), "", "line 3: timestamp must be a number"),
         ('{"hash_ids": [1], "input_length": 5}', "", "no prompt with a whole block"),
         (LINES, "--block-tokens 16", "line 1: 3 hash_ids do not fit"),
+        ('{"hash_ids": [1e17]}', "", "integers or strings, got 1e+17"),
+        ('{"requests": [{"hash_ids": [], "in": -1}]}', "", "item 1 of requests: in must be"),
+        ('{"block_size": 64, "requests": []}', "--block-tokens 16", "block_size must be 16"),
+        ('{"hash_id_scope": "all", "requests": []}', "", "hash_id_scope must be"),
         (LINES, "--capacity 1GiB", "needs --kv-bytes"),
         (LINES, "--capacity 3,000", "--capacity must be tokens such as"),
         (LINES, "--capacity 511", "must hold a block"),
@@ -132,11 +138,34 @@ def test_bad_input_is_refused_with_its_cause(replay, content, options, cause):
     assert cause in replay(content, *options.split())
 
 
+def conversation(scope):
+    """A sub-agent starts at 10, so its request comes between the two of its parent."""
+
+    def turn(time, ids):
+        return {"t": time, "type": "n", "in": 64 * len(ids) + 9, "out": 20, "hash_ids": ids}
+
+    agent = {"t": 10, "type": "subagent", "requests": [turn(0, [1, 7, 8])]}
+    turns = [turn(5, [1, 2]), turn(20, [1, 2, 3, 4]), agent]
+    return {"block_size": 64, "hash_id_scope": scope, "requests": turns}
+
+
+@pytest.mark.parametrize(("scope", "hits"), [("per_context", 4), ("local", 6), ("global", 12)])
+def test_conversations_share_blocks_within_their_scope(tmp_path, scope, hits):
+    for name in ("a.json", "b.json"):
+        (tmp_path / name).write_text(json.dumps(conversation(scope)))
+    report = answer("replay", tmp_path, "--capacity", "1M", "--json")
+    assert report["capacities"][0]["tokenferry"]["hit_tokens"] == 64 * hits
+    assert answer("replay", *tmp_path.iterdir(), "--capacity", "1M", "--json") == report
+    assert requests.read_requests([tmp_path]).lengths == [2, 2, 3, 3, 4, 4]
+
+
 def test_input_past_a_limit_is_refused(replay, monkeypatch):
     monkeypatch.setattr(requests, "MOST_MIB", 1)
     assert "at most 1 MiB" in replay(gzip.compress(b" " * 2**21))
     monkeypatch.setattr(_native, "MAX_REPLAYED_CHUNKS", 6)
     assert "at most 6 blocks" in replay(LINES)
+    monkeypatch.setattr(requests, "_MOST_PROMPT_BLOCKS", 2)
+    assert "line 1: a prompt must have at most 2 blocks" in replay(LINES)
 
 
 def test_it_runs_without_pytorch(tmp_path):

@@ -1,10 +1,12 @@
 """Turns a context file and a question into tokens."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 from tokenferry._arguments import utf8
 from tokenferry.errors import InvalidArgument
+from tokenferry.planning.files import open_file
 
 _MOST_CHARACTERS_A_TOKEN = 32
 _PLACE = "\ue000"  # A private-use character, which no template holds.
@@ -13,7 +15,7 @@ _PLACE = "\ue000"  # A private-use character, which no template holds.
 def read_context(path: Path, max_tokens: int) -> str:
     limit = max_tokens * _MOST_CHARACTERS_A_TOKEN
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(open_file(path), encoding="utf-8-sig") as file:
             text = file.read(limit + 1)
     except UnicodeDecodeError:
         text = "\0"

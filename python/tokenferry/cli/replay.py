@@ -13,7 +13,6 @@ from tokenferry.cli import output
 from tokenferry.cli.plan import PlotOption, count_option
 from tokenferry.errors import InvalidArgument
 from tokenferry.planning.files import shown
-from tokenferry.planning.requests import read_requests
 
 _MOST_CAPACITIES = 1000
 _TOKEN_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
@@ -25,7 +24,10 @@ _BYTE_UNITS = {
 
 
 def replay(
-    trace: Annotated[Path, typer.Argument(help="Mooncake's format: a JSON request on each line.")],
+    traces: Annotated[
+        list[Path],
+        typer.Argument(help="Files or folders, of Mooncake's requests or of conversations."),
+    ],
     capacity: Annotated[
         list[str] | None,
         typer.Option(
@@ -34,14 +36,18 @@ def replay(
         ),
     ] = None,
     kv_bytes: Annotated[int | None, count_option("Stored bytes a token, over all layers.")] = None,
-    block_tokens: Annotated[int, count_option("Tokens that a hash id stands for.")] = 512,
+    block_tokens: Annotated[
+        int | None, count_option("Tokens that a hash id stands for. Default: block_size, or 512.")
+    ] = None,
     prefill_rate: Annotated[int, count_option("Tokens computed a second.")] = 10_000,
     restore_rate: Annotated[int, count_option("Tokens restored a second.")] = 500_000,
     json: output.JsonFlag = False,
     plot: PlotOption = None,
 ) -> None:
     """Run a trace of requests through the KV index and through LRU, to size the pool."""
-    given = sorted({_blocks(text, kv_bytes, block_tokens) for text in capacity or []})
+    from tokenferry.planning.requests import read_requests  # Other commands start without NumPy.
+
+    given = {_tokens(text, kv_bytes) for text in capacity or []}
     if len(given) > _MOST_CAPACITIES:
         raise InvalidArgument(
             f"replay: --capacity may be given {_MOST_CAPACITIES} times, got {len(given)}"
@@ -53,9 +59,15 @@ def replay(
     # Only as a spinner, which leaves no line ahead of a refusal.
     with output.progress(shown=sys.stderr.isatty()) as step:
         step("Reading the trace")
-        requests = read_requests(trace, block_tokens)
+        requests = read_requests(traces, block_tokens)
         prompts = _native.Replay(requests.ids, requests.lengths)
-    sizes = given or _range(max(requests.lengths), prompts.distinct_chunks, block_tokens)
+    block_tokens = requests.block_tokens
+    if given and min(given) < block_tokens:
+        raise InvalidArgument(
+            f"replay: --capacity must hold a block of {block_tokens} tokens, got {min(given)}"
+        )
+    sizes = sorted({tokens // block_tokens for tokens in given})
+    sizes = sizes or _range(max(requests.lengths), prompts.distinct_chunks, block_tokens)
 
     def outcome(hits: int) -> dict[str, float]:
         tokens = hits * block_tokens
@@ -90,7 +102,8 @@ def replay(
         "restore_rate": restore_rate,
         "capacities": rows,
     }
-    title = f"{trace.name}: {report['requests']:,} requests, {report['tokens']:,} tokens"
+    title = traces[0].absolute().name + f" and {len(traces) - 1:,} more" * (len(traces) > 1)
+    title += f": {report['requests']:,} requests, {report['tokens']:,} tokens"
     title = title.encode(errors="replace").decode() + " in whole blocks"
     if plot is not None:
         from tokenferry.cli import replay_plot
@@ -102,7 +115,7 @@ def replay(
         _print(title, report)
 
 
-def _blocks(text: str, kv_bytes: int | None, block_tokens: int) -> int:
+def _tokens(text: str, kv_bytes: int | None) -> int:
     found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
     if not found or found[2] not in _TOKEN_UNITS | _BYTE_UNITS:
         raise InvalidArgument(
@@ -110,16 +123,10 @@ def _blocks(text: str, kv_bytes: int | None, block_tokens: int) -> int:
             f" {shown(text)}"
         )
     if found[2] in _TOKEN_UNITS:
-        tokens = int(Decimal(found[1]) * _TOKEN_UNITS[found[2]])
-    elif kv_bytes is None:
+        return int(Decimal(found[1]) * _TOKEN_UNITS[found[2]])
+    if kv_bytes is None:
         raise InvalidArgument(f"replay: a --capacity in bytes needs --kv-bytes, got {shown(text)}")
-    else:
-        tokens = int(Decimal(found[1]) * _BYTE_UNITS[found[2]]) // kv_bytes
-    if tokens < block_tokens:
-        raise InvalidArgument(
-            f"replay: --capacity must hold a block of {block_tokens} tokens, got {shown(text)}"
-        )
-    return tokens // block_tokens
+    return int(Decimal(found[1]) * _BYTE_UNITS[found[2]]) // kv_bytes
 
 
 def _range(longest: int, distinct: int, block_tokens: int) -> list[int]:

@@ -3,7 +3,7 @@
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tokenferry import _native
 from tokenferry.errors import InvalidArgument
@@ -12,6 +12,12 @@ from tokenferry.planning.files import shown
 if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
+
+Counts: TypeAlias = list[float] | dict[int, list[float]]
+"""A count for each expert, or such a list for each layer's number."""
+
+# The search has a fixed budget for each layer, so this bounds a command's time.
+_MOST_LAYERS = 256
 
 
 def balance(
@@ -60,6 +66,16 @@ def place(
         _whole("groups", groups),
         1 if top_groups is None else _whole("top_groups", top_groups),
     )
+
+
+def check_size(layers: int, experts: int) -> None:
+    """Of a file of counts. Raises ValueError, to which its reader adds the file's name."""
+    for name, count, most in (
+        ("layers", layers, _MOST_LAYERS),
+        ("experts", experts, _native.MAX_BALANCED_EXPERTS),
+    ):
+        if not 1 <= count <= most:
+            raise ValueError(f"the number of {name} must be from 1 to {most}, got {count}")
 
 
 def fill_hosts(operation: str, ranks: object, ranks_per_host: object) -> list[int]:

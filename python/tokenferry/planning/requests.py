@@ -1,30 +1,41 @@
-"""Reads a trace of requests in Mooncake's format."""
+"""Reads traces of requests: Mooncake's, and kv-cache-tester's conversations."""
 
 import gzip
-import json
-import re
 import zlib
-from collections.abc import Iterator
+from array import array
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenferry import _native
 from tokenferry.errors import InvalidArgument
-from tokenferry.planning.files import shown
+from tokenferry.planning import json_records
+from tokenferry.planning.files import as_whole, open_file, shown
 
 MOST_MIB = 128
-_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their byte order marks.
+_USUAL_BLOCK_TOKENS = 512
+_MOST_PROMPT_BLOCKS = 1_000_000
 
 
 class Requests(NamedTuple):
-    ids: list[int]  # The whole blocks of one prompt after another.
+    ids: NDArray[np.int32]  # The whole blocks of one prompt after another.
     lengths: list[int]  # How many each prompt has.
+    block_tokens: int
 
 
-def read_requests(path: Path, block_tokens: int) -> Requests:
-    """In the order of their timestamps, where all have one."""
+def read_requests(paths: Sequence[Path], block_tokens: int | None = None) -> Requests:
+    """In the order of their times, where all have one. A folder stands for its JSON files."""
+    trace = _Trace(block_tokens)
     try:
-        return _requests(_text(path), block_tokens)
+        for given in paths:
+            path = given
+            for path in _files(given):
+                trace.read(path)
+        path = paths[0]
+        return trace.finish()
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InvalidArgument(f"trace {path}: is a damaged gzip file: {error}") from None
     except OSError as error:
@@ -33,88 +44,155 @@ def read_requests(path: Path, block_tokens: int) -> Requests:
         raise InvalidArgument(f"trace {path}: {error}") from None
 
 
-def _text(path: Path) -> str:
-    most = MOST_MIB << 20
-    with path.open("rb") as file:
-        packed = file.peek(2).startswith(b"\x1f\x8b")
-        data = (gzip.GzipFile(fileobj=file) if packed else file).read(most + 1)
-    if len(data) > most:
-        raise ValueError(f"must be at most {MOST_MIB} MiB of text, and is larger; take a part")
-    try:
-        if b"\0" not in data:
-            return data.decode()
-    except UnicodeDecodeError:
-        pass
-    raise ValueError("is not UTF-8 text; save it as UTF-8, plain or with gzip")
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    endings = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
+    if files := sorted(f for f in path.iterdir() if f.name.endswith(endings) and f.is_file()):
+        return files
+    raise ValueError("is a folder without a .json or .jsonl file")
 
 
-def _requests(text: str, block_tokens: int) -> Requests:
-    numbers: dict[int | str, int] = {}
-    times: list[Any] = []
-    prompts: list[list[int]] = []
-    blocks = 0
-    for start, item, request in _values(text):
-        try:
-            ids = _whole_blocks(request, block_tokens)
-        except ValueError as error:
-            line = text.count("\n", 0, start) + 1
-            where = f"request {item} of the list at line {line}" if item else f"line {line}"
-            raise ValueError(f"{where}: {error}") from None
-        blocks += len(ids)
-        if blocks > _native.MAX_REPLAYED_CHUNKS:
+class _Trace:
+    def __init__(self, block_tokens: int | None) -> None:
+        self._block_tokens = block_tokens
+        self._room = MOST_MIB << 20
+        self._ids = array("i")
+        self._lengths: list[int] = []
+        self._times: list[float | None] = []
+        self._numbers: dict[object, int] = {}
+        self._scopes = 0
+
+    def read(self, path: Path) -> None:
+        for record in json_records.records(self._bytes(path)):
+            try:
+                self._add(record.value, 0, 0)
+            except ValueError as error:
+                raise ValueError(f"{record.where('request')}: {error}") from None
+
+    def finish(self) -> Requests:
+        block_tokens = self._block_tokens or _USUAL_BLOCK_TOKENS
+        if not self._lengths:
+            raise ValueError("holds no requests")
+        if not self._ids:
+            raise ValueError(f"holds no prompt with a whole block of {block_tokens} tokens")
+        ids, lengths = np.asarray(self._ids, np.int32), np.array(self._lengths)
+        if None not in self._times:
+            order = np.argsort(np.array(self._times), kind="stable")
+            ends, lengths = lengths.cumsum()[order], lengths[order]
+            ids = ids[np.repeat(ends - lengths.cumsum(), lengths) + np.arange(len(ids))]
+        return Requests(ids, lengths.tolist(), block_tokens)
+
+    def _bytes(self, path: Path) -> bytes:
+        with open_file(path) as file:
+            packed = file.peek(2).startswith(b"\x1f\x8b")
+            data = (gzip.GzipFile(fileobj=file) if packed else file).read(self._room + 1)
+        self._room -= len(data)
+        if self._room < 0:
+            raise ValueError(f"the traces must be at most {MOST_MIB} MiB of text; take a part")
+        return data
+
+    def _add(self, entry: Any, scope: int, since: float, sharing: bool = False) -> None:
+        """An entry is a request, or a conversation, which may hold its sub-agents' conversations.
+
+        Ids mean the same within a `scope`, and times count from `since`. With `sharing`, a
+        conversation stays in the scope of the one around it.
+        """
+        if not isinstance(entry, dict) or not ("hash_ids" in entry or "requests" in entry):
             raise ValueError(
-                f"must have at most {_native.MAX_REPLAYED_CHUNKS:,} blocks; take a part"
+                'a request must be an object with "hash_ids", or a conversation with "requests",'
+                f" got {shown(entry)}"
             )
-        times.append(request.get("timestamp"))
-        prompts.append([numbers.setdefault(one, len(numbers)) for one in ids])
-    if not prompts:
-        raise ValueError("holds no requests")
-    if not blocks:
-        raise ValueError(f"holds no prompt with a whole block of {block_tokens} tokens")
-    if None not in times:
-        prompts = [prompts[i] for i in sorted(range(len(times)), key=times.__getitem__)]
-    return Requests([one for ids in prompts for one in ids], [len(ids) for ids in prompts])
-
-
-def _values(text: str) -> Iterator[tuple[int, int, Any]]:
-    """Each JSON value with its offset, and its position from 1 if it is an item of a list."""
-    decoder = json.JSONDecoder()
-    end = 0
-    while found := _NOT_BLANK.search(text, end):
-        try:
-            value, end = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            near = text[error.pos : error.pos + 80].partition("\n")[0].strip()
+        time = _time(entry)
+        if "hash_ids" in entry:
+            self._add_request(entry, scope, None if time is None else since + time)
+            return
+        if not isinstance(entry["requests"], list):
+            raise ValueError(f"requests must be a list, got {shown(entry['requests'])}")
+        if "block_size" in entry:
+            self._agree_on_blocks(entry["block_size"])
+        reach = entry.get("hash_id_scope")
+        if reach not in (None, "per_context", "local", "global"):
             raise ValueError(
-                f"line {error.lineno} is not JSON ({error.msg.lower()}"
-                f"{f', got {shown(near)}' if near else ''}); a trace has a request on each line"
-                " and no title"
-            ) from None
-        except RecursionError:
-            raise ValueError("is nested too deeply to be a trace") from None
-        for item, one in enumerate(value, 1) if isinstance(value, list) else [(0, value)]:
-            yield found.start(), item, one
+                f"hash_id_scope must be per_context, local or global, got {shown(reach)}"
+            )
+        if reach == "global":
+            scope = 0
+        elif not sharing:
+            scope = self._scopes = self._scopes + 1
+        for position, inner in enumerate(entry["requests"], start=1):
+            try:
+                self._add(
+                    inner, scope, since + (time or 0), sharing or reach in ("local", "global")
+                )
+            except ValueError as error:
+                raise ValueError(f"item {position} of requests: {error}") from None
+
+    def _agree_on_blocks(self, given: object) -> None:
+        size = as_whole(given)
+        if size is None or not 1 <= size < 2**31:
+            raise ValueError(f"block_size must be a whole number from 1 up, got {shown(given)}")
+        if self._block_tokens not in (None, size):
+            raise ValueError(
+                f"block_size must be {self._block_tokens}, as --block-tokens or the earlier"
+                f" requests have it, got {size}"
+            )
+        self._block_tokens = size
+
+    def _add_request(self, request: dict[str, Any], scope: int, time: float | None) -> None:
+        self._block_tokens = self._block_tokens or _USUAL_BLOCK_TOKENS
+        ids = _whole_blocks(request, self._block_tokens)
+        if len(self._ids) + len(ids) > _native.MAX_REPLAYED_CHUNKS:
+            raise ValueError(
+                f"the traces must have at most {_native.MAX_REPLAYED_CHUNKS:,} blocks; take a part"
+            )
+        if len(self._lengths) == json_records.MOST_RECORDS:
+            raise ValueError(
+                f"the traces must have at most {json_records.MOST_RECORDS:,} requests; take a part"
+            )
+        # Blocks match only if all before them do, so the first can carry the scope for all.
+        if ids and scope:
+            ids[0] = (scope, ids[0])
+        # A small id stands for itself, and any other gets a negative number.
+        numbers = self._numbers
+        self._ids.extend(
+            one if type(one) is int and 0 <= one < 2**31 else numbers.setdefault(one, ~len(numbers))
+            for one in ids
+        )
+        self._lengths.append(len(ids))
+        self._times.append(time)
 
 
-def _whole_blocks(request: Any, block_tokens: int) -> list[int | str]:
-    if not isinstance(request, dict) or "hash_ids" not in request:
-        raise ValueError(f'a request must be an object with "hash_ids", got {shown(request)}')
+def _time(entry: dict[str, Any]) -> float | None:
+    key = "timestamp" if "timestamp" in entry else "t"
+    time: float | None = entry.get(key)
+    if time is not None and (type(time) not in (int, float) or not abs(time) < 1e300):
+        raise ValueError(f"{key} must be a number, got {shown(time)}")
+    return time
+
+
+def _whole_blocks(request: dict[str, Any], block_tokens: int) -> list[Any]:
     ids = request["hash_ids"]
     if not isinstance(ids, list):
         raise ValueError(f"hash_ids must be a list, got {shown(ids)}")
+    if len(ids) > _MOST_PROMPT_BLOCKS:
+        raise ValueError(
+            f"a prompt must have at most {_MOST_PROMPT_BLOCKS:,} blocks, got {len(ids):,}"
+        )
     if not set(map(type, ids)) <= {int, str}:
-        wrong = next(one for one in ids if type(one) not in (int, str))
-        raise ValueError(f"hash_ids must be integers or strings, got {shown(wrong)}")
-    time = request.get("timestamp")
-    if time is not None and (type(time) not in (int, float) or time != time):
-        raise ValueError(f"timestamp must be a number, got {shown(time)}")
-    tokens: Any = request.get("input_length")
-    if type(tokens) not in (int, float) or not tokens >= 0 or tokens % 1 != 0:
-        raise ValueError(f"input_length must be a whole number from 0 up, got {shown(tokens)}")
-    whole, rest = divmod(int(tokens), block_tokens)
+        for position, one in enumerate(ids):
+            ids[position] = one if type(one) is str else as_whole(one)
+            if ids[position] is None:
+                raise ValueError(f"hash_ids must be integers or strings, got {shown(one)}")
+    key = "in" if "in" in request and "input_length" not in request else "input_length"
+    tokens = as_whole(request.get(key))
+    if tokens is None or tokens < 0:
+        raise ValueError(f"{key} must be a whole number from 0 up, got {shown(request.get(key))}")
+    whole, rest = divmod(tokens, block_tokens)
     if len(ids) not in (whole, whole + bool(rest)):
         raise ValueError(
-            f"{len(ids)} hash_ids do not fit an input_length of {shown(tokens)} in blocks of"
-            f" {block_tokens} tokens; give the trace's block size with --block-tokens"
+            f"{len(ids)} hash_ids do not fit a prompt of {shown(tokens)} tokens in blocks of"
+            f" {block_tokens}; give the trace's block size with --block-tokens"
         )
-    return ids[:whole]
+    del ids[whole:]
+    return ids

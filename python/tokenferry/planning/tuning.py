@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenferry.errors import Error, InvalidArgument
 from tokenferry.planning.choices import Choice, Setting
-from tokenferry.planning.files import read_text, shown
+from tokenferry.planning.files import as_whole, read_text, shown
 
 _VERSION = 1
 
@@ -73,7 +73,7 @@ def _read(file: Path) -> list[dict[str, Any]]:
         return []
     text = read_text(_name(file), file, limit_kib=4096)
     try:
-        content = json.loads(text)
+        content = json.loads(text, parse_float=_number)
     except (ValueError, RecursionError) as error:
         raise damaged(f"is not valid JSON: {error}") from None
     version = content.get("version") if isinstance(content, dict) else None
@@ -90,6 +90,11 @@ def _read(file: Path) -> list[dict[str, Any]]:
         if not isinstance(entry.get("offload", False), bool):
             raise damaged(f"offload in entry {number} must be true or false")
     return entries
+
+
+def _number(text: str) -> float:
+    whole = as_whole(float(text))
+    return float(text) if whole is None else whole
 
 
 def _is_entry(entry: object) -> bool:
