@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "core/check.hpp"
@@ -106,7 +107,9 @@ struct Pricing {
                                                          {network, Limit::network},
                                                          {host_link, Limit::host_link},
                                                          {engine, Limit::engine}}};
-    return {.us = latency + std::max(links, engine),
+    // The two overlap, but not fully: a wider row always takes longer.
+    const double moving = engine > 0 ? std::sqrt((links * links) + (engine * engine)) : links;
+    return {.us = latency + moving,
             .limit = std::ranges::max(parts).second,
             .network_bytes = bytes * busiest(Link{}, false, true)};
   }

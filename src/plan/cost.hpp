@@ -7,8 +7,9 @@
 #include "plan/topology.hpp"
 #include "plan/traffic.hpp"
 
-// The cost model. `hosts` holds the ranks of each host. It uses only the four basic operations, in
-// a fixed order, so ranks that pass the same values get the same answer on any machine.
+// The cost model. `hosts` holds the ranks of each host. It uses only operations that IEEE 754
+// rounds exactly, in a fixed order, so ranks that pass the same values get the same answer on any
+// machine.
 namespace tokenferry::plan {
 
 struct Workload {

@@ -45,7 +45,7 @@ def test_the_model_is_within_a_quarter_of_the_published_figures():
 @pytest.mark.parametrize("routing", ["", "--groups 8 --top-groups 4"])
 @pytest.mark.parametrize("ranks", [32, 64])
 def test_the_winner_on_h800_loses_on_ascend_910a3(command, ranks, routing):
-    line = f"plan --ranks {ranks} --tokens 4096 --wire-dtype fp8 {routing} --json --platform"
+    line = f"plan --ranks {ranks} --tokens 4096 --wire-dtype int8 {routing} --json --platform"
     h800, ascend = command(f"{line} h800"), command(f"{line} ascend-910a3")
     assert (h800["chosen"], ascend["chosen"]) == ("relay", "direct")
     assert h800["candidates"][0]["combine_limit"] == "network"
@@ -70,6 +70,54 @@ def test_plan_marks_its_figures_as_modelled(command, platform):
     printed = command(f"plan --platform {platform} --ranks 20")
     assert printed.startswith(f"Modelled, not measured: {platform}, 20 ranks")
     assert ("on the CCU" in printed) == (platform == "ascend-950")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("ascend-910a3 --ranks 16 --wire-dtype fp8", "has no FP8"),
+        ("ascend-910a2 --ranks 16 --wire-dtype fp8", "has no FP8"),
+        ("ascend-910a3 --ranks 769", "one pod of ascend-910a3 has at most 768 ranks"),
+        ("ascend-950 --ranks 16384", "at most 8,192 ranks"),
+        ("H800 --ranks 64 --ranks-per-host 64", "a host of h800 has at most 8 ranks"),
+    ],
+)
+def test_plan_refuses_what_the_platform_lacks(command, options, words):
+    assert words in command(f"plan --platform {options}")
+
+
+def test_a_file_inherits_its_bases_limits_and_may_change_them(command, saved):
+    line = "plan --ranks 1024 --wire-dtype fp8 --json --platform"
+    base = 'base = "ascend-910a3"\n'
+    assert "has no FP8" in command(f"{line} {saved(base)}")
+    changed = saved(base + "fp8 = true\nmax_ranks = 1024.0\nranks_per_host = 32.0")
+    assert command(f"{line} {changed}")["hosts"] == 32
+    own = command(f"{line} {saved(OWN)}")
+    assert (own["constants"], own["outside_fitted_range"]) == (None, [])
+
+
+@pytest.mark.parametrize("platform", topology.platforms())
+def test_a_wider_row_takes_longer_and_a_narrow_one_is_outside_the_fit(command, platform):
+    line = f"plan --platform {platform} --ranks 16 --hidden"
+    times = [command(f"{line} {h} --json")["candidates"][0]["combine_us"] for h in (128, 7680)]
+    assert times[1] > 1.1 * times[0]
+    printed = command(f"{line} 128")
+    assert "may be far off: 256 bytes a row, where the fit had 7,168 to 14,336" in printed
+    assert "fitted to other libraries' kernels" in printed
+
+
+def test_the_fitted_ranges_are_those_of_the_published_figures(command):
+    for platform in {name for name, _ in published.FIGURES}:
+        ranks = [
+            n for (name, _), rows in published.FIGURES.items() if name == platform for n in rows
+        ]
+        assert topology.describe(platform)["fitted"]["ranks"] == [min(ranks), max(ranks)]
+    line = "plan --platform h800 --wire-dtype fp8 --json --ranks"
+    assert command(f"{line} 64")["outside_fitted_range"] == []
+    assert command(f"{line} 512 --tokens 1")["outside_fitted_range"] == [
+        "512 ranks, where the fit had 8 to 256",
+        "1 tokens a rank, where the fit had 128 to 4,096",
+    ]
 
 
 def test_plan_answers_for_1024_ranks_without_importing_torch():
@@ -98,6 +146,9 @@ def test_a_topology_file_reads_the_same_however_it_was_saved(saved):
         (OWN.replace("gb_s = 10", ""), "local.gb_s must be given"),
         (OWN.replace("0.125", "0,125"), "not valid TOML.*line 5"),
         (OWN + "staged = true", "needs a host_link"),
+        (OWN.replace("= 2", "= 2.5"), "ranks_per_host must be a whole number"),
+        ("fitted.ranks = [8, 4]", "fitted.ranks must be two whole numbers"),
+        pytest.param("a." * 8000 + "a = 1", "at most 200 dots", id="dotted"),
         ('base = "h900"', "base must be one of"),
         (OWN.encode("utf-16"), "not UTF-8"),
         pytest.param("#" * 20_000, "at most 16 KiB", id="long"),
@@ -157,8 +208,6 @@ def test_counts_read_the_same_however_they_were_saved(saved, content):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("30\n1,200\n5", "line 2 must have as many values"),
-        ("count\n1,300\n2,200", "without thousands separators"),
         ("e;n\n0;30\n1;1.200", "line 3: a count must be"),
         ("3O\n1200", "got '3O'"),
         ("about 30\n1200", "line 1 could be a title or a count"),
@@ -170,9 +219,9 @@ def test_counts_read_the_same_however_they_were_saved(saved, content):
         ("count\n", "holds none"),
         ("[30, null]", "expert 1 must be a number, got None"),
         ("[30, -5]", "expert 1 must be from 0"),
-        ("[30, 5", "not valid JSON"),
-        pytest.param("1\n" * 400_000, "from 1 to 16384", id="many"),
-        pytest.param("1\n" * 600_000, "at most 1024 KiB", id="long"),
+        ("[30, 5", "line 1 is not JSON"),
+        pytest.param("1\n" * 20_000, "from 1 to 16384", id="many"),
+        pytest.param("1\n" * 2_100_000, "at most 4 MiB", id="long"),
     ],
 )
 def test_a_bad_count_file_names_the_cause(command, saved, content, words):

@@ -9,6 +9,7 @@ import typer
 from tokenferry import _native
 from tokenferry.cli import output
 from tokenferry.planning import topology as topologies
+from tokenferry.planning import validity
 from tokenferry.planning.placement import fill_hosts
 
 
@@ -67,6 +68,8 @@ def plan(
     topology = topologies.bind(description)
     sizes = ranks_per_host or [topology.ranks_per_host]
     hosts = fill_hosts("plan", ranks, sizes if len(sizes) > 1 else sizes[0])
+    shipped = (platform or "").lower() in topologies.platforms()
+    validity.check_request(description, hosts, wire_dtype == WireDtype.FP8, shipped)
     element = 4 if dtype == Dtype.FP32 else 2
     workload = _native.Workload(
         tokens,
@@ -85,6 +88,10 @@ def plan(
         "chosen": _native.choose(topology, hosts, workload).name,
         "candidates": [_candidate(topology, hosts, workload, way) for way in _native.Algorithm],
         "assumed": description.get("assumed", []),
+        "constants": validity.origin(description),
+        "outside_fitted_range": validity.extrapolations(
+            description, ranks, tokens, [hidden * (1 if wire_dtype else element), hidden * element]
+        ),
     }
     title = f"Modelled, not measured: {topology.name}, {ranks:,} ranks on {len(hosts):,} host"
     title += "s" * (len(hosts) > 1) + f", H {hidden}, top-{top_k} of {experts}"
@@ -92,7 +99,8 @@ def plan(
     if plot is not None:
         from tokenferry.cli import plan_plots  # matplotlib takes a second to import.
 
-        plan_plots.draw_round_trips(plot, title, topology, hosts, workload)
+        fitted = description.get("fitted", {}).get("tokens")
+        plan_plots.draw_round_trips(plot, title, topology, hosts, workload, fitted)
     if json:
         output.print_json(report)
     else:
@@ -130,5 +138,9 @@ def _print(title: str, report: dict[str, Any]) -> None:
     output.print_table(title, ("Algorithm", "Phase", "Time", "Limit", "Network, a rank"), rows)
     offload = report["candidates"][0]["offload"]
     print(output.printable(f"Chosen: {report['chosen']}" + f", on the {offload}" * bool(offload)))
+    for note in report["outside_fitted_range"]:
+        print(f"Outside the fitted range, so the times may be far off: {note}")
+    if report["constants"]:
+        print(output.printable(report["constants"]))
     for note in report["assumed"]:
         print(output.printable(f"Assumed: {note}"))

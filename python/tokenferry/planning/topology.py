@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tokenferry import _native
 from tokenferry.errors import InvalidArgument
 from tokenferry.planning import detection
-from tokenferry.planning.files import read_text, shown
+from tokenferry.planning.files import as_whole, read_text, shown
 
 if TYPE_CHECKING:
     import torch
@@ -34,13 +34,20 @@ _KEYS: Description = {
     "network": _LINK,
     "host_link": _RATE,
     "offload": {"name": str, "launch_us": float, "max_ranks": int},
+    "fp8": bool,
+    "max_ranks": int,
+    "fitted": {"kernels": str, "ranks": range, "tokens": range, "row_bytes": range},
 }
+# These say what `plan` may be asked, and how far to trust it. The cost model does not take them.
+_ABOUT = ("assumed", "fp8", "max_ranks", "fitted")
+_MOST_DOTS = 200
 _KINDS = {
     float: "a number",
     int: "a whole number",
     bool: "true or false",
     str: "text",
     list: "a list of texts",
+    range: "two whole numbers, the least and the most",
 }
 
 
@@ -63,6 +70,9 @@ def describe(
         )
     operation = f"topology {os.fsencode(path).decode(errors='replace')}"
     text = read_text(operation, path, limit_kib=16)
+    # tomllib takes quadratic time and memory in the parts of a dotted key.
+    if any(line.count(".") > _MOST_DOTS for line in text.split("\n")):
+        raise InvalidArgument(f"{operation}: a line must have at most {_MOST_DOTS} dots")
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -71,6 +81,10 @@ def describe(
     name = os.fsencode(path.stem).decode(errors="replace")
     description = _on_base(operation, {"name": name} | table)
     bind(description, operation)
+    if description.get("max_ranks", 1) < 1:
+        raise InvalidArgument(
+            f"{operation}: max_ranks must be at least 1, got {table['max_ranks']}"
+        )
     return description
 
 
@@ -82,12 +96,13 @@ def bind(description: Description, operation: str = "topology") -> _native.Topol
             if key not in table:
                 raise InvalidArgument(f"{operation}: {prefix}{key} must be given")
         for key, value in table.items():
+            if not prefix and key in _ABOUT:
+                continue
             if key == "offload":
                 value = filled(_native.Offload(), value, "offload.", ("name", "launch_us"))
             elif isinstance(value, dict):
                 value = filled(_native.Link(), value, f"{key}.", ("gb_s",))
-            if key != "assumed":
-                setattr(target, key, value)
+            setattr(target, key, value)
         return target
 
     required = ("ranks_per_host", "local", "network")
@@ -120,6 +135,7 @@ def _on_base(operation: str, table: Description) -> Description:
 
 
 def _check_types(operation: str, table: Description, keys: Description, prefix: str = "") -> None:
+    """Also turns 12.0 into 12 where a whole number is wanted."""
     for key, value in table.items():
         kind = keys.get(key)
         if kind is None:
@@ -130,7 +146,12 @@ def _check_types(operation: str, table: Description, keys: Description, prefix: 
         if isinstance(kind, dict) and isinstance(value, dict):
             _check_types(operation, value, kind, f"{key}.")
             continue
+        if kind is int and as_whole(value) is not None:
+            value = table[key] = as_whole(value)
         fits = type(value) is kind or (type(value), kind) == (int, float)
+        if kind is range and isinstance(value, list) and len(value) == 2:
+            low, high = table[key] = [as_whole(bound) for bound in value]
+            fits = low is not None and high is not None and 0 <= low <= high < 2**31
         if not fits or (kind is list and not all(isinstance(item, str) for item in value)):
             wanted = "a table" if isinstance(kind, dict) else _KINDS[kind]
             raise InvalidArgument(

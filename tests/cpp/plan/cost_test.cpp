@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <random>
 #include <set>
 
@@ -111,12 +112,12 @@ TEST(Cost, EachPartOfATopologyHasItsPrice) {
   topology.host_link = Link{.gb_s = 2, .shared_by = 0};
   expect_combine(topology, Algorithm::direct, 800, Limit::host_link);
   topology.local.row_ns = topology.network.row_ns = 2000;
-  expect_combine(topology, Algorithm::direct, 1400, Limit::engine);
-  expect_combine(topology, Algorithm::relay, 1600, Limit::engine);
+  expect_combine(topology, Algorithm::direct, std::hypot(1400, 800), Limit::engine);
+  expect_combine(topology, Algorithm::relay, std::hypot(1600, 350), Limit::engine);
   topology.offload = Offload{.name = "engine", .launch_us = 900, .max_ranks = 8};
   expect_combine(topology, Algorithm::direct, 1700, Limit::latency);
   topology.offload->max_ranks = 7;
-  expect_combine(topology, Algorithm::direct, 1400, Limit::engine);
+  expect_combine(topology, Algorithm::direct, std::hypot(1400, 800), Limit::engine);
 }
 
 TEST(Cost, RelayWinsOnlyWhereItSavesMoreThanASecondHop) {
