@@ -5,6 +5,7 @@
 
 #include "ep/census.hpp"
 #include "ep/seating.hpp"
+#include "observe/events.hpp"
 
 namespace tokenferry::ep {
 
@@ -86,6 +87,20 @@ inline void add_slots(const Routing& routing, Notes notes, std::vector<std::int6
     const int expert = routing.seating ? routing.seating->expert_of(entry) : entry;
     for (const Note* note : notes) by_expert[expert] += note->counts()[entry];
   }
+}
+
+/// Tells an observer which experts and which ranks got a dispatch's slots.
+inline void record_slots(const Routing& routing, Notes notes, std::size_t experts,
+                         observe::Exchange& exchange) {
+  exchange.slots.resize(experts);
+  add_slots(routing, notes, exchange.slots);
+  const plan::Placement& placement = routing.shape.placement;
+  exchange.rank_slots.resize(placement.ranks);
+  for (int entry = 0; entry < placement.experts; ++entry) {
+    std::int64_t& slots = exchange.rank_slots[placement.owner(entry)];
+    for (const Note* note : notes) slots += note->counts()[entry];
+  }
+  exchange.placed = routing.seating != nullptr;
 }
 
 }  // namespace tokenferry::ep

@@ -164,10 +164,7 @@ void TradedCarrier::account_for(const Operation& operation, Place& place) {
     const auto waited = std::clamp<std::int64_t>(note->waited, 0, std::int64_t{1} << 50);
     account.earlier_waits.emplace_back(std::chrono::nanoseconds(waited));
   }
-  if (operation.making) {
-    account.slots.resize(counts_.size());
-    add_slots(routing, notes_, account.slots);
-  }
+  if (operation.making) record_slots(routing, notes_, counts_.size(), account);
   account.traded = traded_;
   account.waited = waited_;
   account.arrived = {observe::Clock::now()};

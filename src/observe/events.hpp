@@ -66,12 +66,14 @@ struct Exchange {
   // The rest is known only where the hosts trade counts; `received` is empty otherwise.
   Time traded{};  ///< When the last rank had made the call.
   Moment arrived{};
-  Seconds waited{};                      ///< For that rank.
-  Seconds network{};                     ///< From then on, between hosts.
-  std::int64_t network_bytes = 0;        ///< Sent, after packing.
-  std::vector<std::int64_t> received{};  ///< Bytes of rows, by rank.
-  std::vector<Seconds> earlier_waits{};  ///< Each rank's `waited` in the call before.
-  std::vector<std::int64_t> slots{};     ///< Of a dispatch: from all ranks, by expert.
+  Seconds waited{};                        ///< For that rank.
+  Seconds network{};                       ///< From then on, between hosts.
+  std::int64_t network_bytes = 0;          ///< Sent, after packing.
+  std::vector<std::int64_t> received{};    ///< Bytes of rows, by rank.
+  std::vector<Seconds> earlier_waits{};    ///< Each rank's `waited` in the call before.
+  std::vector<std::int64_t> slots{};       ///< Of a dispatch: from all ranks, by expert.
+  std::vector<std::int64_t> rank_slots{};  ///< The same by the rank that got them.
+  bool placed = false;                     ///< Whether the dispatch had a placement.
 
   [[nodiscard]] Time landed() const { return std::max(arrived.time, start.end.time); }
   /// The time that rows took within the host.

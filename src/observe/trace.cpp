@@ -12,6 +12,11 @@ namespace {
 constexpr std::size_t kLongestTracedName = 256;
 constexpr std::size_t kMostLanes = 64;
 
+void add_counts(std::vector<std::int64_t>& total, const std::vector<std::int64_t>& more) {
+  total.resize(more.size());
+  std::ranges::transform(total, more, total.begin(), std::plus());
+}
+
 }  // namespace
 
 Trace::Trace(std::string path, int rank)
@@ -96,15 +101,19 @@ void Trace::add(const Exchange& call, Time /*time*/) {
     details.add("received", call.received).add("network_bytes", call.network_bytes);
     details.add("waited_us", call.waited).add("network_us", call.network);
     details.add("local_us", call.local());
+    details.add("traded_us", call.traded - call.start.begin.time);
+    // A host can trade long before its device has the rows, which the other devices then wait for.
+    if (call.start.end.stamp) details.add("lag_us", call.start.end.time - call.traded);
   }
   span("exchange", call.name, call.start.begin.time, call.landed(), details);
   const std::string name = call.name;
   span("exposed", name + " start", call.start.begin.time, call.start.end.time);
   span("exposed", name + " finish", call.finish.begin.time, call.finish.end.time);
   if (call.slots.empty()) return;
-  auto& slots = slots_[call.group->id];
-  slots.resize(call.slots.size());
-  std::ranges::transform(slots, call.slots, slots.begin(), std::plus());
+  Slots& slots = slots_[call.group->id];
+  add_counts(slots.by_expert, call.slots);
+  add_counts(slots.by_rank, call.rank_slots);
+  slots.placed = slots.placed || call.placed;
 }
 
 void Trace::add(const Transfer& transfer, Time /*time*/) {
@@ -133,8 +142,11 @@ void Trace::add(const Alert& alert, Time time) {
 }
 
 void Trace::write_slots(Time time) {
-  for (const auto& [group, slots] : std::exchange(slots_, {}))
-    instant("group", "experts", time, Members().add("group", group).add("slots", slots));
+  for (const auto& [group, slots] : std::exchange(slots_, {})) {
+    auto details = Members().add("group", group).add("slots", slots.by_expert);
+    details.add("rank_slots", slots.by_rank).add("placed", slots.placed);
+    instant("group", "experts", time, details);
+  }
   slots_due_ = time + std::chrono::seconds(1);
 }
 

@@ -43,6 +43,13 @@ class Trace final : public Sink {
     Time end;
   };
 
+  /// The dispatches of a group since its last `experts` event.
+  struct Slots {
+    std::vector<std::int64_t> by_expert;
+    std::vector<std::int64_t> by_rank;
+    bool placed = false;
+  };
+
   std::string path_;
   FileLock lock_;
   FileDescriptor file_;
@@ -53,7 +60,7 @@ class Trace final : public Sink {
   const char* separator_ = "";
   int threads_ = 0;
   std::map<std::string, std::vector<Lane>> lanes_;
-  std::map<std::string, std::vector<std::int64_t>> slots_;  // By group.
+  std::map<std::string, Slots> slots_;  // By group.
   Time slots_due_;
 };
 

@@ -4,9 +4,12 @@ import random
 import socket
 from types import SimpleNamespace
 
+import matplotlib.colors
+import matplotlib.image
 import numpy as np
 import pytest
 import torch
+from ranks import run_ranks
 from report_traces import advice, links, mark, printed, report, span, write_ranks, write_recorded
 
 import tokenferry
@@ -63,6 +66,10 @@ def test_the_late_rank_is_found_whatever_the_clocks_say(tmp_path, static):
     assert figures["waiting"]["estimated"] == static
     exposed = [rank["time"]["all"]["exposed_share"] for rank in figures["ranks"]]
     assert exposed == pytest.approx([0.5, 0.5, 0.1, 0.5])
+    moving = [rank["time"]["all"]["moving_share"] for rank in figures["ranks"]]
+    assert moving == pytest.approx([0.1] * 4)
+    assert "10.0% is exposed communication, and 30.0% waiting" in printed(tmp_path)
+    assert advice(report(tmp_path, "--platform", "h100"), "link") == ""
     assert figures["next"][0]["text"].startswith("Look at rank 2")
     assert "The others wait for rank 2, for 40.0%" in printed(tmp_path)
 
@@ -247,3 +254,84 @@ def test_a_long_start_is_set_apart(tmp_path):
 
 def test_an_idle_recording_has_nothing_to_try(tmp_path):
     assert "Nothing to try" in printed(write_recorded(tmp_path / "run.json", [], 1000))
+
+
+def write_pair(folder, call):
+    """Three like calls of two GPU ranks. `call(rank)` gives the length, exposed part and args."""
+    for rank in range(2):
+        length, (begin, end), args = call(rank)
+        events = [mark("group", "join", 0, group="g", rank=rank, hosts=[[0, 1]], device="cuda:0")]
+        for ts in (0, 1000, 2000):
+            events += [
+                span("exchange", "combine", ts + 1000 - length, length, group="g", call=ts, **args),
+                span("exposed", "combine finish", ts + begin, end - begin),
+            ]
+        write_recorded(folder / f"{rank}.json", events, 3000, rank, clock=rank * 10**9)
+    return folder
+
+
+def test_a_device_that_waits_after_the_hosts_have_met_blames_no_link(tmp_path):
+    def call(rank):
+        lag = (100, 900)[rank]  # The hosts trade at 0, and rank 1's experts end at 900.
+        args = {"received": [10**7] * 2, "waited_us": 0, "traded_us": 0, "lag_us": lag}
+        return 1000 - lag, (lag, 1000), args | {"local_us": 1000 - lag}
+
+    figures = report(write_pair(tmp_path, call), "--platform", "h800")
+    assert links(figures)["local"]["rank_gb_s"] == pytest.approx({"0": 100, "1": 100})
+    time = figures["ranks"][0]["time"]["all"]
+    assert (time["waiting_share"], time["moving_share"]) == pytest.approx((0.8, 0.1))
+    assert "rank 1" in advice(figures, "waiting")
+    assert "its experts take longer" in advice(figures, "waiting")
+    assert advice(figures, "link") == ""
+
+
+def test_waiting_behind_other_work_is_not_exposed(tmp_path):
+    def call(rank):
+        return (1000, 100)[rank], (900, 1000), {"waited_us": (900, 0)[rank]}
+
+    figures = report(write_pair(tmp_path, call))
+    assert figures["waiting"]["waited_share"] == pytest.approx(0.45)
+    assert figures["time"]["all"]["waiting_share"] == 0
+    assert advice(figures, "waiting") == ""
+
+
+@pytest.mark.parametrize(("size", "us", "blamed"), [(10**7, 900, True), (10**6, 100, False)])
+def test_a_link_is_slow_only_if_its_rank_takes_longer(tmp_path, size, us, blamed):
+    def call(rank):
+        args = {"received": [size if rank else 10**7] * 2, "local_us": us if rank else 100}
+        return 1000, (0, 1000), args | {"waited_us": 0}
+
+    assert ("rank 1 gets" in advice(report(write_pair(tmp_path, call)), "link")) == blamed
+
+
+def dispatch_to_hot_experts(rank, folder):
+    x, ids = torch.ones(8, 8), torch.tensor([[0, 1]] * 8)
+    for backend in ("native", "torch"):
+        for name, placement in (("plain", None), ("placed", [[0, 2], [1, 3]])):
+            options = {"num_experts": 4, "hidden": 8, "top_k": 2, "backend": backend}
+            with (
+                tokenferry.observe(trace=folder / f"{backend}-{name}.json"),
+                tokenferry.ExpertGroup(**options, dtype=x.dtype, device="cpu") as ep,
+            ):
+                batch = ep.dispatch(x, ids, torch.ones(8, 2), placement=placement)
+                ep.combine(batch.x, batch)
+
+
+def test_a_run_that_is_balanced_is_not_told_to_balance(tmp_path):
+    run_ranks(2, dispatch_to_hot_experts, tmp_path)
+    for backend in ("native", "torch"):
+        plain, placed = (report(tmp_path / f"{backend}-{n}.json") for n in ("plain", "placed"))
+        for figures, expected in ((plain, (False, 2, 2)), (placed, (True, 1, 2))):
+            keys = ("placed", "hottest_over_mean", "contiguous_hottest_over_mean")
+            assert tuple(figures["experts"][0][key] for key in keys) == expected
+        assert not any("balance" in step["text"] for step in placed["next"])
+
+
+def test_the_picture_shows_waiting_in_its_own_colour(tmp_path):
+    def yellow(arrival):
+        printed(write_ranks(tmp_path, arrival), "--plot", tmp_path / "picture.png")
+        pixels = matplotlib.image.imread(tmp_path / "picture.png")[..., :3]
+        return (abs(pixels - matplotlib.colors.to_rgb("#f0c808")).max(axis=-1) < 0.02).mean()
+
+    assert yellow(punctual) == 0
+    assert yellow(third_is_late) > 0.01

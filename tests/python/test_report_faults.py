@@ -153,7 +153,7 @@ def test_malformed_events_are_counted(tmp_path):
         ('[{"ph": "X"}]'.encode("utf-16"), "UTF-8"),
         (b'{"nodes": []}', "no list of traceEvents"),
         (b"[1, 2, 3]", "has no timed event"),
-        pytest.param(b"[" + b"9" * 5000 + b"]", "has no timed event", id="long number"),
+        pytest.param(b"[" + b"9" * 5000 + b"]", "a number of over 512", id="long number"),
         (b'[{"ph": "M", "name": "tokenf', "is cut short"),
         (b'[{"ph": "M", "name": "tokenferry", "args": {"version": 2}}]', "version 1, got 2"),
     ],

@@ -34,6 +34,27 @@ def shares(figures, kind):
         ("hcom_alltoallv__123_4_1", "", "alltoall"),
         ("hcom_allReduce__123_5_1", "", "other_collectives"),
         ("MoeDistributeDispatchV2", "", "alltoall"),
+        ("MoeLowLatencyCombineV2", "", "alltoall"),
+        ("CamMoeDispatchNormal", "", "alltoall"),
+        ("EpDispatchIntraNodeKernel_bf16", "", "alltoall"),
+        ("void mori::moe::EpCombineInterNodeV1Kernel<float>()", "", "alltoall"),
+        ("void deep_ep::elastic::dispatch_impl<8>(int)", "", "alltoall"),
+        ("void (anonymous namespace)::a2a_dispatch_send_kernel<1>(int)", "", "alltoall"),
+        ("void uccl::internode_ll::combine<7168>(void*)", "", "alltoall"),
+        ("nccl_ep_jit_ll_dispatch_kernel", "", "alltoall"),
+        ("void nixl_ep::ep_kernels::dispatch<true>(void*)", "", "alltoall"),
+        ("void mooncake::combine<7168>(void*)", "", "alltoall"),
+        ("void tokenferry::ep::(anonymous namespace)::spread<8>(int)", "", "alltoall"),
+        ("tokenferry::ep::sum_static(tokenferry::ep::SumArgs)", "", "alltoall"),
+        ("tokenferry::fabric::raise_flag(tokenferry::kv::Piece)", "", "alltoall"),
+        ("void tokenferry::device::run_grid<tokenferry::ep::Sum<2> >(int)", "", "alltoall"),
+        ("void tokenferry::device::run_grid<tokenferry::record::Open<2> >()", "", "host_transfers"),
+        ("tokenferry::kv::open_records(int)", "", "host_transfers"),
+        ("nvjet_tst_128x256_64x4_2x1_v_bz_TNT", "", "compute"),
+        ("void vllm::act_and_mul_kernel<c10::BFloat16>(int)", "", "compute"),
+        ("fused_moe_kernel", "", "compute"),
+        ("void acme::quantized_dispatch<8>(int)", "", "unknown"),
+        ("broadcast_rows", "", "unknown"),
         ("MatmulAllReduce", "", "compute"),
         ("void cub::DeviceReduceByKeyKernel<cub::DispatchReduceByKey<long*>>(int)", "", "compute"),
         ("void flash::flash_fwd_splitkv_combine_kernel<alltoall>(int)", "", "compute"),
@@ -82,7 +103,11 @@ def test_ranks_bytes_and_limits(tmp_path, numbered):
     assert late["caused_seconds"] == pytest.approx(300e-6 * (4 - numbered))
     assert "It computes for" in advice(figures, "waiting")
     assert figures["traffic"]["bytes"][0] == [8 * 10**6, 24 * 10**6]
-    assert links(figures)["local"]["rank_gb_s"] == pytest.approx({"0": 15, "1": 20})
+    # Rank 0 sends 24 MB in 1,600 µs, of which it waits 300 in each call that both have traced.
+    rates = {"0": 24e3 / (1600 - 300 * (4 - numbered)), "1": 20}
+    assert links(figures)["local"]["rank_gb_s"] == pytest.approx(rates)
+    waits = [rank["time"]["alltoall"]["waiting_seconds"] for rank in figures["ranks"]]
+    assert waits == pytest.approx([300e-6 * (4 - numbered), 0])
     assert links(figures)["local"]["limit_gb_s"] == 200
 
 
@@ -195,3 +220,46 @@ def test_cycles_of_one_rank_do_not_stand_for_other_ranks(tmp_path):
     assert "give one file of each rank" in several
     assert "1 of 2 ranks" in missing
     assert "2 traces for" in printed(tmp_path)
+
+
+@pytest.mark.parametrize("length", [20, 600])
+def test_a_large_share_of_unknown_kernels_is_named(tmp_path, length):
+    events = [span("kernel", "void acme::shuffle<8>(int)", 0, length)]
+    events.append(span("kernel", GEMM, length, 1000 - length))
+    figures = report(write_profiled(tmp_path / "t.json", events))
+    assert figures["compute_share"] == pytest.approx(1)
+    assert figures["unknown_kernels"] == [["acme::shuffle", length / 1000]]
+    assert ["acme::shuffle (60.0%)" in note for note in figures["notes"]] == [True] * (length > 20)
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_static_exchange_of_tokenferry_shows_its_waiting(tmp_path, released):
+    grid = "void tokenferry::device::run_grid<tokenferry::ep::{}>(int)".format
+    for rank, work in enumerate([100, 700]):
+        events = [span("kernel", GEMM, 0, work)]
+        if released:
+            events.append(span("kernel", grid("Await"), work, 700 - work))
+            events.append(span("kernel", grid("Sum<2>"), 700, 300))
+        else:
+            events.append(span("kernel", "void tokenferry::ep::sum_static<2>()", work, 1000 - work))
+        write_profiled(tmp_path / f"{rank}.json", events, rank, 2)
+    figures = report(tmp_path)
+    times = [rank["time"]["alltoall"] for rank in figures["ranks"]]
+    assert [time["waiting_share"] for time in times] == pytest.approx([0.6, 0])
+    assert [time["moving_share"] for time in times] == pytest.approx([0.3, 0.3])
+    assert (figures["waiting"]["straggler"]["rank"], figures["notes"]) == ("1", [])
+
+
+def test_one_ranks_trace_does_not_pass_waiting_off_as_moving(tmp_path):
+    path = write_profiled(tmp_path / "t.json", [span("kernel", SEND_RECV, 0, 10)])
+    assert "includes any wait for slower ranks" in printed(path)
+    write_profiled(path, [span("kernel", "tokenferry::ep::spread(int)", 0, 10)])
+    assert "observe()" in report(path)["notes"][0]
+
+
+def test_an_even_split_goes_to_every_rank(tmp_path):
+    about = {"Collective name": "all_to_all", "In msg nelems": 30, "dtype": "Int"}
+    about |= {"Group size": 3.0, "In split size": "[]"}
+    events = [span("kernel", SEND_RECV, ts, 5, **about) for ts in (0, 10)]
+    traffic = report(write_profiled(tmp_path / "t.json", events, 1.0, 3.0))["traffic"]
+    assert (traffic["senders"], traffic["bytes"]) == ([1], [[80, 80, 80]])

@@ -35,7 +35,6 @@ def report(
     from tokenferry.cli import report_text
     from tokenferry.report import advice, loading, summary
 
-    sys.set_int_max_str_digits(0)  # ijson 3.6 crashes where Python refuses a long number.
     description = None if platform is None else topologies.describe(platform)
     files = loading.find(traces)
     if plot is not None:

@@ -24,7 +24,7 @@ _COLOURS = {
     TRANSFERS: ("#d55e00", "#f5c9a3"),
     COLLECTIVES: ("#009e73", "#a8e0cd"),
 }
-_COMPUTE, _UNRECORDED = "#c4c4c4", "#f3f3f3"
+_WAITING, _COMPUTE, _UNRECORDED = "#f0c808", "#c4c4c4", "#f3f3f3"
 _COLUMNS = 1600
 _MOST_RANKS = 16
 _CALLS_IN_DETAIL = 12
@@ -48,7 +48,7 @@ def draw(path: Path, title: str, processes: Sequence[Process], summary: Summary)
     lanes = len(shown) * (len(kinds) + processes[0].profiled)
     heights = [min(0.9 + 0.2 * lanes, 4.5)] * (2 if detail else 1) + [3.2] * below
     figure = Figure(figsize=(10, 0.9 + sum(heights)), layout="constrained")
-    figure.suptitle(title, parse_math=False, fontsize=11)
+    figure.suptitle(title, parse_math=False, fontsize=10)
     panels = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
 
     def timeline(axes: Axes, window: tuple[float, float] | None, heading: str) -> None:
@@ -71,6 +71,8 @@ def draw(path: Path, title: str, processes: Sequence[Process], summary: Summary)
             Patch(color=colour, label=f"{KINDS[kind]}, {state}")
             for colour, state in zip(_COLOURS[kind], ("exposed", "hidden"), strict=True)
         ]
+    if any(process.waiting for process in processes):
+        keys.append(Patch(color=_WAITING, label="Waiting for other ranks"))
     keys += [Patch(color=_COMPUTE, label="Compute")] * processes[0].profiled
     if columns := (len(keys) + 1) // 2:
         figure.legend(
@@ -81,9 +83,7 @@ def draw(path: Path, title: str, processes: Sequence[Process], summary: Summary)
         if summary.traffic:
             _traffic(grid[0, 0], summary.traffic)
         if summary.experts:
-            _experts(
-                grid[0, -1], max(summary.experts, key=lambda g: g.contiguous_hottest_over_mean)
-            )
+            _experts(grid[0, -1], max(summary.experts, key=lambda g: g.hottest_over_mean))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A name may be in any script.
         figure.savefig(path, dpi=130)
@@ -110,6 +110,8 @@ def _timeline(
         for kind in kinds:
             exposed, hidden = _COLOURS[kind]
             lanes.append([(process.busy[kind], hidden), (process.exposed[kind], exposed)])
+            if kind == ALLTOALL:
+                lanes[-1].append((process.waiting, _WAITING))
         image = np.ones((max(len(lanes), 1), _COLUMNS, 3))
         image[:, (own[1:] < 0) | (own[:-1] > process.length)] = to_rgb(_UNRECORDED)
         for pixels, layers in zip(image, lanes, strict=False):

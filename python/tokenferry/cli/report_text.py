@@ -6,7 +6,7 @@ import textwrap
 from tokenferry.cli import output
 from tokenferry.report.advice import Step
 from tokenferry.report.links import NAMES
-from tokenferry.report.model import COLLECTIVES, KINDS
+from tokenferry.report.model import ALLTOALL, COLLECTIVES, KINDS
 from tokenferry.report.summary import Summary
 
 _MOST_ROWS = 5
@@ -18,11 +18,11 @@ def title(summary: Summary) -> str:
     # Traces that share a rank, such as the profiler's cycles, go by the names of their files.
     unit = "rank" if all(rank.rank.split()[0].isdigit() for rank in summary.ranks) else "trace"
     ranks = f"{len(summary.ranks):,} {unit}" + "s" * (len(summary.ranks) > 1)
-    exposed = summary.time["all"].exposed_share
-    return (
-        f"{ranks} for {output.duration(summary.seconds)}, traced by {source}:"
-        f" {exposed:.1%} is exposed communication"
-    )
+    time = summary.time["all"]
+    words = f"{time.moving_share:.1%} is exposed communication"
+    if time.waiting_share >= 0.0005:
+        words += f", and {time.waiting_share:.1%} waiting for other ranks"
+    return f"{ranks} for {output.duration(summary.seconds)}, traced by {source}: {words}"
 
 
 def show(summary: Summary, steps: list[Step]) -> None:
@@ -49,12 +49,16 @@ def _say(sentences: str, lead: str = "", end: str = "\n") -> None:
 
 
 def _time(summary: Summary) -> None:
-    rows = [
+    known = summary.waiting is not None or summary.time[ALLTOALL].waiting_share > 0
+    split = (ALLTOALL, "all") if known else ()
+    rows: list[tuple[str, ...]] = [
         (
             KINDS.get(kind, "All"),
             output.duration(time.seconds),
             f"{time.share:.1%}",
             f"{time.exposed_share:.1%}",
+            f"{time.moving_share:.1%}" * (kind in split),
+            f"{time.waiting_share:.1%}" * (kind in split),
             f"{max(1 - time.exposed_share / time.share, 0):.0%}" if time.share else "",
         )
         for kind, time in summary.time.items()
@@ -62,9 +66,16 @@ def _time(summary: Summary) -> None:
     ]
     if (compute := summary.compute_share) is not None:
         rows.append(
-            ("Compute", output.duration(compute * summary.seconds), f"{compute:.1%}", "", "")
+            ("Compute", output.duration(compute * summary.seconds), f"{compute:.1%}", *[""] * 4)
         )
-    output.print_table(title(summary), ("", "Time", "Share", "Exposed", "Hidden part"), rows)
+    header = ("", "Time", "Share", "Exposed", "Moving", "Waiting", "Hidden part")
+    output.print_table(title(summary), header, rows)
+    if not known and summary.time[ALLTOALL].share:
+        _say(
+            "The exposed time includes any wait for slower ranks. To tell the two apart, give each"
+            " rank's trace of the same steps.",
+            end="\n\n",
+        )
     if summary.source == "tokenferry" and 0 < summary.active_share < 0.8:
         _say(
             f"From the first call to the last is {summary.active_share:.0%} of the recording, and"
@@ -110,7 +121,8 @@ def _links(summary: Summary) -> None:
     if any((link.share_of_limit or 0) > 1.05 for link in summary.links):
         words += " A rate is above its limit, so the platform may not be that of the traces."
     if summary.source == "profiler" and summary.traffic:
-        words += " Rates between ranks include the wait for the last one."
+        left_out = "leave out the estimated" if summary.waiting else "include the"
+        words += f" Rates between ranks {left_out} wait for the last one."
     _say(words, end="\n\n")
 
 
@@ -153,12 +165,18 @@ def _ranks(summary: Summary) -> None:
 def _experts(summary: Summary) -> None:
     if not summary.experts:
         return
-    group = max(summary.experts, key=lambda group: group.contiguous_hottest_over_mean)
+    group = max(summary.experts, key=lambda group: group.hottest_over_mean)
     heading = f"Hot experts, of {len(group.slots):,}"
     if len(summary.experts) > 1:
         heading += f", in the least even of {len(summary.experts):,} groups"
     rows = [(str(hot.expert), f"{hot.share:.1%}", f"{hot.over_mean:.2f}") for hot in group.hot]
     output.print_table(heading, ("Expert", "Slots", "Over the mean"), rows)
+    if group.placed:
+        _say(
+            f"Under the run's placement the hottest rank gets {group.hottest_over_mean:.2f} times"
+            f" the mean. Contiguous experts would give {group.contiguous_hottest_over_mean:.2f}.",
+            end="\n\n",
+        )
 
 
 def _cache(summary: Summary) -> None:

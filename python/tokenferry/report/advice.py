@@ -7,11 +7,13 @@ from statistics import median
 from tokenferry.report.links import NAMES, Link
 from tokenferry.report.model import ALLTOALL, COLLECTIVES, TRANSFERS
 from tokenferry.report.summary import Summary
+from tokenferry.report.waiting import Lateness
 
 _WORTH_IT = 0.02
 _SMALL_BYTES = 256 * 1024
 _FEW_TOKENS = 256
 _HOT = 1.15
+_MOSTLY = 0.75
 _SLOW, _FULL = 0.5, 0.75
 
 
@@ -40,7 +42,8 @@ def _exposed(summary: Summary, kind: str) -> float:
 
 
 def _waited(summary: Summary) -> float:
-    return min(summary.waiting.waited_share if summary.waiting else 0, _exposed(summary, ALLTOALL))
+    """Waiting that other work hides costs nothing."""
+    return summary.time[ALLTOALL].waiting_share
 
 
 def _waiting(summary: Summary) -> Iterator[Step]:
@@ -55,7 +58,7 @@ def _waiting(summary: Summary) -> Iterator[Step]:
         )
     elif late is None:
         advice = (
-            f"Ranks wait for each other {waiting.waited_share:.1%} of the time, and take turns at"
+            f"Ranks wait for each other {waited:.1%} of the time, and take turns at"
             " being last. Even out the tokens and the experts' load of each step, and give each"
             " rank cores of its own."
         )
@@ -65,11 +68,12 @@ def _waiting(summary: Summary) -> Iterator[Step]:
             " its warm-up, record after it."
         )
     else:
-        advice = f"Look at rank {late.rank}, which the others wait for. {_why(summary, late.rank)}"
+        advice = f"Look at rank {late.rank}, which the others wait for. {_why(summary, late)}"
     yield Step("waiting", waited, advice)
 
 
-def _why(summary: Summary, late: str) -> str:
+def _why(summary: Summary, straggler: Lateness) -> str:
+    late = straggler.rank
     tokens = {r.rank: r.tokens_a_dispatch for r in summary.ranks if r.tokens_a_dispatch is not None}
     others = [count for rank, count in tokens.items() if rank != late]
     if others and tokens.get(late, 0) > _HOT * median(others):
@@ -78,32 +82,41 @@ def _why(summary: Summary, late: str) -> str:
             " even out the batches."
         )
     for group in summary.experts:
-        if group.hottest_rank == late and group.contiguous_hottest_over_mean > _HOT:
-            return "It holds the hottest experts, if they are contiguous: balance them first."
+        if group.hottest_rank == late and group.hottest_over_mean > _HOT:
+            if group.placed is None:
+                return "It holds the hottest experts, if they are contiguous: balance them first."
+            return f"Its experts get {group.hottest_over_mean:.2f} times the mean: balance them."
     work = {rank.rank: rank.compute_seconds or 0 for rank in summary.ranks}
     usual = median(seconds for rank, seconds in work.items() if rank != late)
     if work[late] > _HOT * usual > 0:
         return f"It computes for {work[late] / usual:.2f} times as long: even out the work."
-    cleared = (
-        "Neither its tokens nor its experts explain it. " if others and summary.experts else ""
-    )
+    cleared = ""
+    if others and summary.experts:
+        cleared = "Neither its tokens nor its experts' load explains it. "
+    if straggler.caused_in_combines_seconds > _MOSTLY * straggler.caused_seconds:
+        cleared += "It comes late to combines, so its experts take longer than the others'. "
     return f"{cleared}Check its device's clock rate, its cores, and the work that only it does."
 
 
 def _experts(summary: Summary) -> Iterator[Step]:
     if not summary.experts:
         return
-    group = max(summary.experts, key=lambda group: group.contiguous_hottest_over_mean)
-    before, after = group.contiguous_hottest_over_mean, group.balanced_hottest_over_mean
+    group = max(summary.experts, key=lambda group: group.hottest_over_mean)
+    before, after = group.hottest_over_mean, group.balanced_hottest_over_mean
     if after is not None and before > _HOT * after:
         waiting = summary.waiting
         stake = _waited(summary) if waiting else _exposed(summary, ALLTOALL) * (1 - 1 / before)
         if waiting and (late := waiting.straggler) and late.rank != group.hottest_rank:
             stake *= 1 - late.caused_seconds / sum(rank.caused_seconds for rank in waiting.ranks)
+        lead = {
+            True: "Under the run's placement",
+            False: "With contiguous experts",
+            None: "The trace does not say if the run had a placement. Without one",
+        }[group.placed]
         yield Step(
             "balance",
             stake,
-            f"With contiguous experts the hottest rank gets {before:.2f} times the mean. Passing"
+            f"{lead} the hottest rank gets {before:.2f} times the mean. Passing"
             f" placement=tokenferry.balance(ep.expert_counts(), {group.ranks},"
             f" spare_slots={group.ranks}) makes that {after:.2f}.",
         )
@@ -111,22 +124,29 @@ def _experts(summary: Summary) -> Iterator[Step]:
 
 def _overlap(summary: Summary) -> Iterator[Step]:
     time = summary.time[ALLTOALL]
-    stake = time.exposed_share - _waited(summary)
+    stake = time.moving_share
     if not time.share:
         return
-    lead = f"{time.exposed_share / time.share:.0%} of the AllToAll is exposed."
+    lead = "Moving rows" if summary.waiting else "The AllToAll"
+    lead += f" is exposed for {stake:.1%} of the time."
     tokens = [r.tokens_a_dispatch for r in summary.ranks if r.tokens_a_dispatch is not None]
     one_host = all(link.link != "network" for link in summary.links)
     if summary.compute_share is not None:
         # Only compute that hides nothing yet can hide more.
         total = summary.time["all"]
         room = max(summary.compute_share - (total.share - total.exposed_share), 0)
-        gain = min(time.exposed_share, room)
+        gain = min(time.moving_share, room)
         advice = (
             f"{lead} Compute could hide at most {gain:.1%} more of the time, for"
-            f" {1 / (1 - gain):.2f} times the speed. If it carries tokens to experts,"
-            " tokenferry.ExpertGroup.apply overlaps it, and sends a token to a rank only once."
+            f" {1 / (1 - gain):.2f} times the speed."
         )
+        if any(cause.name.startswith("tokenferry::ep") for cause in summary.causes):
+            advice += " Use ep.apply, or pass wait=False and run other work before wait()."
+        else:
+            advice += (
+                " If the AllToAll carries tokens to experts, tokenferry.ExpertGroup.apply overlaps"
+                " it, and sends a token to a rank only once."
+            )
         if any("deep_ep::" in cause.name or "dpsk::" in cause.name for cause in summary.causes):
             advice += " tokenferry.integrations.deep_ep takes DeepEP's calls as they are."
     elif all(rank.device == "cpu" for rank in summary.ranks) and one_host:
@@ -156,8 +176,9 @@ def _overlap(summary: Summary) -> Iterator[Step]:
 def _links(summary: Summary) -> Iterator[Step]:
     for link in summary.links:
         rows = link.link in ("local", "staged", "network", "ranks")
-        stake = _exposed(summary, ALLTOALL) - _waited(summary) if rows else _moving(summary, link)
-        if rows and link.link != _slowest_for_rows(summary):
+        stake = summary.time[ALLTOALL].moving_share if rows else _moving(summary, link)
+        # Ranks that come far apart disturb each other's rates, so waiting is to be mended first.
+        if rows and (link.link != _slowest_for_rows(summary) or _waited(summary) > stake):
             continue
         if advice := _link(summary, link, rows):
             yield Step("link", stake, f"{NAMES[link.link]}: {advice}")
@@ -187,9 +208,13 @@ def _link(summary: Summary, link: Link, rows: bool) -> str | None:
         return "the GPUs lack peer access, or TOKENFERRY_PEER_ACCESS is 0. See tokenferry doctor."
     if size < _SMALL_BYTES:
         return None if rows else f"a copy has {size / 1024:,.1f} KiB on average. Make them larger."
-    # The profiler's rates between ranks include waiting, so there the punctual look slow.
+    # The profiler's waits are only estimated, so there the punctual may still look slow.
     if not (rows and summary.source == "profiler"):
-        if others and link.slowest_gb_s < _SLOW * median(others):
+        # A rank that gets few rows has a low rate too, but it is done as soon as the others.
+        times = dict(link.rank_seconds)
+        slowest = times.pop(link.slowest_rank)
+        longer = not rows or (others and _SLOW * slowest > median(times.values()))
+        if others and longer and link.slowest_gb_s < _SLOW * median(others):
             return (
                 f"rank {link.slowest_rank} gets {link.slowest_gb_s:.3g} GB/s, and the others"
                 f" {median(others):.3g}. Run tokenferry doctor on its host."

@@ -45,6 +45,7 @@ class Link:
     slowest_rank: str
     slowest_gb_s: float
     rank_gb_s: dict[str, float]
+    rank_seconds: dict[str, float]
 
 
 def choose(
@@ -107,7 +108,8 @@ def _link(link: str, users: list[tuple[Process, Flow]], topology: _native.Topolo
     slowest = min(ranks, key=ranks.__getitem__)
     count = sum(flow.count for _, flow in users)
     share = rate / limit if limit else None
-    return Link(link, round(size), count, rate, limit, share, slowest, ranks[slowest], ranks)
+    times = {process.label: flow.us / 1e6 for process, flow in users}
+    return Link(link, round(size), count, rate, limit, share, slowest, ranks[slowest], ranks, times)
 
 
 def _limit(link: str, process: Process, topology: _native.Topology) -> float | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenferry.errors import InvalidArgument
 from tokenferry.report.events import NotATrace, TraceFile
-from tokenferry.report.model import MALFORMED, Process, text
+from tokenferry.report.model import MALFORMED, Process, TooVaried, text
 from tokenferry.report.profiled import ProfiledReader
 from tokenferry.report.recorded import RecordedReader
 
@@ -99,6 +99,8 @@ def _read(path: Path, advance: Callable[[int], None]) -> list[Process]:
                 read(event)
             except MALFORMED:
                 malformed += 1
+            except TooVaried as limit:
+                raise NotATrace(path, f"has more than {limit}") from None
     if not (processes := [process for process in reader.finish() if process.length > 0]):
         lack = "has no timed event of tokenferry or of the PyTorch profiler"
         raise NotATrace(path, f"{trace.flaw}, and {lack}" if trace.flaw else lack)

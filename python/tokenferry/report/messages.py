@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from tokenferry.report.model import quantity, whole
 
@@ -21,24 +22,33 @@ _SIZES = {
 }
 
 
-def of_kernel(args: dict[str, Any], world: int | None) -> dict[int, float]:
-    """Empty where the trace does not say."""
+class Message(NamedTuple):
+    """An even split stays one number, so that reading an event takes no longer than its text."""
+
+    to_each: float
+    """Bytes to each of all ranks."""
+    to_some: dict[int, float]
+
+
+def of_kernel(args: dict[str, Any], world: int | None) -> Message | None:
+    """None where the trace does not say."""
     if "In msg nelems" not in args:
-        return {}
+        return None
     size = whole(args["Group size"])
-    ranks = _numbers(args.get("Process Group Ranks"))
+    ranks: Sequence[int] | None = _numbers(args.get("Process Group Ranks"))
     if not ranks and size == world and size <= _MOST_RANKS:
-        ranks = list(range(size))
+        ranks = range(size)
     total = quantity(args["In msg nelems"]) * _element(args["dtype"])
     return _split(total, _numbers(args.get("In split size")), ranks or [])
 
 
-def of_operator(args: dict[str, Any], world: int) -> dict[int, float]:
+def of_operator(args: dict[str, Any], world: int) -> Message | None:
     """Of `c10d::alltoall_base_` in the default group. It needs `record_shapes`."""
     if not args.get("Concrete Inputs") or world > _MOST_RANKS:
-        return {}
-    total = quantity(math.prod(map(whole, args["Input Dims"][1]))) * _element(args["Input type"][1])
-    return _split(total, _numbers(args["Concrete Inputs"][4]), list(range(world)))
+        return None
+    elements = quantity(math.prod(map(quantity, args["Input Dims"][1])))
+    total = elements * _element(args["Input type"][1])
+    return _split(total, _numbers(args["Concrete Inputs"][4]), range(world))
 
 
 def _element(dtype: str) -> int:
@@ -53,10 +63,12 @@ def _numbers(listed: Any) -> list[int] | None:
     return [whole(number) for number in listed] if isinstance(listed, list) else None
 
 
-def _split(total: float, parts: list[int] | None, ranks: list[int]) -> dict[int, float]:
+def _split(total: float, parts: list[int] | None, ranks: Sequence[int]) -> Message | None:
+    if parts == [] and isinstance(ranks, range):
+        return Message(total / len(ranks), {}) if total and ranks else None
     if parts == []:
         parts = [1] * len(ranks)
     if not (total and parts and len(parts) == len(ranks) and any(parts)):
-        return {}
+        return None
     each = total / sum(parts)
-    return {rank: part * each for rank, part in zip(ranks, parts, strict=True)}
+    return Message(0, {rank: part * each for rank, part in zip(ranks, parts, strict=True)})

@@ -2,16 +2,25 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from tokenferry.report.spans import Floats, Spans
+from tokenferry.planning.files import as_whole
+from tokenferry.report.spans import Floats, Spans, union
 
 ALLTOALL, TRANSFERS, COLLECTIVES = "alltoall", "host_transfers", "other_collectives"
 KINDS = {ALLTOALL: "AllToAll", TRANSFERS: "Host transfers", COLLECTIVES: "Other collectives"}
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What reading an event raises when a field is missing or is of another type."""
+
+MOST_SERIES = 4096
+"""Of one trace: groups, or kinds of communication kernel in each group on each device."""
+
+
+class TooVaried(Exception):
+    """A trace has more of something than any real one, and each would cost time and memory."""
 
 
 def quantity(value: Any) -> float:
@@ -23,6 +32,12 @@ def quantity(value: Any) -> float:
 
 def whole(value: Any) -> int:
     return int(quantity(value))
+
+
+def count_in(value: Any) -> int | None:
+    """A rank or a number of ranks, as 12 or 12.0. None for anything else."""
+    count = as_whole(float(value) if isinstance(value, Decimal) else value)
+    return count if count is not None and 0 <= count < 2**31 else None
 
 
 def text(value: object) -> str:
@@ -53,10 +68,17 @@ class Calls:
     numbers: Floats | None
     """Alike on all ranks. None where only their order tells the calls apart."""
     starts: Floats
+    """When it began to wait."""
     waits: Floats
     """From each start to a moment that all ranks share: the last one's start, or else the end."""
     exact: bool
     """Whether that moment is the last one's start."""
+    lags: Floats | None = None
+    """On a GPU: how long after that moment of the hosts its device had its rows ready."""
+    network: Floats | None = None
+    """The time of the leg between hosts."""
+    combines: Floats | None = None
+    """1 for a combine, and 0 for a dispatch."""
 
 
 @dataclass
@@ -68,6 +90,8 @@ class Group:
     through_host: bool = False
     received: list[float] = field(default_factory=list)
     slots: list[float] = field(default_factory=list)
+    rank_slots: list[float] = field(default_factory=list)
+    placed: bool = False
     dispatches: int = 0
     tokens: float = 0
 
@@ -89,7 +113,11 @@ class Process:
     length: float = 0
     busy: dict[str, Spans] = field(default_factory=dict)
     exposed: dict[str, Spans] = field(default_factory=dict)
+    waiting: Spans = field(default_factory=union)
+    """The part of the exposed AllToAll in which another rank had still to come."""
     compute: Spans | None = None
+    unknown: dict[str, float] = field(default_factory=dict)
+    """The time of kernels that count as compute only because nothing is known of them."""
     causes: dict[tuple[str, str], tuple[int, float]] = field(default_factory=dict)
     """Count and exposed time, by kind and name."""
     calls: dict[tuple[str, str], Calls] = field(default_factory=dict)

@@ -9,15 +9,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tokenferry import _native
 from tokenferry.report import messages
-from tokenferry.report.kernels import COMPUTE, Kernel, classify
+from tokenferry.report.kernels import COMPUTE, LONGEST_NAME, UNKNOWN, Kernel, classify
 from tokenferry.report.model import (
     ALLTOALL,
     KINDS,
+    MOST_SERIES,
     TRANSFERS,
     Calls,
     Flow,
     Process,
+    TooVaried,
+    count_in,
     quantity,
     text,
 )
@@ -30,6 +34,7 @@ _ARITHMETIC = ("aten::", "mkldnn::", "mkl::", "onednn::", "quantized::", "graph_
 # An operator on a DTensor, or on a functional collective's result, has these inside it.
 _COMMUNICATING = ("c10d::", "_c10d_functional::", "c10d_functional::")
 _NPU_COMPUTE = re.compile(r"AI_?(CORE|CPU|VEC)|MIX_AI|FFTS")
+_MOST_DEVICES, _MOST_THREADS = 64, 65536
 
 
 class _Series:
@@ -47,16 +52,25 @@ class _Lane:
         self.compute = SpanLog()
         self.series: defaultdict[tuple[Kernel, str], _Series] = defaultdict(_Series)
         self.flows: defaultdict[str, Flow] = defaultdict(Flow)
-        self.sent: defaultdict[int, float] = defaultdict(float)
+        self.unknown: defaultdict[str, float] = defaultdict(float)
+        self._to_each = 0.0
+        self._to_some: defaultdict[int, float] = defaultdict(float)
 
     def logs(self) -> list[SpanLog]:
         return [log for log in (self.compute, *(s.log for s in self.series.values())) if log]
 
-    def send(self, sizes: dict[int, float], us: float) -> None:
-        if sizes:
+    def send(self, message: messages.Message | None, us: float) -> None:
+        if message is not None:
             self.flows["ranks"].add(0, us)
-        for rank, size in sizes.items():
-            self.sent[rank] += size
+            self._to_each += message.to_each
+            for rank, size in message.to_some.items():
+                self._to_some[rank] += size
+            if len(self._to_some) > _native.MAX_RANKS:
+                raise TooVaried(f"{_native.MAX_RANKS:,} ranks")
+
+    def sent(self, world: int) -> dict[int, float]:
+        everyone = range(world if self._to_each else 0)
+        return dict(self._to_some) | {r: self._to_each + self._to_some.get(r, 0) for r in everyone}
 
 
 class ProfiledReader:
@@ -64,17 +78,19 @@ class ProfiledReader:
         self._path, self._header = path, header
         about = header.get("distributedInfo")
         counts = about.items() if isinstance(about, dict) else ()
-        self._about: dict[str, int] = {k: v for k, v in counts if type(v) is int and v >= 0}
+        self._about = {key: n for key, value in counts if (n := count_in(value)) is not None}
         self._host = _Lane()
         self._devices: defaultdict[str, _Lane] = defaultdict(_Lane)
         self._arithmetic: defaultdict[Any, SpanLog] = defaultdict(SpanLog)
         self._communicating: defaultdict[Any, SpanLog] = defaultdict(SpanLog)
         self._operators = SpanLog()
         self._launches = SpanLog()
+        self._threads: set[str] = set()
         self._callers: set[Any] = set()
         self._workers: set[Any] = set()
         self._notes: dict[str, None] = {}
         self._offloaded = False
+        self._series_count = 0
         # The names with a capital are those of PyTorch 1.
         self._readers: dict[str, Callable[[Event], None]] = {
             **dict.fromkeys(("kernel", "Kernel"), self._kernel),
@@ -89,7 +105,27 @@ class ProfiledReader:
             reader(event)
 
     def _kernel(self, event: Event) -> None:
-        self._run(self._devices[str(event["pid"])], event)
+        self._run(self._device(event), event)
+
+    def _device(self, event: Event) -> _Lane:
+        lane = self._devices[str(event["pid"])[:LONGEST_NAME]]
+        if len(self._devices) > _MOST_DEVICES:
+            raise TooVaried(f"{_MOST_DEVICES} devices")
+        return lane
+
+    def _series(self, lane: _Lane, kernel: Kernel, group: str = "") -> _Series:
+        if (series := lane.series.get((kernel, group))) is None:
+            self._series_count += 1
+            if self._series_count > MOST_SERIES:
+                raise TooVaried(f"{MOST_SERIES:,} kinds of communication")
+            series = lane.series[kernel, group]
+        return series
+
+    def _thread(self, event: Event) -> str:
+        self._threads.add(thread := str(event["tid"])[:100])
+        if len(self._threads) > _MOST_THREADS:
+            raise TooVaried(f"{_MOST_THREADS:,} threads")
+        return thread
 
     def _runtime(self, _: Event) -> None:
         self._offloaded = True
@@ -102,16 +138,19 @@ class ProfiledReader:
 
     def _run(self, lane: _Lane, event: Event) -> None:
         args = event.get("args") or {}
-        kernel = classify(event["name"], args.get("Collective name", ""))
+        name, collective = event["name"], args.get("Collective name", "")
+        kernel = classify(name[:LONGEST_NAME], collective[:LONGEST_NAME])
         if kernel is None:
             return
         if kernel.kind == COMPUTE:
             lane.compute.add(event)
-            if kernel.name:
-                self._notes["counts tokenferry's kernels as compute; observe() traces those"] = None
+            return
+        if kernel.kind == UNKNOWN:
+            listed = kernel.name in lane.unknown or len(lane.unknown) < MOST_SERIES
+            lane.unknown[kernel.name if listed else "others"] += lane.compute.add(event)
             return
         group = f"{args.get('Process Group Name', '')} {args.get('Process Group Ranks', '')}"
-        series = lane.series[kernel, group if kernel.together else ""]
+        series = self._series(lane, kernel, group[:LONGEST_NAME] if kernel.together else "")
         length = series.log.add(event)
         if kernel.together:
             if "Seq" in args:
@@ -121,24 +160,24 @@ class ProfiledReader:
     def _copy(self, event: Event) -> None:
         name = event["name"]
         if link := "to_device" if "HtoD" in name else "to_host" if "DtoH" in name else None:
-            lane = self._devices[str(event["pid"])]
-            length = lane.series[Kernel(TRANSFERS, name), ""].log.add(event)
+            lane = self._device(event)
+            length = self._series(lane, Kernel(TRANSFERS, name[:LONGEST_NAME])).log.add(event)
             if size := event.get("args", {}).get("bytes"):
                 lane.flows[link + "_pageable" * ("Pageable" in name)].add(quantity(size), length)
 
     def _operator(self, event: Event) -> None:
         name = event["name"]
         if name.startswith(_ARITHMETIC):
-            self._arithmetic[event["tid"]].add(event)
+            self._arithmetic[self._thread(event)].add(event)
             return
         self._operators.add(event)
         if name.startswith(_COMMUNICATING):
-            self._communicating[event["tid"]].add(event)
+            self._communicating[self._thread(event)].add(event)
         if name.startswith(("gloo:", "mpi:")):
-            self._workers.add(event["tid"])
+            self._workers.add(self._thread(event))
             self._run(self._host, event)
         elif name.startswith("c10d::"):
-            self._callers.add(event["tid"])
+            self._callers.add(self._thread(event))
             if name.startswith("c10d::alltoall"):
                 self._launches.add(event)
             if name == "c10d::alltoall_base_" and self._about.get("pg_count") == 1:
@@ -222,7 +261,17 @@ class ProfiledReader:
             process.busy[kind] = union(*(spans for key, spans in sets.items() if key[0] == kind))
             process.exposed[kind] = process.busy[kind] - compute
         process.compute, process.flows = compute, lane.flows
-        process.sent = dict(lane.sent or self._host.sent)
+        process.unknown = dict(lane.unknown)
+        idle = (series.log.spans(origin) for (k, _), series in lane.series.items() if k.waits)
+        process.waiting = union(*idle) & process.exposed[ALLTOALL]
+        ours = [kernel for kernel, _ in lane.series if kernel.name.startswith("tokenferry::ep")]
+        if ours and not any(kernel.together for kernel in ours):
+            process.notes.append(
+                "shows only the kernels of tokenferry's calls, which also wait and copy without"
+                " one; observe() traces all of that"
+            )
+        world = self._about.get("world_size", 0)
+        process.sent = lane.sent(world) or self._host.sent(world)
         if process.sent and not process.flows["ranks"].us:
             count = self._host.flows["ranks"].count
             process.flows["ranks"] = Flow(0, process.busy[ALLTOALL].total(), count)

@@ -13,16 +13,19 @@ from tokenferry.errors import InvalidArgument
 from tokenferry.planning.files import shown
 from tokenferry.report.model import (
     ALLTOALL,
+    MOST_SERIES,
     TRANSFERS,
     Calls,
     Flow,
     Group,
     Process,
+    TooVaried,
+    count_in,
     quantity,
     text,
     whole,
 )
-from tokenferry.report.spans import SpanLog, union
+from tokenferry.report.spans import SpanLog, Spans, union
 
 Event: TypeAlias = dict[str, Any]
 
@@ -40,6 +43,9 @@ class _Exchanges:
         self.log = SpanLog()
         self.numbers = array("d")
         self.waits = array("d")
+        self.trades = array("d")
+        self.lags = array("d")
+        self.legs = array("d")  # Between hosts.
         self.dispatches = array("b")
         self.received: list[Any] = []
         self.local = Flow()
@@ -56,7 +62,7 @@ class RecordedReader:
                 f"report: {text(path)} must be a trace of version 1, got {shown(version)};"
                 " a newer tokenferry may read it"
             )
-        rank = about["rank"] if type(about.get("rank")) is int else None
+        rank = count_in(about.get("rank"))
         self._process = Process(path, False, rank, host=text(about.get("host", "")))
         self._stopped = False
         self._marks = SpanLog()
@@ -79,6 +85,12 @@ class RecordedReader:
         elif event["ph"] != "M":
             raise ValueError("not an event of this version")
 
+    def _calls(self, args: dict[str, Any]) -> _Exchanges:
+        calls = self._groups[str(args["group"])[:1000]]
+        if len(self._groups) > MOST_SERIES:
+            raise TooVaried(f"{MOST_SERIES:,} groups")
+        return calls
+
     def _wait(self, event: Event) -> None:
         name = event["name"]
         self._exposed[name].add(event)
@@ -89,13 +101,18 @@ class RecordedReader:
 
     def _exchange(self, event: Event) -> None:
         args = event["args"]
-        calls = self._groups[str(args["group"])]
+        calls = self._calls(args)
         number = quantity(args["call"])
         waited = quantity(args["waited_us"]) if "waited_us" in args else np.nan
+        traded = quantity(args["traded_us"]) if "traded_us" in args else waited
+        lag, leg = quantity(args.get("lag_us", 0)), quantity(args.get("network_us", 0))
         dispatch = event["name"] == "dispatch"
         calls.log.add(event)
         calls.numbers.append(number)
         calls.waits.append(waited)
+        calls.trades.append(traded)
+        calls.lags.append(lag)
+        calls.legs.append(leg)
         calls.dispatches.append(dispatch)
         if dispatch:
             calls.group.tokens += quantity(args["tokens"])
@@ -130,7 +147,7 @@ class RecordedReader:
     def _group(self, event: Event) -> None:
         self._mark(event)
         args = event["args"]
-        group = self._groups[str(args["group"])].group
+        group = self._calls(args).group
         if event["name"] == "join":
             hosts = [[whole(rank) for rank in host] for host in args["hosts"]]
             ranks = sorted(rank for host in hosts for rank in host)
@@ -141,6 +158,10 @@ class RecordedReader:
             self._process.device = text(args["device"])
         elif event["name"] == "experts":
             group.slots = _summed(group.slots, [quantity(count) for count in args["slots"]])
+            if "rank_slots" in args:
+                by_rank = [quantity(count) for count in args["rank_slots"]]
+                group.rank_slots = _summed(group.rank_slots, by_rank)
+                group.placed = group.placed or args.get("placed") is True
         elif args.get("cause"):
             self._incident("group broke", args["cause"])
 
@@ -188,26 +209,13 @@ class RecordedReader:
             process.busy[kind] = union(process.exposed[kind], *(r.spans(origin) for r in running))
             for name, spans in waits.items():
                 process.causes[kind, name] = (len(self._exposed[name]), spans.total())
+        finishes = [self._exposed[f"{c} finish"].spans(origin) for c in ("combine", "dispatch")]
         for name, calls in self._groups.items():
             process.groups[name] = calls.group
             if calls.log:
-                process.calls[name, ""] = self._in_order(calls, origin)
+                process.calls[name, ""] = _in_order(calls, origin, finishes)
             self._add_flows(calls)
         return [process]
-
-    def _in_order(self, calls: _Exchanges, origin: float) -> Calls:
-        numbers, order = np.unique(calls.numbers, return_index=True)
-        starts = np.asarray(calls.log.starts)[order] - origin
-        if not np.isnan(calls.waits).any():
-            return Calls(numbers, starts, np.asarray(calls.waits)[order], exact=True)
-        # A static call waits for its peers as it finishes, and one of each kind is under way.
-        lengths = np.asarray(calls.log.lengths)[order]
-        for dispatch, name in enumerate(("combine finish", "dispatch finish")):
-            finishes = self._exposed[name].spans(origin)
-            nearest = np.searchsorted(finishes.starts, starts)
-            own = (np.asarray(calls.dispatches)[order] == dispatch) & (nearest < len(finishes))
-            lengths[own] = finishes.ends[nearest[own]] - starts[own]
-        return Calls(numbers, starts, lengths, exact=False)
 
     def _add_flows(self, calls: _Exchanges) -> None:
         process, group = self._process, calls.group
@@ -223,6 +231,26 @@ class RecordedReader:
             if size := sum(group.received[rank] for rank in host if rank != group.rank):
                 link = "staged" if group.through_host else "local"
                 process.flows[link].add(size, calls.local.us, calls.local.count)
+
+
+def _in_order(calls: _Exchanges, origin: float, finishes: list[Spans]) -> Calls:
+    """`finishes` are those of all combines, and of all dispatches."""
+    numbers, order = np.unique(calls.numbers, return_index=True)
+    starts = np.asarray(calls.log.starts)[order] - origin
+    combines = 1.0 - np.asarray(calls.dispatches)[order]
+    if not np.isnan(calls.waits).any():
+        fields = (calls.waits, calls.trades, calls.lags, calls.legs)
+        waits, trades, lags, legs = (np.asarray(field)[order] for field in fields)
+        # What a host waits before its device has reached the call costs nothing.
+        waits = np.minimum(waits, trades)
+        return Calls(numbers, starts + trades - waits, waits, True, lags, legs, combines)
+    # A static call waits for its peers as it finishes, and one of each kind is under way.
+    lengths = np.asarray(calls.log.lengths)[order]
+    for dispatch, spans in enumerate(finishes):
+        nearest = np.searchsorted(spans.starts, starts)
+        own = (combines != dispatch) & (nearest < len(spans))
+        lengths[own] = spans.ends[nearest[own]] - starts[own]
+    return Calls(numbers, starts, lengths, False, combines=combines)
 
 
 def _summed(total: list[Any], more: list[Any]) -> list[Any]:

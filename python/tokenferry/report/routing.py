@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from tokenferry.planning.placement import balance
 from tokenferry.report.model import Group, Process, text
 
 _HOT_EXPERTS = 5
+_MOST_CELLS = 1 << 22
+_MOST_BALANCED = 64
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,14 @@ class Experts:
     group: str
     ranks: int
     hot: list[Expert]
+    placed: bool | None
+    """Whether a dispatch had a placement. None for a trace that does not say."""
     hottest_rank: str
-    """With contiguous experts. A trace does not record a placement."""
+    hottest_over_mean: float
+    """As the slots went. Where `placed` is None, as they would go to contiguous experts."""
     contiguous_hottest_over_mean: float
     balanced_hottest_over_mean: float | None
-    """With a spare slot for each rank."""
+    """With a spare slot for each rank. Only the least even groups have it: it takes time."""
     slots: list[int]
 
 
@@ -57,6 +62,8 @@ def traffic(processes: Sequence[Process]) -> Traffic | None:
     if not any(size for (sender, receiver), size in cells.items() if sender != receiver):
         return None
     senders, receivers = (sorted(set(side)) for side in zip(*cells, strict=True))
+    if len(senders) * len(receivers) > _MOST_CELLS:
+        return None
     rows = [[round(cells.get((sender, to), 0)) for to in receivers] for sender in senders]
     return Traffic(senders, receivers, rows)
 
@@ -75,7 +82,10 @@ def experts(processes: Sequence[Process]) -> list[Experts]:
             for e in np.argsort(-slots, kind="stable")[:_HOT_EXPERTS]
             if slots[e]
         ]
-        loads = np.array([part.sum() for part in np.array_split(slots, size)])
+        contiguous = np.array([part.sum() for part in np.array_split(slots, size)])
+        loads = np.array(max((group.rank_slots for _, group in members), key=sum))
+        recorded = len(loads) == size and loads.any()
+        loads = loads if recorded else contiguous
         hottest = int(loads.argmax())
         label = next((p.label for p, group in members if group.rank == hottest), None)
         found.append(
@@ -83,21 +93,28 @@ def experts(processes: Sequence[Process]) -> list[Experts]:
                 text(name),
                 size,
                 hot,
+                any(group.placed for _, group in members) if recorded else None,
                 label or f"{hottest} of the group",
                 float(loads.max() / loads.mean()),
-                _balanced(slots.tolist(), size),
+                float(contiguous.max() / contiguous.mean()),
+                None,
                 [round(count) for count in slots],
             )
         )
+    found.sort(key=lambda group: -group.hottest_over_mean)
+    found[:_MOST_BALANCED] = [
+        replace(group, balanced_hottest_over_mean=_balanced(group.slots, group.ranks))
+        for group in found[:_MOST_BALANCED]
+    ]
     return sorted(found, key=lambda group: -sum(group.slots))
 
 
-def _balanced(slots: list[float], ranks: int) -> float | None:
+def _balanced(slots: Sequence[float], ranks: int) -> float | None:
     try:
         loads = _native.rank_loads(slots, balance(slots, ranks, spare_slots=ranks))
     except InvalidArgument:  # One rank has no room for a copy.
         return None
-    return max(loads) * ranks / sum(slots)
+    return max(loads) * ranks / sum(slots) if any(slots) else None
 
 
 def _groups(processes: Sequence[Process]) -> dict[str, list[tuple[Process, Group]]]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenferry.report.model import KINDS, Process
+from tokenferry.report.model import ALLTOALL, KINDS, Process
 from tokenferry.report.spans import union
 
 
@@ -15,6 +15,11 @@ class Share:
     exposed_seconds: float
     exposed_share: float
     """Of the whole time, as `share` is."""
+    waiting_seconds: float
+    waiting_share: float
+    """The part of the exposed time in which another rank had still to come to an AllToAll."""
+    moving_share: float
+    """The rest of the exposed time."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,12 @@ def of_process(process: Process) -> dict[str, Share]:
     sets = {kind: (process.busy[kind], process.exposed[kind]) for kind in process.busy}
     sets["all"] = (union(*process.busy.values()), union(*process.exposed.values()))
     return {
-        kind: _share(busy.total() / 1e6, exposed.total() / 1e6, process.length / 1e6)
+        kind: _share(
+            busy.total() / 1e6,
+            exposed.total() / 1e6,
+            process.waiting.total() / 1e6 if kind in (ALLTOALL, "all") else 0,
+            process.length / 1e6,
+        )
         for kind, (busy, exposed) in sets.items()
     }
 
@@ -42,6 +52,7 @@ def mean(ranks: Sequence[dict[str, Share]], seconds: float) -> dict[str, Share]:
         kind: _share(
             sum(rank[kind].seconds for rank in ranks) / len(ranks),
             sum(rank[kind].exposed_seconds for rank in ranks) / len(ranks),
+            sum(rank[kind].waiting_seconds for rank in ranks) / len(ranks),
             seconds,
         )
         for kind in (*KINDS, "all")
@@ -64,6 +75,16 @@ def causes(processes: Sequence[Process]) -> list[Cause]:
     ]
 
 
+def unknown_kernels(processes: Sequence[Process]) -> list[tuple[str, float]]:
+    """Each with its share of the recordings, the largest first."""
+    times: defaultdict[str, float] = defaultdict(float)
+    for process in processes:
+        for name, us in process.unknown.items():
+            times[name] += us
+    length = sum(process.length for process in processes)
+    return sorted(((name, min(us / length, 1)) for name, us in times.items()), key=lambda k: -k[1])
+
+
 def active_share(processes: Sequence[Process]) -> float:
     """The part of the recordings from the first communication to the last."""
     active = 0.0
@@ -73,5 +94,8 @@ def active_share(processes: Sequence[Process]) -> float:
     return float(active / sum(process.length for process in processes))
 
 
-def _share(busy: float, exposed: float, length: float) -> Share:
-    return Share(busy, min(busy / length, 1), exposed, min(exposed / length, 1))
+def _share(busy: float, exposed: float, waiting: float, length: float) -> Share:
+    exposed_share, waiting_share = min(exposed / length, 1), min(waiting / length, 1)
+    moving_share = max(exposed_share - waiting_share, 0)
+    share = min(busy / length, 1)
+    return Share(busy, share, exposed, exposed_share, waiting, waiting_share, moving_share)

@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,6 +26,13 @@ class Spans:
         )
         return Spans(rest.ends[:-1], rest.starts[1:])
 
+    def __and__(self, other: "Spans") -> "Spans":
+        return self - (self - other)
+
+    @cached_property
+    def _sums(self) -> Floats:
+        return np.cumsum(self.ends - self.starts)
+
     def total(self) -> float:
         return float((self.ends - self.starts).sum())
 
@@ -33,9 +41,14 @@ class Spans:
         if not self:
             return np.zeros_like(moments)
         last = np.maximum(np.searchsorted(self.starts, moments) - 1, 0)
-        lengths = self.ends - self.starts
-        ahead = np.clip(self.ends[last] - moments, 0, lengths[last])
-        return np.asarray(np.cumsum(lengths)[last] - ahead)
+        ahead = np.clip(self.ends[last] - moments, 0, self.ends[last] - self.starts[last])
+        return np.asarray(self._sums[last] - ahead)
+
+
+def between(starts: Floats, ends: Floats) -> Spans:
+    """Of spans in any order, which may overlap or be empty."""
+    filled = ends > starts
+    return _merged(starts[filled], ends[filled]) if filled.any() else union()
 
 
 def union(*sets: Spans) -> Spans:

@@ -10,6 +10,7 @@ from tokenferry.report.loading import Run
 from tokenferry.report.model import Process, text
 
 _MOST_LISTED = 100
+_MUCH_UNKNOWN = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class Summary:
     seconds: float
     time: dict[str, shares.Share]
     compute_share: float | None
+    unknown_share: float
+    """Kernels that count as compute only because their names say nothing."""
+    unknown_kernels: list[tuple[str, float]]
     active_share: float
     causes: list[shares.Cause]
     ranks: list[Rank]
@@ -67,14 +71,28 @@ def summarise(run: Run, given: Description | None) -> Summary:
     processes = run.processes
     length = sum(process.length for process in processes)
     seconds = length / 1e6 / len(processes)
+    waiting.separate(processes)
     ranks = [_rank(process) for process in processes]
     platform, topology = links.choose(given, processes)
     compute = sum(rank.compute_seconds or 0 for rank in ranks) / len(ranks)
+    unknown = shares.unknown_kernels(processes)
+    unknown_share = min(sum(share for _, share in unknown), compute / seconds)
+    time = shares.mean([rank.time for rank in ranks], seconds)
+    notes = list(run.notes)
+    # Against the time in which the device works: a recording may be mostly idle.
+    if unknown_share > _MUCH_UNKNOWN * (compute / seconds + time["all"].exposed_share):
+        most = ", ".join(f"{name} ({share:.1%})" for name, share in unknown[:3])
+        notes.append(
+            f"{unknown_share:.1%} of the time is in unknown kernels, which count as compute:"
+            f" {most}. If any of them communicates, more is exposed than this report says"
+        )
     return Summary(
         source="profiler" if processes[0].profiled else "tokenferry",
         seconds=seconds,
-        time=shares.mean([rank.time for rank in ranks], seconds),
+        time=time,
         compute_share=compute / seconds if processes[0].profiled else None,
+        unknown_share=unknown_share,
+        unknown_kernels=unknown[:_MOST_LISTED],
         active_share=shares.active_share(processes),
         causes=shares.causes(processes)[:_MOST_LISTED],
         ranks=ranks,
@@ -85,7 +103,7 @@ def summarise(run: Run, given: Description | None) -> Summary:
         experts=routing.experts(processes),
         cache=_cache(processes),
         incidents=_incidents(processes),
-        notes=run.notes,
+        notes=notes,
     )
 
 

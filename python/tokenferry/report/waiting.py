@@ -8,8 +8,8 @@ from functools import partial, reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenferry.report.model import Calls, Process
-from tokenferry.report.spans import Floats
+from tokenferry.report.model import ALLTOALL, Calls, Process
+from tokenferry.report.spans import Floats, Spans, between, union
 
 _LEAST_SHARE = 0.01
 _DEVIATIONS = 2.5
@@ -26,6 +26,8 @@ class Lateness:
     caused_seconds: float = 0
     """What each other rank of its group waited, in the calls that it came to last."""
     caused_share: float = 0
+    caused_in_combines_seconds: float = 0
+    """Of `caused_seconds`. A combine follows the experts' work."""
     longest_seconds: float = 0
 
 
@@ -46,9 +48,34 @@ class _Series:
 
     members: list[int]
     starts: Floats
+    """In each rank's own time. Adding `waits` gives a moment that all share."""
     waits: Floats
     exact: bool
     partial: bool
+    on_device: Floats
+    """The part of `waits` in which only a device waited, which the trace counts as moving rows."""
+    network: Floats
+    combines: Floats
+
+
+def separate(processes: Sequence[Process]) -> None:
+    """Marks when each process waited for another rank, and takes that time out of its links'."""
+    found: defaultdict[int, list[Spans]] = defaultdict(list)
+    for series in _matched(processes):
+        waits = series.waits if series.exact else series.waits - series.waits.min(axis=0)
+        for row, member in enumerate(series.members):
+            found[member].append(between(series.starts[row], series.starts[row] + waits[row]))
+            # The leg between hosts comes first, and so takes the wait first.
+            network = float(np.minimum(series.on_device[row], series.network[row]).sum())
+            local = float(series.on_device[row].sum()) - network
+            inside = {"network": network, "local": local, "staged": local}
+            if processes[member].profiled:
+                inside = {"ranks": float(waits[row].sum())}
+            for link, flow in processes[member].flows.items():
+                flow.us = max(flow.us - inside.get(link, 0), 0)
+    for member, spans in found.items():
+        process = processes[member]
+        process.waiting = union(process.waiting, union(*spans) & process.exposed[ALLTOALL])
 
 
 def find(processes: Sequence[Process]) -> Waiting | None:
@@ -74,6 +101,7 @@ def find(processes: Sequence[Process]) -> Waiting | None:
             rank.last_in += len(own)
             rank.waited_seconds += float(waits.sum())
             rank.caused_seconds += float(own.sum())
+            rank.caused_in_combines_seconds += float((cost * series.combines)[last == row].sum())
             sums[member] += np.minimum(own, cap).sum()
             squares[member] += (np.minimum(own, cap) ** 2).sum()
             rank.longest_seconds = max(rank.longest_seconds, float(own.max(initial=0)))
@@ -139,13 +167,29 @@ def _matched(processes: Sequence[Process]) -> Iterator[_Series]:
         group = processes[next(iter(members))].groups.get(name)
         size = sum(map(len, group.hosts)) if group else 0
         for picks in _in_common(members):
-            yield _Series(
-                list(picks),
-                np.stack([members[index].starts[pick] for index, pick in picks.items()]),
-                np.stack([members[index].waits[pick] for index, pick in picks.items()]),
-                all(members[index].exact for index in picks),
-                size > len(picks),
-            )
+            yield _series({index: (members[index], pick) for index, pick in picks.items()}, size)
+
+
+def _series(picked: dict[int, tuple[Calls, NDArray[np.intp]]], size: int) -> _Series:
+    """`size` is the number of the group's ranks, traced or not."""
+
+    def rows(name: str) -> Floats:
+        fields = [(getattr(calls, name), pick) for calls, pick in picked.values()]
+        return np.stack([np.zeros(len(at)) if own is None else own[at] for own, at in fields])
+
+    # Rows move once the last device has its own ready, however early the hosts have met.
+    lags = rows("lags")
+    on_device = lags.max(axis=0) - lags
+    return _Series(
+        list(picked),
+        rows("starts") + lags,
+        rows("waits") + on_device,
+        all(calls.exact for calls, _ in picked.values()),
+        size > len(picked),
+        on_device,
+        rows("network"),
+        rows("combines")[0],
+    )
 
 
 def _in_common(members: dict[int, Calls]) -> Iterator[dict[int, NDArray[np.intp]]]:

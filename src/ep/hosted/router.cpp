@@ -290,10 +290,7 @@ void Router::plan(Errand& errand, Notes notes) {
   kernels_->resolve(args, resolve_items(args, shape.local()), {});
   list_itinerary({hosts_, notes, args, errand.by_legs, mover_.piece_terms}, itinerary);
 
-  if (errand.account) {
-    errand.account->slots.resize(options_.num_experts);
-    add_slots(itinerary, notes, errand.account->slots);
-  }
+  if (errand.account) record_slots(itinerary, notes, options_.num_experts, *errand.account);
   const std::scoped_lock lock(mutex_);
   add_slots(itinerary, notes, counts_);
 }
