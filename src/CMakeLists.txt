@@ -1,4 +1,4 @@
-add_library(tokenferry STATIC
+add_library(tokenferry_engine OBJECT
   core/environment.cpp
   core/file_lock.cpp
   core/files.cpp
@@ -92,24 +92,38 @@ add_library(tokenferry STATIC
   record/key_ring.cpp
   record/key_text.cpp
   record/tickets.cpp)
+target_link_libraries(tokenferry_engine PRIVATE tokenferry_internal OpenSSL::SSL)
+unite_folders(tokenferry_engine)
+
+# The tests compile these again, and link them against a stand-in for CUDA.
+if(TOKENFERRY_HAS_CUDA)
+  set(device_sources
+    device/cuda/backend.cpp
+    device/cuda/context.cpp
+    device/cuda/launcher.cpp
+    ep/cuda/kernels.cu
+    fabric/network/cuda/coder.cu
+    kv/cuda/mover.cu)
+else()
+  set(device_sources
+    device/cuda/absent.cpp ep/cuda/absent.cpp fabric/network/cuda/absent.cpp kv/cuda/absent.cpp)
+endif()
+list(TRANSFORM device_sources PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
+set(TOKENFERRY_DEVICE_SOURCES ${device_sources} PARENT_SCOPE)
+
+add_library(tokenferry_objects INTERFACE)
+target_sources(tokenferry_objects INTERFACE $<TARGET_OBJECTS:tokenferry_engine>)
+
+add_library(tokenferry STATIC ${device_sources})
 add_library(tokenferry::tokenferry ALIAS tokenferry)
 target_compile_features(tokenferry PUBLIC cxx_std_20)
 target_include_directories(tokenferry PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(tokenferry PRIVATE
-  $<BUILD_INTERFACE:tokenferry_internal> OpenSSL::SSL OpenSSL::Crypto Threads::Threads)
-
+target_link_libraries(tokenferry PRIVATE $<BUILD_INTERFACE:tokenferry_internal>
+  $<BUILD_INTERFACE:tokenferry_objects> OpenSSL::SSL OpenSSL::Crypto Threads::Threads)
 if(TOKENFERRY_HAS_CUDA)
-  target_sources(tokenferry PRIVATE
-    device/cuda/backend.cpp device/cuda/context.cpp device/cuda/launcher.cpp ep/cuda/kernels.cu kv/cuda/mover.cu
-    fabric/network/cuda/coder.cu)
   target_link_libraries(tokenferry PRIVATE CUDA::cudart_static)
-else()
-  target_sources(tokenferry PRIVATE device/cuda/absent.cpp ep/cuda/absent.cpp kv/cuda/absent.cpp
-    fabric/network/cuda/absent.cpp)
 endif()
-
-unite_folders(tokenferry)
 
 # Compiles the CPU's inner loops for one instruction set; further arguments are its flags.
 function(add_vector_loops name bytes)
@@ -118,7 +132,7 @@ function(add_vector_loops name bytes)
   target_compile_definitions(${name}_loops PRIVATE
     TF_VECTOR_BYTES=${bytes} TF_VECTOR_NAME="${name}" TF_VECTOR_FUNCTION=${name}_vectors)
   target_compile_options(${name}_loops PRIVATE ${ARGN})
-  target_sources(tokenferry PRIVATE $<TARGET_OBJECTS:${name}_loops>)
+  target_sources(tokenferry_objects INTERFACE $<TARGET_OBJECTS:${name}_loops>)
 endfunction()
 
 add_vector_loops(portable 16)

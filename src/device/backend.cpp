@@ -1,8 +1,28 @@
 #include "device/backend.hpp"
 
+#include <mutex>
 #include <thread>
+#include <utility>
 
 namespace tokenferry::device {
+namespace {
+
+std::mutex release_mutex;
+std::function<void()> release_cache;
+
+}  // namespace
+
+void on_out_of_memory(std::function<void()> release) {
+  const std::scoped_lock lock(release_mutex);
+  release_cache = std::move(release);
+}
+
+void release_cached_memory() {
+  std::unique_lock lock(release_mutex);
+  const auto release = release_cache;
+  lock.unlock();
+  if (release) release();
+}
 
 void Backend::finish(const Event& event, Seconds timeout) {
   using namespace std::chrono_literals;

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -38,6 +39,8 @@ class PeerMemory {
   virtual IpcHandle share(const Memory& memory) = 0;
   /// Throws where this device cannot reach the other one.
   virtual Memory open(const IpcHandle& handle) = 0;
+  /// Opens all memory of another device of this process. Throws likewise.
+  virtual void reach(Device other) = 0;
 };
 
 /// One device. Any thread may call it, and what it hands out may outlive it.
@@ -51,6 +54,7 @@ class Backend {
   /// Null where the device's memory is the host's.
   virtual PeerMemory* peer_memory() = 0;
 
+  /// Allocating and releasing spoil no other thread's capture. Releasing may wait for the device.
   virtual Memory allocate(std::int64_t bytes) = 0;
   /// Host memory that kernels reach at the same address.
   virtual Memory allocate_pinned(std::int64_t bytes) = 0;
@@ -114,6 +118,11 @@ std::shared_ptr<Backend> open_backend(Device device);
 std::shared_ptr<Backend> open_cpu();
 std::shared_ptr<Backend> open_cuda(int index);
 CudaInfo cuda_info();
+
+/// Sets what a GPU that is out of memory calls, from any thread, before it tries once more: a
+/// framework's caching allocator may hold all that is free.
+void on_out_of_memory(std::function<void()> release);
+void release_cached_memory();
 
 // A range of this thread, for NVIDIA's profilers. They need no GPU, but a build with CUDA.
 void push_range(const char* name);

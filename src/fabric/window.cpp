@@ -68,7 +68,7 @@ std::shared_ptr<Window> Window::create(device::Backend& backend, Kind kind, std:
 std::shared_ptr<Window> Window::open(device::Backend& backend, const Handle& handle) {
   if (handle.process == getpid()) {
     if (handle.kind == Kind::device && handle.device != backend.device()) {
-      throw Error("GPUs that one process drives do not map each other");
+      backend.peer_memory()->reach(handle.device);
     }
     return registry().find(handle.serial);
   }

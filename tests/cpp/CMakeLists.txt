@@ -27,8 +27,44 @@ add_executable(tokenferry_tests
 unite_folders(tokenferry_tests)
 target_include_directories(tokenferry_tests PRIVATE .)
 target_compile_definitions(tokenferry_tests PRIVATE TF_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
-target_link_libraries(tokenferry_tests PRIVATE
-  tokenferry tokenferry_internal OpenSSL::Crypto GTest::gtest_main)
-# One process for all of them: starting one is slow under a sanitizer.
-add_test(NAME tokenferry_tests COMMAND tokenferry_tests)
-set_tests_properties(tokenferry_tests PROPERTIES TIMEOUT 900)
+target_link_libraries(tokenferry_tests PRIVATE tokenferry_objects tokenferry_internal
+  OpenSSL::SSL OpenSSL::Crypto Threads::Threads GTest::gtest_main)
+# One process for many tests: starting one is slow under a sanitizer.
+add_test(NAME host COMMAND tokenferry_tests --gtest_filter=-*Gpu*)
+set_tests_properties(host PROPERTIES TIMEOUT 900)
+
+if(NOT TOKENFERRY_HAS_CUDA)
+  target_sources(tokenferry_tests PRIVATE ${TOKENFERRY_DEVICE_SOURCES} stand_in/absent.cpp)
+  return()
+endif()
+
+# The product's CUDA code as PTX that the stand-in can read, with a count of the lines that run.
+add_library(cuda_under_test OBJECT ${TOKENFERRY_DEVICE_SOURCES})
+target_compile_options(cuda_under_test PRIVATE
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<CONFIG:Release>>:--coverage;-O0>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<CONFIG:Release>>:-Xcompiler=--coverage,-O0>")
+target_link_options(tokenferry_tests PRIVATE $<$<CONFIG:Release>:--coverage>)
+
+# Under a sanitizer the interpreter would be too slow, and it checks its own accesses.
+set(interpreter access arithmetic block collective conversion ptx)
+list(TRANSFORM interpreter REPLACE ".+" "stand_in/\\0.cpp")
+set_source_files_properties(${interpreter} PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
+add_library(stand_in OBJECT ${interpreter}
+  stand_in/device_api.cpp
+  stand_in/machine.cpp
+  stand_in/memory.cpp
+  stand_in/memory_api.cpp
+  stand_in/stand_in.cpp
+  stand_in/stream_api.cpp)
+
+target_link_libraries(tokenferry_tests PRIVATE cuda_under_test stand_in)
+target_sources(tokenferry_tests PRIVATE stand_in/planted_faults_test.cu)
+foreach(target cuda_under_test stand_in tokenferry_tests)
+  target_link_libraries(${target} PRIVATE tokenferry_internal)
+  target_include_directories(${target} PRIVATE .)
+  target_include_directories(${target} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--no-compress>)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES 90-virtual CUDA_RUNTIME_LIBRARY None)
+endforeach()
+add_test(NAME cuda COMMAND tokenferry_tests --gtest_filter=*Gpu*)
+set_tests_properties(cuda PROPERTIES TIMEOUT 1800)

@@ -17,15 +17,21 @@ namespace {
 cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
 
-/// By default a graph capture on any thread forbids queries on all, and is spoilt by one.
-template <class Query>
-cudaError_t beside_captures(const Query& query) {
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  const cudaError_t status = query();
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  return status;
-}
+/// A context's scope for queries, allocations and releases. By default a graph capture on any
+/// thread forbids those on all, and is spoilt by one.
+class RelaxedScope {
+ public:
+  explicit RelaxedScope(CUcontext context) : scope_(context) {
+    cudaThreadExchangeStreamCaptureMode(&mode_);
+  }
+  RelaxedScope(const RelaxedScope&) = delete;
+  RelaxedScope& operator=(const RelaxedScope&) = delete;
+  ~RelaxedScope() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  ContextScope scope_;
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
 
 std::string pci_address(int index) {
   std::array<char, 32> text{};
@@ -51,21 +57,27 @@ class CudaBackend final : public Backend, private PeerMemory {
   PeerMemory* peer_memory() override { return this; }
 
   Memory allocate(std::int64_t bytes) override {
-    const ContextScope scope(context_);
+    const RelaxedScope scope(context_);
     void* data = nullptr;
-    check_cuda(cudaMalloc(&data, bytes), concat("cudaMalloc of ", bytes, " bytes").c_str());
+    cudaError_t status = cudaMalloc(&data, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      release_cached_memory();
+      status = cudaMalloc(&data, bytes);
+    }
+    check_cuda(status, concat("cudaMalloc of ", bytes, " bytes").c_str());
     return own(static_cast<std::byte*>(data), cudaFree);
   }
 
   Memory allocate_pinned(std::int64_t bytes) override {
-    const ContextScope scope(context_);
+    const RelaxedScope scope(context_);
     void* data = nullptr;
     check_cuda(cudaHostAlloc(&data, bytes, cudaHostAllocMapped), "cudaHostAlloc");
     return own(static_cast<std::byte*>(data), cudaFreeHost);
   }
 
   Memory pin(std::byte* host, std::int64_t bytes) override {
-    const ContextScope scope(context_);
+    const RelaxedScope scope(context_);
     check_cuda(cudaHostRegister(host, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable),
                concat("cudaHostRegister of ", bytes, " bytes").c_str());
     Memory registered = own(host, cudaHostUnregister);
@@ -104,8 +116,8 @@ class CudaBackend final : public Backend, private PeerMemory {
   }
 
   bool passed(const Event& event) override {
-    const ContextScope scope(context_);
-    const cudaError_t status = beside_captures([&] { return cudaEventQuery(native(event)); });
+    const RelaxedScope scope(context_);
+    const cudaError_t status = cudaEventQuery(native(event));
     if (status == cudaErrorNotReady) return false;
     check_cuda(status, "work on the GPU");
     return true;
@@ -121,11 +133,9 @@ class CudaBackend final : public Backend, private PeerMemory {
   }
 
   Seconds between(const Event& first, const Event& second) override {
-    const ContextScope scope(context_);
+    const RelaxedScope scope(context_);
     float milliseconds = 0;
-    check_cuda(beside_captures([&] {
-                 return cudaEventElapsedTime(&milliseconds, native(first), native(second));
-               }),
+    check_cuda(cudaEventElapsedTime(&milliseconds, native(first), native(second)),
                "cudaEventElapsedTime");
     return std::chrono::duration<double, std::milli>(milliseconds);
   }
@@ -176,20 +186,20 @@ class CudaBackend final : public Backend, private PeerMemory {
   }
 
   void finish_all() override {
-    const ContextScope scope(context_);
+    const RelaxedScope scope(context_);
     check_cuda(cudaDeviceSynchronize(), "work on the GPU");
   }
 
  private:
   IpcHandle share(const Memory& memory) override {
-    const ContextScope scope(context_);
+    const RelaxedScope scope(context_);
     cudaIpcMemHandle_t handle{};
     check_cuda(cudaIpcGetMemHandle(&handle, memory.get()), "cudaIpcGetMemHandle");
     return std::bit_cast<IpcHandle>(handle);
   }
 
   Memory open(const IpcHandle& handle) override {
-    const ContextScope scope(context_);
+    const RelaxedScope scope(context_);
     void* data = nullptr;
     check_cuda(cudaIpcOpenMemHandle(&data, std::bit_cast<cudaIpcMemHandle_t>(handle),
                                     cudaIpcMemLazyEnablePeerAccess),
@@ -197,11 +207,18 @@ class CudaBackend final : public Backend, private PeerMemory {
     return own(static_cast<std::byte*>(data), cudaIpcCloseMemHandle);
   }
 
+  void reach(Device other) override {
+    const RelaxedScope scope(context_);
+    const cudaError_t status = cudaDeviceEnablePeerAccess(other.index, 0);
+    cudaGetLastError();
+    if (status != cudaErrorPeerAccessAlreadyEnabled) check_cuda(status, "enabling peer access");
+  }
+
   /// The owner of every CUDA handle. Releasing fails only as the process exits or the GPU is lost.
   template <class Resource, class Release>
   std::shared_ptr<Resource> own(Resource* resource, Release release) const {
     return {resource, [context = context_, release](Resource* owned) {
-              const ContextScope scope(context);
+              const RelaxedScope scope(context);
               release(owned);
             }};
   }

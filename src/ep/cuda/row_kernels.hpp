@@ -39,7 +39,7 @@ struct SharedTargets {
 
   TF_HOST_DEVICE void fetch(const SpreadArgs& args, std::int64_t number, int thread) {
     if (thread < args.width) rows[thread] = args.targets[(number * args.width) + thread];
-    if (thread == 0 && args.width > 0 && rows[0] >= 0) {
+    if (thread == 0 && args.width > 0 && args.targets[number * args.width] >= 0) {
       source = reinterpret_cast<const Unit*>(args.source(number));
     }
   }

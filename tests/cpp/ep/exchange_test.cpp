@@ -22,7 +22,7 @@ void play(Path path, Scenario& scenario, bool deferred = false) {
     std::vector<Engine::Handle> going;
     for (auto& call : scenario.calls) {
       const Stream stream = streams.emplace_back(rig.new_stream());
-      auto request = call[rank].request();
+      auto request = call[rank].request(rig);
       if (!scenario.placement.empty()) request.seating = rig->seat(scenario.placement);
       going.push_back(rig->dispatch(request, {stream, deferred}));
       if (!deferred) rig->finish(going.back(), stream);
@@ -160,7 +160,7 @@ TEST_P(Exchange, APipelineReusesItsBuffersWhileThePeersLag) {
     std::vector<Outcome> batches;
     std::int64_t early_bytes = 0;
     for (auto& call : scenario.calls) {
-      going.push_back(rig->dispatch(call[self.rank()].request(), {{}, true}));
+      going.push_back(rig->dispatch(call[self.rank()].request(rig), {{}, true}));
       const int ahead = 1 + self.rank();
       if (std::ssize(going) > ahead) rig->finish(going.end()[-1 - ahead], {});
       if (going.size() == 15) early_bytes = rig->stats().buffer_bytes;
@@ -184,7 +184,7 @@ TEST_P(Exchange, CopiesOfAnExpertShareItsTokens) {
     for (int slot = 0; slot < 602; ++slot) tokens.ids[slot] = (slot % 2) - 1;
     std::ranges::fill(tokens.weights, 1.0F);
     Rig rig(GetParam(), options, self);
-    auto request = tokens.request();
+    auto request = tokens.request(rig);
     request.seating = rig->seat({{1, 0}, {0}, {0, 1}});
     const Outcome batch = rig->finish(rig->dispatch(request, {}), {});
     const Tensor y = rig.combine(batch);

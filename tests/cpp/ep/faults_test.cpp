@@ -80,7 +80,7 @@ TEST_P(GpuFaults, ABadIdInADeferredDispatchIsRefusedByAllRanks) {
     std::mt19937 random(1);
     Tokens tokens(small(), 9, random);
     if (self.rank() == 1) tokens.ids[5] = 4;
-    const auto call = rig->dispatch(tokens.request(), {{}, true});
+    const auto call = rig->dispatch(tokens.request(rig), {{}, true});
     expect_error<InvalidArgument>(self.rank() == 1 ? "got 4 at [2, 1]" : "rank 1 passed an id",
                                   [&] { rig->finish(call, {}); });
     expect_usable(rig);
@@ -111,7 +111,7 @@ TEST_P(GpuFaults, StreamsThatWaitForAStuckDeviceAreReleased) {
       if (self.rank() != 1) {
         const auto lost = expect_error<PeerLost>("rank 1", [&] { rig->check(); });
         EXPECT_EQ(lost ? lost->ranks() : std::vector<int>(), std::vector{1});
-        rig.gpu().finish_all();
+        rig.synchronize();
       }
       self.meet();
       rig.gpu().stall(false);
@@ -124,8 +124,12 @@ TEST_P(GpuFaults, StreamsThatWaitForAStuckDeviceAreReleased) {
 TEST_P(GpuFaults, OnlyAStaticGroupCanBeCaptured) {
   run_ranks(1, [&](ThreadRank& self) {
     Rig rig(GetParam(), small(), self);
-    rig.gpu().make_graph(
-        {}, [&] { expect_error<InvalidArgument>("static=True", [&] { expect_usable(rig); }); });
+    std::mt19937 random(1);
+    Tokens tokens(small(), 3, random);
+    const Stream stream = rig.new_stream();
+    rig.gpu().capture(stream, [&] {
+      expect_error<InvalidArgument>("static=True", [&] { tokens.dispatch(rig, stream); });
+    });
     expect_usable(rig);
   });
 }
@@ -141,12 +145,13 @@ TEST_P(GpuFaults, AGraphReplaysWithNewRoutingUntilARankGoes) {
     std::ranges::fill(tokens.weights, 1.0F);
     Outcome batch;
     Tensor y;
-    const auto graph = rig.gpu().make_graph({}, [&] {
-      batch = tokens.dispatch(rig);
-      y = rig.combine(batch);
+    const Stream stream = rig.new_stream();
+    const auto graph = rig.gpu().capture(stream, [&] {
+      batch = tokens.dispatch(rig, stream);
+      y = rig.combine(batch, true, stream);
     });
     const auto replay = [&] {
-      for (const auto& work : graph) rig.gpu().enqueue({}, work);
+      rig.gpu().replay(graph, stream);
       rig->check();
     };
     for (int round = 0; round < 6; ++round) {

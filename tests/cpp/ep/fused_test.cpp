@@ -37,7 +37,7 @@ class Fused : public ::testing::TestWithParam<Path> {
 
 TEST_P(Fused, QuantisesAsScalarCodeDoes) {
   each_case([](Rig& rig, Tokens& tokens, const Outcome& plain) {
-    auto request = tokens.request();
+    auto request = tokens.request(rig);
     request.fp8 = true;
     request.power_of_two = tokens.dtype == kFloat16;
     const Outcome batch = rig->finish(rig->dispatch(request, {{}, true}), {});
@@ -59,7 +59,7 @@ TEST_P(Fused, QuantisesAsScalarCodeDoes) {
 
 TEST_P(Fused, WeighsRowsAndTakesTheirDotProducts) {
   each_case([](Rig& rig, Tokens& tokens, const Outcome& batch) {
-    const Followup request{batch.routing, {tokens.request().x}, true, batch.planes[0]};
+    const Followup request{batch.routing, {tokens.request(rig).x}, true, batch.planes[0]};
     const Outcome back = rig->finish(rig->scatter(request, {{}, true}), {});
     rig->check();
     for (std::int64_t row = 0; row < rows_of(batch); ++row) {

@@ -1,29 +1,31 @@
 #include "ep/rig.hpp"
 
-#include "ep/cuda/grid_kernels.hpp"
-#include "fabric/network/cuda/grid_coder.hpp"
-
 namespace tokenferry::ep {
 
-Rig::Rig(Path path, ExpertGroupOptions options, testing::ThreadRank& self, Tuning tuning) {
-  using testing::ModelLauncher;
-  Engine::Parts parts{device::open_cpu(), cpu_kernels(2), fabric::cpu_coder(1)};
-  if (path != Path::cpu) {
-    gpu_ = std::make_shared<testing::ModelGpu>(path == Path::gpu_peers);
-    parts = {gpu_, std::make_unique<GridKernels<ModelLauncher>>(ModelLauncher(*gpu_)),
-             std::make_unique<fabric::GridCoder<ModelLauncher>>(ModelLauncher(*gpu_))};
-  }
-  // As NCCL does, where the other paths are like Gloo.
-  if (path == Path::gpu_peers)
-    self.synchronize = [gpu = gpu_](Stream one) { gpu->synchronize(one); };
-  options.allocator = [backend = parts.backend](const std::vector<std::int64_t>& shape,
-                                                DType dtype) {
-    Tensor tensor{TensorView::contiguous(nullptr, dtype, shape), nullptr};
-    tensor.owner = backend->allocate(tensor.elements() * dtype.bytes());
-    tensor.data = tensor.owner.get();
+Rig::Rig(Path path, ExpertGroupOptions options, testing::ThreadRank& self, Tuning tuning)
+    : Rig(
+          path, std::move(options),
+          [&] {
+            // As NCCL does, where the other paths are like Gloo.
+            if (path == Path::gpu_peers) self.gpu = stand_in::Gpu(self.rank());
+            return self.shared();
+          }(),
+          std::move(tuning)) {}
+
+Rig::Rig(Path path, ExpertGroupOptions options, const std::shared_ptr<Collective>& ranks,
+         Tuning tuning)
+    : on_gpu_(path != Path::cpu), gpu_(ranks->rank()) {
+  if (on_gpu_) gpu_.allow_peer_access(path == Path::gpu_peers);
+  options.device = device();
+  options.allocator = [this](const std::vector<std::int64_t>& shape, DType dtype) {
+    Tensor tensor{TensorView::contiguous(nullptr, dtype, shape, device()), nullptr};
+    const std::size_t bytes = tensor.elements() * dtype.bytes();
+    tensor.data = stand_in::allocate_managed(bytes);
+    tensor.owner = std::shared_ptr<void>(tensor.data, stand_in::free_managed);
+    if (on_gpu_) results_.push_back(tensor.owner);
     return tensor;
   };
-  engine_ = std::make_unique<Engine>(options, self.shared(), std::move(tuning), std::move(parts));
+  engine_ = std::make_unique<Engine>(options, ranks, std::move(tuning));
 }
 
 }  // namespace tokenferry::ep

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "ep/engine.hpp"
+#include "stand_in/stand_in.hpp"
 #include "support/elements.hpp"
-#include "support/model_gpu.hpp"
 #include "support/thread_ranks.hpp"
 
 namespace tokenferry::ep {
@@ -36,16 +36,19 @@ class CopyFrom {
   // NOLINTEND(concurrency-mt-unsafe)
 };
 
-/// One rank's engine, with the CPU's kernels or with the GPU's on a model of one.
+/// One rank's engine, on the CPU or on the stand-in's GPU of the rank's number.
 class Rig {
  public:
   Rig(Path path, ExpertGroupOptions options, testing::ThreadRank& self, Tuning tuning = {});
+  Rig(Path path, ExpertGroupOptions options, const std::shared_ptr<Collective>& ranks,
+      Tuning tuning);
 
   Engine* operator->() { return engine_.get(); }
-  testing::ModelGpu& gpu() { return *gpu_; }
-  Stream new_stream() { return {gpu_ ? gpu_->make_stream().get() : nullptr}; }
-  void synchronize(Stream stream = {}) {
-    if (gpu_) gpu_->synchronize(stream);
+  [[nodiscard]] const stand_in::Gpu& gpu() const { return gpu_; }
+  [[nodiscard]] Device device() const { return on_gpu_ ? gpu_.device() : Device{}; }
+  [[nodiscard]] Stream new_stream() const { return on_gpu_ ? gpu_.new_stream() : Stream{}; }
+  void synchronize(Stream stream = {}) const {
+    if (on_gpu_) gpu_.synchronize(stream);
   }
 
   /// Of the batch's own rows, and waiting at once.
@@ -57,7 +60,10 @@ class Rig {
   static std::vector<TensorView> batch_rows(const Outcome& batch) { return {batch.planes[0]}; }
 
  private:
-  std::shared_ptr<testing::ModelGpu> gpu_;
+  bool on_gpu_;
+  stand_in::Gpu gpu_;
+  // A caching allocator would not reuse a result's memory before its stream has passed it.
+  std::vector<std::shared_ptr<void>> results_;
   std::unique_ptr<Engine> engine_;
 };
 
@@ -68,9 +74,9 @@ struct Tokens {
   std::int64_t hidden;
   std::int64_t top_k;
   std::int64_t stride;
-  std::vector<std::byte> rows;
-  std::vector<std::int64_t> ids;
-  std::vector<float> weights;
+  stand_in::Vector<std::byte> rows;
+  stand_in::Vector<std::int64_t> ids;
+  stand_in::Vector<float> weights;
 
   Tokens(const ExpertGroupOptions& options, std::int64_t tokens, std::mt19937& random)
       : dtype(options.dtype),
@@ -93,15 +99,15 @@ struct Tokens {
     return testing::read_element(dtype, rows.data(), (token * stride) + column);
   }
 
-  DispatchRequest request() {
-    auto x = TensorView::contiguous(rows.data(), dtype, {count, hidden});
+  DispatchRequest request(const Rig& rig) {
+    auto x = TensorView::contiguous(rows.data(), dtype, {count, hidden}, rig.device());
     x.strides[0] = stride;
-    return {x, TensorView::contiguous(ids.data(), kInt64, {count, top_k}),
-            TensorView::contiguous(weights.data(), kFloat32, {count, top_k})};
+    return {x, TensorView::contiguous(ids.data(), kInt64, {count, top_k}, rig.device()),
+            TensorView::contiguous(weights.data(), kFloat32, {count, top_k}, rig.device())};
   }
 
   Outcome dispatch(Rig& rig, Stream stream = {}) {
-    return rig->finish(rig->dispatch(request(), {stream}), stream);
+    return rig->finish(rig->dispatch(request(rig), {stream}), stream);
   }
 };
 

@@ -4,7 +4,6 @@
 #include <stdexcept>
 
 #include "support/expect.hpp"
-#include "support/model_gpu.hpp"
 #include "support/thread_ranks.hpp"
 
 namespace tokenferry::fabric {
@@ -55,15 +54,16 @@ TEST(Fabric, EveryRankReadsEveryNoteAndWindow) {
   });
 }
 
-TEST(Fabric, UsesHostMemoryUnlessEveryRankReachesEveryOther) {
+TEST(GpuFabric, UsesHostMemoryUnlessEveryRankReachesEveryOther) {
   for (const int without : {-1, 1}) {
     run_ranks(3, [&](ThreadRank& self) {
-      testing::ModelGpu gpu(self.rank() != without);
-      EXPECT_EQ(handshake(self, gpu, terms()).data_kind,
+      stand_in::Gpu(self.rank()).allow_peer_access(self.rank() != without);
+      const auto gpu = device::open_cuda(self.rank());
+      EXPECT_EQ(handshake(self, *gpu, terms()).data_kind,
                 without < 0 ? Window::Kind::device : Window::Kind::host);
       auto sealed = terms();
       sealed.sealed = true;
-      EXPECT_EQ(handshake(self, gpu, sealed).hosts.count(), without < 0 ? 1 : 3);
+      EXPECT_EQ(handshake(self, *gpu, sealed).hosts.count(), without < 0 ? 1 : 3);
     });
   }
 }

@@ -6,11 +6,9 @@
 #include <random>
 #include <set>
 
-#include "fabric/network/cuda/grid_coder.hpp"
 #include "support/certificates.hpp"
 #include "support/elements.hpp"
 #include "support/expect.hpp"
-#include "support/model_gpu.hpp"
 #include "support/parsers.hpp"
 #include "support/thread_ranks.hpp"
 
@@ -22,6 +20,7 @@ using testing::expect_error;
 using testing::run_ranks;
 using testing::ThreadRank;
 using Bytes = ThreadRank::Bytes;
+using DeviceBytes = stand_in::Vector<std::byte>;
 
 enum class Hardware : std::uint8_t { cpu, gpu_with_host_wire, gpu_with_device_wire };
 
@@ -45,11 +44,9 @@ struct End {
     std::shared_ptr<device::Backend> backend = device::open_cpu();
     auto coder = cpu_coder(2);
     if (hardware != Hardware::cpu) {
-      const auto gpu = std::make_shared<testing::ModelGpu>();
-      backend = gpu;
-      coder = std::make_unique<GridCoder<testing::ModelLauncher>>(testing::ModelLauncher(*gpu));
-      if (hardware == Hardware::gpu_with_device_wire)
-        self.synchronize = [gpu](Stream stream) { gpu->synchronize(stream); };
+      backend = device::open_cuda(self.rank());
+      coder = cuda_coder(self.rank());
+      if (hardware == Hardware::gpu_with_device_wire) self.gpu = stand_in::Gpu(self.rank());
     }
     device = backend;
     stream = backend->make_stream();
@@ -59,11 +56,16 @@ struct End {
 
   /// Between two ranks.
   void swap(int peer, const Bytes& out, Bytes& in, bool pack) const {
-    network->trade("dispatch", std::array{Outgoing{peer, out.data(), std::ssize(out), kBFloat16}},
-                   std::array{Incoming{peer, in.data(), std::ssize(in), kBFloat16}}, pack,
+    sent.assign(out.begin(), out.end());
+    received.assign(in.begin(), in.end());
+    network->trade("dispatch", std::array{Outgoing{peer, sent.data(), std::ssize(out), kBFloat16}},
+                   std::array{Incoming{peer, received.data(), std::ssize(in), kBFloat16}}, pack,
                    {stream.get()});
+    std::ranges::copy(received, in.begin());
   }
 
+  mutable DeviceBytes sent;
+  mutable DeviceBytes received;
   std::shared_ptr<device::Backend> device;
   device::OwnedStream stream;
   std::unique_ptr<Network> network;
@@ -83,7 +85,7 @@ std::vector<std::pair<Bytes, DType>> cargo(int from, int to) {
 
 void trade_cargo(const ThreadRank& self, const End& end, bool pack) {
   const Stream stream{end.stream.get()};
-  std::deque<Bytes> held;
+  std::deque<DeviceBytes> held;
   std::vector<Outgoing> outgoing;
   std::vector<Incoming> incoming;
   std::vector<Bytes> expected;
@@ -93,13 +95,15 @@ void trade_cargo(const ThreadRank& self, const End& end, bool pack) {
       // A piece holds its values only once the stream has run.
       std::byte* data = held.emplace_back(bytes.size() + 16).data() + skew;
       if (!bytes.empty())
-        end.device->copy_one({data, held.emplace_back(bytes).data(), std::ssize(bytes)}, stream);
+        end.device->copy_one(
+            {data, held.emplace_back(bytes.begin(), bytes.end()).data(), std::ssize(bytes)},
+            stream);
       outgoing.push_back({peer, data, std::ssize(bytes), dtype});
     }
     for (const auto& [bytes, dtype] : cargo(peer, self.rank())) {
-      Bytes& place = held.emplace_back(bytes.size() + 16, std::byte{0xee});
+      DeviceBytes& place = held.emplace_back(bytes.size() + 16, std::byte{0xee});
       incoming.push_back({peer, place.data() + skew, std::ssize(bytes), dtype});
-      std::ranges::copy(bytes, expected.emplace_back(place).begin() + skew);
+      std::ranges::copy(bytes, expected.emplace_back(place.begin(), place.end()).begin() + skew);
     }
   }
   end.network->trade("dispatch", outgoing, incoming, pack, stream);

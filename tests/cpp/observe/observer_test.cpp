@@ -5,6 +5,7 @@
 #include "kv/rig.hpp"
 #include "observe/audit_verify.hpp"
 #include "observe/hooks.hpp"
+#include "stand_in/stand_in.hpp"
 #include "support/folder.hpp"
 
 namespace tokenferry::observe {
@@ -87,20 +88,20 @@ TEST(Detector, FailuresAlertOnlyWhenTheyRepeatSoon) {
   EXPECT_EQ(detector.raised().at(0).kind, "integrity");
 }
 
-TEST(Observer, ASpanHasTheDevicesTimeAndNotTheHosts) {
+TEST(GpuObserver, ASpanHasTheDevicesTimeAndNotTheHosts) {
   const testing::Folder folder;
-  const auto gpu = std::make_shared<testing::ModelGpu>();
-  const Stream stream{gpu->make_stream().get()};
+  const auto gpu = device::open_cuda(0);
+  const Stream stream = stand_in::Gpu().new_stream();
   Observer observer({.trace = folder.path() / "t.json"});
   const Moment begin = now(*gpu, stream);
-  gpu->enqueue(stream, [] { std::this_thread::sleep_for(50ms); });
+  stand_in::Gpu().enqueue(stream, [] { std::this_thread::sleep_for(50ms); });
   const Moment end = now(*gpu, stream);
   post({Wait{"load", {begin, end}}, gpu});
   observer.stop();
   EXPECT_GE(observer.tallies().all().at({"exposed_seconds", "load"}), 0.05);
 }
 
-TEST(Observer, ThreadsPostWhileObserversComeAndGo) {
+TEST(GpuObserver, ThreadsPostWhileObserversComeAndGo) {
   const testing::Folder folder;
   kv::rig::Rig rig(true, 2, 8);
   const auto tokens = kv::rig::run_of(0, kv::rig::kChunkTokens);

@@ -25,6 +25,9 @@ constexpr int kMultiprocessors = 4;
 void* allocate_managed(std::size_t bytes);
 void free_managed(void* data) noexcept;
 
+/// Copies between any two kinds of memory, at once.
+void copy_now(void* to, const void* from, std::size_t bytes);
+
 template <class Item>
 struct ManagedAllocator {
   using value_type = Item;

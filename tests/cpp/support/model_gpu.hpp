@@ -65,6 +65,8 @@ class ModelGpu final : public device::Backend, private device::PeerMemory {
   device::IpcHandle share(const device::Memory& memory) override;
   device::Memory open(const device::IpcHandle& handle) override;
 
+  void reach(Device /*other*/) override {}
+
   struct State;
   std::unique_ptr<State> state_;
 };

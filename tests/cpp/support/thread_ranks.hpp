@@ -13,10 +13,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "stand_in/stand_in.hpp"
 #include "tokenferry/collective.hpp"
 
 namespace tokenferry::testing {
@@ -37,8 +39,8 @@ class ThreadRank final : public Collective {
     std::vector<int> ended;  // The last connection that each rank has left.
   };
 
-  /// If set, all-to-alls carry device memory, and this runs what is queued on a stream.
-  std::function<void(Stream)> synchronize;
+  /// If set, all-to-alls carry the memory of this GPU.
+  std::optional<stand_in::Gpu> gpu;
   /// Sees each part that this rank sends, and may change it.
   std::function<void(int to, Bytes& part)> tap;
   /// Counts the all-to-alls.
@@ -60,15 +62,16 @@ class ThreadRank final : public Collective {
   DeviceKind connect() override {
     ++connection_;
     awaited_.clear();
-    return synchronize ? DeviceKind::cuda : DeviceKind::cpu;
+    return gpu ? DeviceKind::cuda : DeviceKind::cpu;
   }
 
   void start_all_to_all(std::span<const Part> sends, std::span<const Part> receives,
                         Stream stream) override {
     ++started;
-    if (synchronize) synchronize(stream);
+    if (gpu) gpu->synchronize(stream);
     for (const auto& [to, bytes] : sends) {
-      Bytes part(bytes.begin(), bytes.end());
+      Bytes part(bytes.size());
+      copy(part.data(), bytes.data(), bytes.size());
       if (tap) tap(to, part);
       const std::scoped_lock lock(room_.mutex);
       room_.mail[{connection_, rank_, to}].push_back(std::move(part));
@@ -85,8 +88,7 @@ class ThreadRank final : public Collective {
       room_.changed.wait(lock,
                          [&] { return !box.empty() || room_.ended[part.rank] >= connection_; });
       if (box.empty()) throw PeerLost("a rank left", {part.rank});
-      std::copy_n(box.front().begin(), std::min(box.front().size(), part.bytes.size()),
-                  part.bytes.begin());
+      copy(part.bytes.data(), box.front().data(), std::min(box.front().size(), part.bytes.size()));
       box.pop_front();
     }
     awaited_.pop_front();
@@ -107,6 +109,14 @@ class ThreadRank final : public Collective {
   void meet() { room_.barrier.arrive_and_wait(); }
 
  private:
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) const {
+    if (gpu) {
+      stand_in::copy_now(to, from, bytes);
+    } else {
+      std::copy_n(from, bytes, to);
+    }
+  }
+
   Room& room_;
   int rank_;
   int connection_ = 0;
