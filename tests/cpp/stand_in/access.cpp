@@ -1,4 +1,5 @@
 // PTX's loads, stores and atomics. Each takes effect at once and for all: memory is not reordered.
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <set>
@@ -54,6 +55,26 @@ void atomic(const Instruction& one, Warp& warp, Lanes lanes) {
   });
 }
 
+/// `cp.async` of 16 bytes. They land only when their thread waits, with rubbish until then.
+void start_copy(const Instruction& one, Warp& warp, Lanes lanes) {
+  each_lane(lanes, [&](int lane) {
+    const auto& copy = warp.copies[lane].emplace_back(
+        base_of(Space::shared) + static_cast<std::uint32_t>(warp.in(one, 0)[lane]),
+        warp.in(one, 1)[lane]);
+    std::fill_n(warp.block->locate(warp, lane, copy.first, 16, Access::write), 16, kRubbish);
+  });
+}
+
+void finish_copies(const Instruction& /*one*/, Warp& warp, Lanes lanes) {
+  each_lane(lanes, [&](int lane) {
+    for (const auto& [to, from] : warp.copies[lane]) {
+      std::memcpy(warp.block->locate(warp, lane, to, 16, Access::write),
+                  warp.block->locate(warp, lane, from, 16, Access::read), 16);
+    }
+    warp.copies[lane].clear();
+  });
+}
+
 template <class V>
 Handler atomic_named(const std::string& name) {
   const auto of = []<class Function>(Function) { return atomic<V, Function>; };
@@ -82,6 +103,12 @@ Handler decode_access(const Opcode& opcode, Instruction& instruction) {
                                            "wt",      "acquire", "release",  "acq_rel",
                                            "relaxed", "sc",      "volatile", "cta",
                                            "gl",      "gpu",     "sys",      "L1::no_allocate"};
+  if (opcode.name.starts_with("cp.async")) instruction.written = 0;
+  if (opcode.name == "cp.async.wait_all") return finish_copies;
+  if (opcode.name == "cp.async.cg.shared.global" && instruction.count == 3 &&
+      instruction.text.find('+') == std::string::npos) {
+    return start_copy;
+  }
   std::vector<std::string> words;
   std::istringstream name(opcode.name);
   for (std::string word; std::getline(name, word, '.');) {

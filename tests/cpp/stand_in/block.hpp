@@ -40,6 +40,8 @@ struct Warp {
   Lanes at_barrier = 0;
   /// When each lane last met each other one in `__syncwarp`, on the block's clock.
   std::array<std::array<std::uint32_t, kLanes>, kLanes> met{};
+  /// Each lane's asynchronous copies, to and from, that it has not waited for.
+  std::array<std::vector<std::pair<std::uint64_t, std::uint64_t>>, kLanes> copies{};
 
   Row& out(const Instruction& one, int operand) { return registers[one.operands[operand]]; }
   [[nodiscard]] const Row& in(const Instruction& one, int operand) const {
