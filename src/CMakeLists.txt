@@ -43,7 +43,6 @@ add_library(tokenferry_engine OBJECT
   kv/chunk_keys.cpp
   kv/cpu/coder.cpp
   kv/cpu/mover.cpp
-  kv/cuda/staged_mover.cpp # Needs no CUDA, and is tested in every build.
   kv/eviction.cpp
   kv/hosted/hardware.cpp
   kv/hosted/mover.cpp
@@ -103,7 +102,11 @@ if(TOKENFERRY_HAS_CUDA)
     device/cuda/launcher.cpp
     ep/cuda/kernels.cu
     fabric/network/cuda/coder.cu
-    kv/cuda/mover.cu)
+    kv/cuda/kernels.cu
+    kv/cuda/loader.cpp
+    kv/cuda/mover.cpp
+    kv/cuda/saver.cpp
+    kv/cuda/staging.cpp)
 else()
   set(device_sources
     device/cuda/absent.cpp ep/cuda/absent.cpp fabric/network/cuda/absent.cpp kv/cuda/absent.cpp)

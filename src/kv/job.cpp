@@ -59,6 +59,7 @@ bool Job::move(Mover& mover, Shipment& shipment, const Pass& pass) {
   std::size_t layer = 0;
   try {
     mover.begin(shipment, ready_);
+    if (!pass.arrived) mover.allow_read_ahead();
     for (; layer < layer_ends_.size(); ++layer) {
       const auto arrived = [&](Seconds patience) { return pass.arrived(layer, patience); };
       if (pass.arrived && !await_from_body(arrived)) break;

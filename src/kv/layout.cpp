@@ -63,6 +63,8 @@ PageView view_pages(const TensorView& tensor) {
       view.strides[view.dims++] = stride;
     }
   }
+  view.address_bits = reinterpret_cast<std::uintptr_t>(view.base) | view.page_stride;
+  for (const std::int64_t stride : view.strides) view.address_bits |= stride;
   return view;
 }
 

@@ -19,6 +19,8 @@ class Mover {
 
   /// No page is touched until `ready` has passed. `shipment` lives until the transfer has ended.
   virtual void begin(Shipment& shipment, const device::Event& ready) = 0;
+  /// After `begin`, if all of a load's layers are in the pool: `move` may also start later ones.
+  virtual void allow_read_ahead() {}
   /// Queues one layer, and records `done` behind its use of the pages; the last layer also queues
   /// whatever was held back. It may stop short once `cancelled` is set.
   virtual void move(std::size_t layer, const device::Event& done,
@@ -38,9 +40,12 @@ struct MoverOptions {
   const Layout& layout;  ///< Read only while the mover is made.
   Seconds timeout;
   std::int64_t most_chunks = 0;  ///< In one shipment, so that staging can be small. 0 is no bound.
+  bool from_tiers = false;  ///< Whether a lower tier sets the pace, so that staging can be small.
 };
 
 std::unique_ptr<Mover> cpu_mover(const MoverOptions& options);
-std::unique_ptr<Mover> cuda_mover(const MoverOptions& options);
+/// It allocates all its staging now: a share of 128 MiB for a store, unless `staging_bytes` is
+/// given, but always enough for two or three records.
+std::unique_ptr<Mover> cuda_mover(const MoverOptions& options, std::int64_t staging_bytes = 0);
 
 }  // namespace tokenferry::kv

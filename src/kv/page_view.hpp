@@ -18,6 +18,7 @@ struct PageView {
   std::int64_t run_bytes = 0;
   std::uint32_t chunk_bytes = 0;    ///< Of one chunk's pages, which are cut into segments.
   std::uint32_t first_segment = 0;  ///< Their first one's number in the record.
+  std::uint32_t address_bits = 0;   ///< The OR of `base` and all strides, for their alignment.
   bool packed = false;
   int dims = 0;
   std::uint32_t extents[TensorView::kMaxDims] = {};
@@ -29,6 +30,9 @@ struct PageView {
 
   [[nodiscard]] TF_HOST_DEVICE std::int64_t run_offset(std::uint32_t run) const {
     std::int64_t offset = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int dim = 0; dim + 1 < dims; ++dim) {
       offset += (run % extents[dim]) * strides[dim];
       run /= extents[dim];

@@ -34,6 +34,11 @@ class Pool {
   [[nodiscard]] bool pinned() const { return pinned_; }
   [[nodiscard]] std::byte* at(std::int64_t offset) const { return memory_.data() + offset; }
 
+  /// The same byte for the device, whose address for it may differ from the host's.
+  [[nodiscard]] std::byte* device_address(std::int64_t offset) const {
+    return pins_[offset / pin_bytes_].get() + (offset % pin_bytes_);
+  }
+
   /// How many bytes from `offset` on one device copy may cover.
   [[nodiscard]] std::int64_t reach(std::int64_t offset) const {
     return pin_bytes_ - (offset % pin_bytes_);

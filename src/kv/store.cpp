@@ -73,12 +73,13 @@ Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardwar
       pool_(std::make_unique<Pool>(*backend_, layout_, options_.capacity, tiered(options_),
                                    hardware.pin_bytes)),
       tiers_(options_, layout_, ring_) {
-  const auto make_mover = [&](Direction direction) {
-    return hardware.make_mover({direction, *backend_, *pool_, layout_, options_.timeout});
+  const auto make_mover = [&](Direction direction, bool from_tiers = false) {
+    return hardware.make_mover(
+        {direction, *backend_, *pool_, layout_, options_.timeout, 0, from_tiers});
   };
   saver_ = make_mover(Direction::save);
   loader_ = make_mover(Direction::load);
-  if (!tiers_.empty()) fetcher_ = make_mover(Direction::load);
+  if (!tiers_.empty()) fetcher_ = make_mover(Direction::load, true);
   make_index();
   for (const auto& [tenant, quota] : options_.quotas) {
     if (quota.rate) throttles_.try_emplace(tenant, *quota.rate);

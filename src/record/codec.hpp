@@ -30,9 +30,9 @@ struct Packed {
     return form.bytes - escapes_at();
   }
 
-  // Nibbles fill the low halves of all bytes and then the high halves, so that a GPU writes each
-  // half in a phase of its own. An index past the list, which only damage or pages that change
-  // during a save can cause, touches no memory.
+  // Nibbles fill the low halves of all bytes and then the high halves, so that a GPU turns them
+  // into bytes in place. An index past the list, which only damage or pages that change during a
+  // save can cause, touches no memory.
   [[nodiscard]] TF_HOST_DEVICE bool in_high_half(std::uint32_t index) const {
     return index >= escape_bytes();
   }
@@ -53,15 +53,18 @@ struct Packed {
     return (exponent < form.base ? exponent : exponent + kEscape) & 255U;
   }
 
+  [[nodiscard]] TF_HOST_DEVICE std::uint32_t nibble_for(std::uint32_t exponent) const {
+    return (exponent - form.low - (exponent < form.base ? 0 : kEscape)) & 15U;
+  }
+
   /// Into a list that was zeroed.
   TF_HOST_DEVICE void write_escape(std::uint8_t* body, std::uint32_t index,
                                    std::uint32_t exponent) const {
     const bool high = in_high_half(index);
     const std::uint32_t at = high ? index - escape_bytes() : index;
     if (at >= escape_bytes()) return;
-    const std::uint32_t nibble = (exponent - form.low - (exponent < form.base ? 0 : kEscape)) & 15U;
     const std::uint32_t stored =
-        form.mode == Mode::byte_escapes ? exponent : nibble << (high ? 4U : 0U);
+        form.mode == Mode::byte_escapes ? exponent : nibble_for(exponent) << (high ? 4U : 0U);
     body[escapes_at() + at] |= static_cast<std::uint8_t>(stored);
   }
 };

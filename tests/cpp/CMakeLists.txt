@@ -58,7 +58,12 @@ add_library(stand_in OBJECT ${interpreter}
   stand_in/stream_api.cpp)
 
 target_link_libraries(tokenferry_tests PRIVATE cuda_under_test stand_in)
-target_sources(tokenferry_tests PRIVATE stand_in/planted_faults_test.cu)
+target_sources(tokenferry_tests PRIVATE
+  fabric/coder_test.cpp
+  kv/counts_test.cpp
+  kv/staging_test.cpp
+  record/aead_kernels_test.cu
+  stand_in/planted_faults_test.cu)
 foreach(target cuda_under_test stand_in tokenferry_tests)
   target_link_libraries(${target} PRIVATE tokenferry_internal)
   target_include_directories(${target} PRIVATE .)

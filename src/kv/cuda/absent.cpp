@@ -2,7 +2,7 @@
 
 namespace tokenferry::kv {
 
-std::unique_ptr<Mover> cuda_mover(const MoverOptions& /*options*/) {
+std::unique_ptr<Mover> cuda_mover(const MoverOptions& /*options*/, std::int64_t /*staging_bytes*/) {
   throw InvalidArgument("KVStore: this build has no CUDA kernels");
 }
 

@@ -2,46 +2,48 @@
 
 #include <gtest/gtest.h>
 
-#include "kv/cuda/piece_kernels.hpp"
-#include "kv/cuda/staged_mover.hpp"
 #include "kv/store.hpp"
-#include "support/model_gpu.hpp"
+#include "stand_in/stand_in.hpp"
 
 namespace tokenferry::kv {
 
-inline std::string mover_name(const ::testing::TestParamInfo<bool>& staged) {
-  return std::array{"Cpu", "Staged"}[staged.param ? 1 : 0];
+inline std::string mover_name(const ::testing::TestParamInfo<bool>& on_gpu) {
+  return on_gpu.param ? "Gpu" : "Cpu";
 }
 
-/// The CPU, or the GPU's mover and kernels on a model of one, with pins so small that copies meet
-/// their bounds.
+/// The CPU, or a GPU of the CUDA stand-in. By default, pins are so small that copies meet their
+/// bounds.
 class TestHardware {
  public:
-  TestHardware(bool staged, std::int64_t piece_bytes)
-      : gpu_(staged ? std::make_shared<testing::ModelGpu>() : nullptr), piece_bytes_(piece_bytes) {}
+  /// `staging_bytes` is for each mover, as in `cuda_mover`.
+  TestHardware(bool on_gpu, std::int64_t staging_bytes, std::int64_t pin_bytes = 4096)
+      : on_gpu_(on_gpu), staging_bytes_(staging_bytes), pin_bytes_(pin_bytes) {}
 
   Hardware get() {
-    return {[this](Device) { return gpu_ ? gpu_ : device::open_cpu(); },
-            [this](const MoverOptions& options) { return make_mover(options); }, 4096};
+    return {device::open_backend,
+            [this](const MoverOptions& options) { return make_mover(options); }, pin_bytes_};
   }
 
-  [[nodiscard]] testing::ModelGpu* gpu() const { return gpu_.get(); }
+  /// Null on the CPU.
+  [[nodiscard]] const stand_in::Gpu* gpu() const { return on_gpu_ ? &gpu_ : nullptr; }
   [[nodiscard]] const Pool& pool() const { return *pool_; }
+
+  /// For a tensor whose memory is a `stand_in::Vector`.
+  [[nodiscard]] TensorView on_device(TensorView view) const {
+    if (on_gpu_) view.device = gpu_.device();
+    return view;
+  }
 
  private:
   std::unique_ptr<Mover> make_mover(const MoverOptions& options) {
     pool_ = &options.pool;
-    if (!gpu_) return cpu_mover(options);
-    const auto launch = [launcher = testing::ModelLauncher(*gpu_)](
-                            Direction direction, const Layer& layer, const Piece& piece,
-                            Stream stream) {
-      launch_piece(launcher, direction, layer, piece, stream);
-    };
-    return std::make_unique<StagedMover>(options, launch, piece_bytes_);
+    return on_gpu_ ? cuda_mover(options, staging_bytes_) : cpu_mover(options);
   }
 
-  std::shared_ptr<testing::ModelGpu> gpu_;
-  std::int64_t piece_bytes_;
+  bool on_gpu_;
+  stand_in::Gpu gpu_;
+  std::int64_t staging_bytes_;
+  std::int64_t pin_bytes_;
   const Pool* pool_ = nullptr;
 };
 

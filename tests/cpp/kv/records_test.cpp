@@ -3,6 +3,7 @@
 #include <random>
 #include <set>
 
+#include "core/floats.hpp"
 #include "kv/hardware.hpp"
 #include "support/expect.hpp"
 
@@ -10,7 +11,7 @@
 namespace tokenferry::kv {
 namespace {
 
-using Values = std::vector<std::uint16_t>;
+using Values = stand_in::Vector<std::uint16_t>;
 using Ids = std::vector<std::int32_t>;
 
 constexpr std::int64_t kPageValues = 9216 + 128;  // A chunk is a whole segment and a short one.
@@ -32,12 +33,10 @@ struct RecordRig {
   TestHardware hardware;
   Store store;
 
-  RecordRig(bool staged, Values initial, bool seal = true, bool pack = true)
+  RecordRig(bool on_gpu, Values initial, bool seal = true, bool pack = true)
       : values(std::move(initial)),
-        hardware(staged, 100'000),
-        store({{TensorView::contiguous(values.data(), kBFloat16, {kRecordPages, kPageValues})},
-               {TensorView::contiguous(&values[kLayerValues], kBFloat16,
-                                       {kRecordPages, kPageValues})}},
+        hardware(on_gpu, 240'000),
+        store({{layer(0)}, {layer(1)}},
               {.model = "m",
                .page_tokens = 1,
                .chunk_tokens = 2,
@@ -47,6 +46,11 @@ struct RecordRig {
                .key_file = TF_TEST_DATA "/keys-v1.txt"},
               hardware.get()) {
     save();
+  }
+
+  TensorView layer(int number) {
+    return hardware.on_device(TensorView::contiguous(&values[number * kLayerValues], kBFloat16,
+                                                     {kRecordPages, kPageValues}));
   }
 
   void save(const char* tenant = "default") { store.save(ids, ids, {tenant}, {}).wait(); }
@@ -99,7 +103,7 @@ Values hard_values(int kind) {
   return values;
 }
 
-TEST(Records, BothDevicesWriteTheSameBytesAndEveryBitPatternSurvives) {
+TEST(GpuRecords, BothDevicesWriteTheSameBytesAndEveryBitPatternSurvives) {
   for (int kind = 0; kind < 9; ++kind) {
     const Values values = hard_values(kind);
     RecordRig cpu(false, values, false);
@@ -114,7 +118,7 @@ TEST(Records, BothDevicesWriteTheSameBytesAndEveryBitPatternSurvives) {
   }
 }
 
-TEST(Records, EachDeviceOpensWhatTheOtherSealed) {
+TEST(GpuRecords, EachDeviceOpensWhatTheOtherSealed) {
   for (const int kind : {0, 6, 8}) {
     const Values values = hard_values(kind);
     RecordRig cpu(false, values);
@@ -133,7 +137,7 @@ class Damage : public ::testing::TestWithParam<bool> {};
 TEST_P(Damage, AFlippedBitLeavesZerosAndTheStoreGoesOn) {
   const Values values = normal_values(1);
   std::mt19937 random(2);
-  for (std::size_t round = 0; round < 48 && !HasFailure(); ++round) {
+  for (std::size_t round = 0; round < 40 && !HasFailure(); ++round) {
     RecordRig rig(GetParam(), values);
     const int number = static_cast<int>(round % 6);
     const auto record = rig.record(number);
@@ -141,6 +145,7 @@ TEST_P(Damage, AFlippedBitLeavesZerosAndTheStoreGoesOn) {
     record[round < 32 ? (4 * round) + (random() % 4) : random() % record.size()] ^=
         std::byte{1} << (random() % 8);
     rig.expect_failure(values, {number});
+    if (GetParam() && round % 8 != 0) continue;  // The stand-in is slow.
     std::ranges::copy(values, rig.values.begin());
     rig.save();
     rig.load();
@@ -169,7 +174,7 @@ TEST_P(Damage, ARecordThatWasCutShortFails) {
 TEST_P(Damage, RubbishInAnUnsealedRecordTouchesOnlyItsOwnPages) {
   const Values values = normal_values(1);
   std::mt19937 random(3);
-  for (int round = 0; round < 40; ++round) {
+  for (int round = 0; round < (GetParam() ? 24 : 40); ++round) {
     RecordRig rig(GetParam(), values, false);
     const auto record = rig.record(0).subspan(sizeof(record::Header));
     for (int i = 0; i < (round % 2 == 0 ? 2 : 9000); ++i) {

@@ -9,8 +9,7 @@
 namespace tokenferry::kv::rig {
 
 using namespace std::chrono_literals;
-using testing::ModelGpu;
-using Bytes = std::vector<std::byte>;
+using Bytes = stand_in::Vector<std::byte>;
 using Ids = std::vector<std::int32_t>;
 
 inline constexpr int kPages = 48;
@@ -65,20 +64,21 @@ struct Paged {
   }
 };
 
-/// A store over two layers, the first of two tensors. On the model GPU, pieces are so small
-/// that the ring wraps.
+/// A store over two layers, the first of two tensors. On a GPU, staging is so small that
+/// it is used over and over.
 struct Rig {
   std::mt19937 random;
   std::array<Paged, 3> tensors{Paged(random), Paged(random), Paged(random)};
   TestHardware hardware;
-  ModelGpu* gpu = hardware.gpu();
-  Pages pages{{tensors[0].view, tensors[1].view}, {tensors[2].view}};
+  const stand_in::Gpu* gpu = hardware.gpu();
+  Pages pages{{hardware.on_device(tensors[0].view), hardware.on_device(tensors[1].view)},
+              {hardware.on_device(tensors[2].view)}};
   KVStoreOptions options;
   std::unique_ptr<Store> store;
 
-  Rig(bool staged, unsigned seed, std::int64_t chunks, Seconds timeout = 60s)
+  Rig(bool on_gpu, unsigned seed, std::int64_t chunks, Seconds timeout = 60s)
       : random(seed),
-        hardware(staged, seed % 2 == 0 ? 1 : 20'000),
+        hardware(on_gpu, seed % 2 == 0 ? 1 : 60'000),
         options{.model = "m",
                 .page_tokens = kPageTokens,
                 .chunk_tokens = kChunkTokens,

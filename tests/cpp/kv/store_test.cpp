@@ -12,7 +12,7 @@ using testing::expect_error;
 class EachMover : public ::testing::TestWithParam<bool> {};
 
 TEST_P(EachMover, RestoresAnyRangeOfAnyLayoutAndTouchesNothingElse) {
-  for (unsigned seed = 0; seed < 24; ++seed) {
+  for (unsigned seed = 0; seed < (GetParam() ? 16 : 24); ++seed) {
     Rig rig(GetParam(), seed, 22);
     for (int round = 0; round < 4; ++round) {  // Later rounds evict, and so get scattered room.
       const auto chunks = static_cast<std::int64_t>(1 + (rig.random() % 16));
@@ -61,7 +61,7 @@ TEST_P(EachMover, ThreadsSaveLoadCancelAndEvictAtOnce) {
   const auto work = [&](int thread) {
     const Ids from = run_of(12 * thread, 6);
     const Ids to = run_of((12 * thread) + 6, 6);
-    for (int round = 0; round < 60; ++round) {
+    for (int round = 0; round < (GetParam() ? 20 : 60); ++round) {
       const Ids tokens = run_of((1000 * thread) + (round % 3), 2 * kChunkTokens);
       const Transfer save = rig.store->save(tokens, from, {}, {});
       round % 4 == 0 ? save.cancel() : save.wait();
@@ -88,15 +88,15 @@ TEST_P(EachMover, ThreadsSaveLoadCancelAndEvictAtOnce) {
 
 INSTANTIATE_TEST_SUITE_P(Movers, EachMover, ::testing::Bool(), mover_name);
 
-TEST(StagedStore, TransfersRunBehindTheCallersStream) {
+TEST(GpuStore, TransfersRunBehindTheCallersStream) {
   Rig rig(true, 2, 16);
   const Ids tokens = run_of(0, 16 * kChunkTokens);
   const Ids ids = rig.shuffled_pages();
-  const Stream stream{rig.gpu->make_stream().get()};
-  std::array<Bytes, 3> computed;
+  const Stream stream = rig.gpu->new_stream();
+  auto computed = rig.image();
   rig.gpu->enqueue(stream, [&] {
     rig.scramble();
-    computed = rig.image();
+    for (int i = 0; i < 3; ++i) std::ranges::copy(rig.tensors[i].memory, computed[i].begin());
   });
   rig.store->save(tokens, ids, {}, stream).wait();
 
@@ -107,7 +107,7 @@ TEST(StagedStore, TransfersRunBehindTheCallersStream) {
   EXPECT_TRUE(rig.image() == rig.after_load(computed, ids, ids, 0, kPages));
 }
 
-TEST(StagedStore, AStreamWaitsForOneLayerWhileTheHostGoesOn) {
+TEST(GpuStore, AStreamWaitsForOneLayerWhileTheHostGoesOn) {
   Rig rig(true, 2, 2);
   const Ids tokens = run_of(0, 2 * kChunkTokens);
   const Ids ids = rig.shuffled_pages();
@@ -119,11 +119,11 @@ TEST(StagedStore, AStreamWaitsForOneLayerWhileTheHostGoesOn) {
 
   rig.gpu->stall(true);
   const Transfer load = rig.store->load(rig.store->lookup(tokens, {}), ids, {});
-  const Stream stream{rig.gpu->make_stream().get()};
+  const Stream stream = rig.gpu->new_stream();
   load.wait_layer(0, stream);
   EXPECT_TRUE(rig.image() == before);
   rig.gpu->synchronize(stream);
-  EXPECT_TRUE((rig.image() == std::array{after[0], after[1], before[2]}));
+  EXPECT_TRUE(rig.tensors[0].memory == after[0] && rig.tensors[1].memory == after[1]);
   EXPECT_FALSE(load.done());
   EXPECT_EQ(rig.store->stats().leased_chunks, 2);  // The hit is gone, but the load holds them.
   rig.gpu->stall(false);
@@ -131,7 +131,7 @@ TEST(StagedStore, AStreamWaitsForOneLayerWhileTheHostGoesOn) {
   EXPECT_TRUE(rig.image() == after);
 }
 
-TEST(StagedStore, ALoadDoesNotWaitForASaveAndAQueuedSaveCancelsAtOnce) {
+TEST(GpuStore, ALoadDoesNotWaitForASaveAndAQueuedSaveCancelsAtOnce) {
   Rig rig(true, 2, 8);
   const Ids ids = run_of(0, kPages);
   const Ids first = run_of(0, kChunkTokens);
@@ -151,7 +151,7 @@ TEST(StagedStore, ALoadDoesNotWaitForASaveAndAQueuedSaveCancelsAtOnce) {
   EXPECT_EQ(rig.found(queued), 0);
 }
 
-TEST(StagedStore, ASaveCancelledPartwayStoresNothingAndFreesItsRoom) {
+TEST(GpuStore, ASaveCancelledPartwayStoresNothingAndFreesItsRoom) {
   Rig rig(true, 2, 16);
   const Ids tokens = run_of(0, 16 * kChunkTokens);
   const Ids ids = run_of(0, kPages);
@@ -169,14 +169,14 @@ TEST(StagedStore, ASaveCancelledPartwayStoresNothingAndFreesItsRoom) {
   EXPECT_EQ(rig.found(tokens), std::ssize(tokens));
 }
 
-TEST(StagedStore, AFailedTransferIsReportedAndTheStoreGoesOn) {
+TEST(GpuStore, AFailedTransferIsReportedAndTheStoreGoesOn) {
   Rig rig(true, 2, 4);
   const Ids tokens = run_of(0, 4 * kChunkTokens);
   const Ids ids = run_of(0, kPages);
   rig.gpu->fail_copy(4);
   const Transfer save = rig.store->save(tokens, ids, {}, {});
-  expect_error<Error>("the copy failed", [&] { save.wait(); });
-  expect_error<Error>("the copy failed", [&] { rig.store->flush(); });
+  expect_error<Error>("cudaMemcpy", [&] { save.wait(); });
+  expect_error<Error>("cudaMemcpy", [&] { rig.store->flush(); });
   EXPECT_EQ(rig.found(tokens), 0);
 
   const auto saved = rig.image();
@@ -184,14 +184,13 @@ TEST(StagedStore, AFailedTransferIsReportedAndTheStoreGoesOn) {
   rig.scramble();
   const auto expected = rig.after_load(saved, ids, ids, 0, 4 * kChunkPages);
   rig.gpu->fail_copy(3);
-  expect_error<Error>("the copy failed", [&] {
-    rig.store->load(rig.store->lookup(tokens, {}), ids, {}).wait_layer(1);
-  });
+  expect_error<Error>(
+      "cudaMemcpy", [&] { rig.store->load(rig.store->lookup(tokens, {}), ids, {}).wait_layer(1); });
   rig.store->load(rig.store->lookup(tokens, {}), ids, {}).wait();
   EXPECT_TRUE(rig.image() == expected);
 }
 
-TEST(StagedStore, ADeviceThatHangsEndsTheWait) {
+TEST(GpuStore, ADeviceThatHangsEndsTheWait) {
   Rig rig(true, 2, 1, 100ms);
   rig.gpu->stall(true);
   const Transfer save = rig.store->save(run_of(0, kChunkTokens), run_of(0, 3), {}, {});

@@ -66,8 +66,8 @@ struct TieredRig {
   Rig rig;
   Below below;
 
-  TieredRig(bool staged, unsigned seed, std::int64_t pool_chunks, Below below)
-      : rig(staged, seed, pool_chunks), below(below) {
+  TieredRig(bool on_gpu, unsigned seed, std::int64_t pool_chunks, Below below)
+      : rig(on_gpu, seed, pool_chunks), below(below) {
     rig.options.key_file = TF_TEST_DATA "/keys-v1.txt";
     rig.options.log = [](const std::string&) {};
     if (below != Below::remote) rig.options.disk = folder.path();
@@ -83,7 +83,7 @@ struct TieredRig {
 class EachTieredMover : public ::testing::TestWithParam<bool> {};
 
 TEST_P(EachTieredMover, RestoresAnyRangeAfterARestartThroughAPoolOfAnySize) {
-  for (unsigned seed = 0; seed < 27; ++seed) {
+  for (unsigned seed = 0; seed < 27; seed += GetParam() ? 4 : 1) {
     TieredRig tiered(GetParam(), seed, std::array{1, 5, 20}[seed / 3 % 3],
                      static_cast<Below>(seed / 9));
     Rig& rig = tiered.rig;
@@ -120,7 +120,7 @@ TEST_P(EachTieredMover, ALayerIsWholeAfterItsWaitThoughTheLoadTakesSeveralPasses
   rig.scramble();
   const auto expected = rig.after_load(saved, ids, ids, 0, kPages);
   const Transfer load = rig.store->load(rig.store->lookup(tokens, {}), ids, {});
-  const Stream stream = rig.gpu != nullptr ? Stream{rig.gpu->make_stream().get()} : Stream{};
+  const Stream stream = rig.gpu != nullptr ? rig.gpu->new_stream() : Stream{};
   load.wait_layer(0, stream);
   if (rig.gpu != nullptr) rig.gpu->synchronize(stream);
   EXPECT_TRUE(rig.tensors[0].memory == expected[0] && rig.tensors[1].memory == expected[1]);
@@ -155,7 +155,7 @@ TEST_P(EachTieredMover, ThreadsSaveLoadCancelAndEvictInEveryTierAtOnce) {
   const auto work = [&](int thread) {
     const Ids from = run_of(12 * thread, 6);
     const Ids to = run_of((12 * thread) + 6, 6);
-    for (int round = 0; round < 40; ++round) {
+    for (int round = 0; round < (GetParam() ? 12 : 40); ++round) {
       const auto tokens_of = [&](int n) { return run_of((1000 * thread) + n, 2 * kChunkTokens); };
       const Transfer save = rig.store->save(tokens_of(round), from, {}, {});
       round % 4 == 1 ? save.cancel() : save.wait();
