@@ -24,10 +24,12 @@ from tokenferry.planning.choices import Choice, Setting, combined, pack_from, re
 ALGORITHMS = ("auto", "direct", "relay")
 
 # GB/s of plain bytes, as the harmonic mean of packing and unpacking. One EPYC core with AVX2 packs
-# 1.6 and unpacks 4.5 alone, and about half of that in an exchange on busy cores. An H100 unpacks
-# 983, and packing reads its rows twice.
+# 1.6 and unpacks 4.5 alone, and about half of that in an exchange on busy cores.
 _CPU_CODEC_GB_S = 1.2
-_GPU_CODEC_GB_S = 650
+# An estimate, since these kernels have not been timed. On an H100, a simpler kernel reached 983
+# GB/s with 18,000 warp instructions for 32 KiB. With the cipher, ours take 38,000 to pack that much
+# and 24,000 to unpack it.
+_GPU_CODEC_GB_S = 570
 
 _PROBE_BYTES = {"cpu": (256 << 10, 1 << 20), "cuda": (1 << 20, 16 << 20)}
 _LONG_ENOUGH_S = 0.003
