@@ -37,7 +37,8 @@ def sample_file(tmp_path):
 
 def test_bench_kv_times_both_shapes_and_the_lookup(device):
     done = bench("kv", "--device", device, "--size", "1MiB", "--seconds", 0, "--noise")
-    own = ["openssl_decrypt's"] if device == "cpu" else ["copy_to_host's", "Its slowdown"]
+    own = ["openssl_decrypt's"] if device == "cpu" else ["copy_to_host's"]
+    own += ["mla-576, beside", "Products' slowdown"]
     cases = ["qwen2.5-7b: 256 tokens, 14.0 MiB", "mla-576: 256 tokens", "lookup_int32"]
     for words in [*cases, *own, "normal noise", "sealed_save", "Raw / stored", "Staging"]:
         assert words in done.stdout, done.stderr
@@ -50,6 +51,12 @@ def test_bench_kv_reports_how_its_sample_packs(sample_file):
     for case in result["cases"]:
         assert case["ratios"]["restore_over_copy"] > 0
         assert case["ratios"]["sealed_restore_over_openssl"] > 0
+        beside = {
+            name: case["products"][f"{name}_beside"]["median"] for name in ("copy", "restore")
+        }
+        ratio = case["ratios"]["sealed_restore_over_copy_beside_products"]
+        assert ratio == pytest.approx(beside["copy"] / beside["restore"])
+        assert case["ratios"]["product_slowdown"] > -1
         assert 1.25 < case["ratios"]["raw_over_stored"] < 1.6
 
 

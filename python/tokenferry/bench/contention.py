@@ -1,4 +1,4 @@
-"""What restores cost the matrix products that share their GPU."""
+"""What transfers and matrix products cost each other on one device."""
 
 import statistics
 import time
@@ -8,47 +8,64 @@ from dataclasses import dataclass
 
 import torch
 
-from tokenferry.bench.timing import Timing
+from tokenferry.bench import clock
+from tokenferry.bench.timing import Candidates, Timing
 
-SIDE = 8192
 _BATCH = 16
 _TURNS = 5
 
 
 @dataclass(frozen=True)
 class Contention:
-    """One product alone and beside restores, and one of those restores, which pay their share."""
+    """A product of two `side`-square matrices: alone, beside restores, and beside plain copies.
 
+    The last two fields are one restore and one copy beside the products.
+    """
+
+    side: int
+    dtype: str
     product_alone: Timing
     product_beside: Timing
+    product_beside_copy: Timing
     restore_beside: Timing
+    copy_beside: Timing
 
-    @property
-    def slowdown(self) -> float:
-        return self.product_beside.median / self.product_alone.median - 1
+    def ratios(self) -> dict[str, float]:
+        alone = self.product_alone.median
+        return {
+            "product_slowdown": self.product_beside.median / alone - 1,
+            "product_slowdown_by_copy": self.product_beside_copy.median / alone - 1,
+            "sealed_restore_over_copy_beside_products": (
+                self.copy_beside.median / self.restore_beside.median
+            ),
+        }
 
 
-def measure(restore: Callable[[], object], device: torch.device, seconds: float) -> Contention:
+def measure(
+    restore: Callable[[], object], copy: Callable[[], object], device: torch.device, seconds: float
+) -> Contention:
     """A round is a whole turn's mean, since a median would hide delays that come in bursts."""
-    left, right, out = torch.randn(3, SIDE, SIDE, dtype=torch.bfloat16, device=device)
-    turn = max(0.3, seconds / _TURNS)
+    on_gpu = device.type == "cuda"
+    side, dtype = (8192, torch.bfloat16) if on_gpu else (256, torch.float32)
+    left, right, out = torch.randn(3, side, side, dtype=dtype, device=device)
+    turn = max(0.3 if on_gpu else 0.02, seconds / _TURNS)
     # A load starts behind the current stream's work, so it needs another stream than the products.
-    aside = torch.cuda.Stream(device)
+    streams = torch.get_device_module(device)
+    aside = streams.Stream(device) if on_gpu else None
 
     def product() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
+        start = clock.stamp(device)
         for _ in range(_BATCH):
             torch.mm(left, right, out=out)
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / _BATCH
+        return clock.between(start, clock.stamp(device)) / _BATCH
 
-    def restores() -> float:
+    def repeat(transfer: Callable[[], object]) -> float:
         start, count = time.perf_counter(), 0
-        with torch.cuda.stream(aside):
+        with streams.stream(aside):
             while count == 0 or time.perf_counter() - start < turn:
-                restore()
+                transfer()
+                if aside is not None:
+                    aside.synchronize()
                 count += 1
         return (time.perf_counter() - start) / count
 
@@ -58,12 +75,22 @@ def measure(restore: Callable[[], object], device: torch.device, seconds: float)
             times.append(product())
         return statistics.mean(times[:-1] or times)  # The last batch outlived the other thread.
 
-    alone, beside, restored = [], [], []
+    others: Candidates = {"nothing": lambda: time.sleep(turn), "restore": restore, "copy": copy}
+    products: dict[str, list[float]] = {name: [] for name in others}
+    transfers: dict[str, list[float]] = {name: [] for name in others}
     with ThreadPoolExecutor(1) as thread:
         products_until(thread.submit(time.sleep, turn).done)  # Lets the clocks settle under load.
         for _ in range(_TURNS):
-            alone.append(products_until(thread.submit(time.sleep, turn).done))
-            running = thread.submit(restores)
-            beside.append(products_until(running.done))
-            restored.append(running.result())
-    return Contention(Timing.of(alone), Timing.of(beside), Timing.of(restored))
+            for name, other in others.items():
+                running = thread.submit(repeat, other)
+                products[name].append(products_until(running.done))
+                transfers[name].append(running.result())
+    return Contention(
+        side,
+        str(dtype).removeprefix("torch."),
+        product_alone=Timing.of(products["nothing"]),
+        product_beside=Timing.of(products["restore"]),
+        product_beside_copy=Timing.of(products["copy"]),
+        restore_beside=Timing.of(transfers["restore"]),
+        copy_beside=Timing.of(transfers["copy"]),
+    )

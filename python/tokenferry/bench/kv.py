@@ -56,7 +56,7 @@ class Case:
         for name, (ours, baseline) in RATIOS.items():
             if baseline in self.timings:
                 ratios[name] = self.timings[baseline].median / self.timings[ours].median
-        return ratios | ({"product_slowdown": self.products.slowdown} if self.products else {})
+        return ratios | (self.products.ratios() if self.products else {})
 
 
 def measure_transfers(
@@ -116,8 +116,10 @@ def measure_transfers(
         for store in (plain, sealed):
             require_all_saved(store)  # A save that skips chunks would look fast.
         products = None
-        if device.type == "cuda":
-            products = contention.measure(partial(restore, sealed), device, seconds)
+        if device.type in ("cpu", "cuda"):
+            products = contention.measure(
+                candidates["sealed_restore"], candidates["copy"], device, seconds
+            )
         return Case(name, tokens, size, stored, sealed.stats()["staging_bytes"], timings, products)
 
 

@@ -110,12 +110,22 @@ def _print_case(name: str, case: kv_bench.Case) -> None:
     for key, (ours, baseline) in kv_bench.RATIOS.items():
         if key in ratios:
             figures.append((f"Rate of {ours} / {baseline}'s", f"{ratios[key]:.2f}"))
-    if products := case.products:
-        rate = case.bytes / products.restore_beside.median / 1e9
-        alone = output.duration(products.product_alone.median)
-        figures += [
-            (f"A BF16 product of {contention.SIDE} cubed, alone", alone),
-            ("Its slowdown beside sealed_restore", f"{products.slowdown:.1%}"),
-            ("sealed_restore beside the products", f"{rate:.1f} GB/s"),
-        ]
     output.print_table(f"{case.shape}, packed and sealed", None, figures)
+    if case.products:
+        _print_contention(case, case.products)
+
+
+def _print_contention(case: kv_bench.Case, products: contention.Contention) -> None:
+    ratios, copy = products.ratios(), products.copy_beside.median
+    rows = [
+        (label, f"{case.bytes / t.median / 1e9:.1f}", f"{copy / t.median:.2f}", f"{slowdown:.1%}")
+        for label, t, slowdown in (
+            ("copy", products.copy_beside, ratios["product_slowdown_by_copy"]),
+            ("sealed_restore", products.restore_beside, ratios["product_slowdown"]),
+        )
+    ]
+    alone = output.duration(products.product_alone.median)
+    title = (
+        f"{case.shape}, beside {products.dtype} products of {products.side} cubed ({alone} alone)"
+    )
+    output.print_table(title, ("", "GB/s", "Rate / copy's", "Products' slowdown"), rows)
