@@ -13,6 +13,7 @@
 #include "core/check.hpp"
 #include "ep/engine.hpp"
 #include "expert_handles.hpp"
+#include "process_owned.hpp"
 #include "torch.hpp"
 
 namespace tokenferry::python {
@@ -57,8 +58,8 @@ class Group {
     options.allocator = torch_allocator(like);
     options.interrupt = check_signals;
     const auto collective = collective_of(ranks);
-    engine_ =
-        without_gil([&] { return std::make_unique<ep::Engine>(options, collective, tuning); });
+    engine_.reset(
+        without_gil([&] { return std::make_unique<ep::Engine>(options, collective, tuning); }));
   }
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
@@ -109,11 +110,14 @@ class Group {
     return {without_gil([&] { return engine_->restore(first.shape[0], first, second); })};
   }
 
-  ep::Engine* operator->() { return engine_.get(); }
+  ep::Engine* operator->() { return &*engine_; }
+  void close() {
+    if (!engine_.inherited()) engine_->close();
+  }
 
  private:
   Device device_;
-  std::unique_ptr<ep::Engine> engine_;
+  ProcessOwned<ep::Engine> engine_{"ExpertGroup"};
 };
 
 std::map<std::string, std::int64_t> group_stats(Group& group) {
@@ -242,7 +246,7 @@ void bind_experts(nb::module_& module) {
       .def(
           "check", [](Group& self) { self->check(); }, no_gil)
       .def("stats", group_stats, no_gil)
-      .def("close", [](Group& self) { self->close(); }, no_gil);
+      .def("close", &Group::close, no_gil);
 }
 
 }  // namespace tokenferry::python

@@ -3,6 +3,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <mutex>
@@ -10,9 +11,12 @@
 
 #include "areas.hpp"
 #include "core/check.hpp"
+#include "core/interrupt.hpp"
 #include "integers.hpp"
+#include "kv/store.hpp"
 #include "kv/tiers/remote_queue.hpp"
 #include "porters.hpp"
+#include "process_owned.hpp"
 #include "tokenferry/kv_store.hpp"
 #include "torch.hpp"
 
@@ -61,15 +65,39 @@ Stream stream_of(std::optional<Device> device, kv::hosted::Handle& event) {
   return device ? current_stream(*device) : Stream{&event};
 }
 
+/// Python runs signal handlers on the main thread alone, so no other needs the GIL for this.
+void run_signal_handlers() {
+  if (gettid() != getpid()) return;
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+/// Makes a call that may wait: other threads run meanwhile, and Ctrl-C ends it.
+template <class Call>
+auto waiting(const Call& call) {
+  const InterruptScope scope(run_signal_handlers);
+  return without_gil(call);
+}
+
+struct OwnedHit {
+  explicit OwnedHit(Hit found) : hit("Hit", std::make_unique<Hit>(std::move(found))) {}
+
+  ProcessOwned<Hit> hit;
+};
+
 struct DeviceTransfer {
-  Transfer transfer;
+  DeviceTransfer(Transfer started, std::optional<Device> device)
+      : transfer("Transfer", std::make_unique<Transfer>(std::move(started))), device(device) {}
+
+  ProcessOwned<Transfer> transfer;
   std::optional<Device> device;
 
   /// Returns the event that the caller must still make its stream wait for, or None.
   [[nodiscard]] nb::object wait_layer(std::int64_t layer) const {
+    const Transfer& own = *transfer;
     kv::hosted::Handle event;
     const Stream stream = stream_of(device, event);
-    without_gil([&] { transfer.wait_layer(layer, stream); });
+    waiting([&] { own.wait_layer(layer, stream); });
     return take_back(event);
   }
 };
@@ -110,64 +138,64 @@ class Store {
     const KeyScope scope = scope_of(tenant, extra);
     auto event = hand_over(ready);
     const Stream stream = stream_of(device_, event);
-    return {without_gil(
-                [&] { return store_.save(token_values.values(), ids.values(), scope, stream); }),
-            device_};
+    return {
+        waiting([&] { return store_->save(token_values.values(), ids.values(), scope, stream); }),
+        device_};
   }
 
-  Hit lookup(nb::handle tokens, const nb::bytes& tenant, const Extra& extra) {
+  OwnedHit lookup(nb::handle tokens, const nb::bytes& tenant, const Extra& extra) {
     const Integers token_values("lookup", "tokens", tokens);
     const KeyScope scope = scope_of(tenant, extra);
-    return without_gil([&] { return store_.lookup(token_values.values(), scope); });
+    return OwnedHit(waiting([&] { return store_->lookup(token_values.values(), scope); }));
   }
 
-  DeviceTransfer load(const Hit& hit, nb::handle page_ids, std::int64_t start,
+  DeviceTransfer load(const OwnedHit& hit, nb::handle page_ids, std::int64_t start,
                       std::optional<std::int64_t> stop, nb::handle ready) {
     const Integers ids("load", "page_ids", page_ids);
     auto event = hand_over(ready);
     const LoadOptions options{start, stop, stream_of(device_, event)};
     // The copy is made under the GIL: another thread may release the hit.
-    return {without_gil([&, held = hit] { return store_.load(held, ids.values(), options); }),
+    return {waiting([&, held = *hit.hit] { return store_->load(held, ids.values(), options); }),
             device_};
   }
 
   void rebind(PageObjects pages) {
     const Pages views = views_of("rebind", pages, !device_);
-    without_gil([&] {
+    waiting([&] {
       const std::scoped_lock lock(binding_);
-      store_.rebind(views);
+      store_->rebind(views);
       pages_.swap(pages);
     });
   }
 
   void close() {
     PageObjects released;
-    without_gil([&] {
+    waiting([&] {
       const std::scoped_lock lock(binding_);
-      store_.close();
+      store_->close();
       pages_.swap(released);
     });
     free_dropped();
   }
 
-  KVStore& operator*() { return store_; }
+  kv::Store* operator->() { return store_.get(); }
   std::vector<nb::bytes> take_warnings() { return warnings_.take(); }
 
  private:
-  KVStore make(const Pages& pages, KVStoreOptions options) {
+  std::unique_ptr<kv::Store> make(const Pages& pages, KVStoreOptions options) {
     options.log = [this](const std::string& line) { warnings_.add(line); };
-    return without_gil([&] { return KVStore(pages, options); });
+    return without_gil([&] { return kv::open_store(pages, options); });
   }
 
   Warnings warnings_;
-  std::mutex binding_;  // Keeps `pages_` the tensors that the store uses.
-  PageObjects pages_;   // Before `store_`, so that they outlive its transfers.
-  KVStore store_;
+  InterruptibleMutex binding_;  // Keeps `pages_` the tensors that the store uses.
+  PageObjects pages_;           // Before `store_`, so that they outlive its transfers.
+  std::unique_ptr<kv::Store> store_;
   std::optional<Device> device_;
 };
 
 std::map<std::string, std::int64_t> stats_of(Store& store) {
-  const auto stats = (*store).stats();
+  const auto stats = waiting([&] { return store->stats(); });
   std::map<std::string, std::int64_t> all{{"pool_bytes", stats.pool_bytes},
                                           {"raw_bytes", stats.raw_bytes},
                                           {"stored_bytes", stats.stored_bytes},
@@ -211,6 +239,7 @@ void bind_kv(nb::module_& module) {
       .def_rw("pack", &Options::pack)
       .def_rw("seal", &Options::seal)
       .def_rw("disk_capacity", &Options::disk_capacity)
+      .def_rw("short_loads_pass", &Options::short_loads_pass)
       .def_rw("remote", &Options::remote)
       .def(
           "set_porters",
@@ -230,15 +259,17 @@ void bind_kv(nb::module_& module) {
           "set_key_file",
           [](Options& self, const nb::bytes& path) { self.key_file = text_of(path); }, "path"_a);
 
-  nb::class_<Hit>(module, "Hit").def("tokens", &Hit::tokens).def("release", &Hit::release);
+  nb::class_<OwnedHit>(module, "Hit")
+      .def("tokens", [](const OwnedHit& self) { return self.hit->tokens(); })
+      .def("release", [](const OwnedHit& self) {
+        if (!self.hit.inherited()) self.hit->release();
+      });
 
-  const nb::call_guard<nb::gil_scoped_release> no_gil;
   nb::class_<DeviceTransfer>(module, "Transfer")
       .def("wait_layer", &DeviceTransfer::wait_layer, "layer"_a)
-      .def(
-          "wait", [](const DeviceTransfer& self) { self.transfer.wait(); }, no_gil)
-      .def("done", [](const DeviceTransfer& self) { return self.transfer.done(); })
-      .def("cancel", [](const DeviceTransfer& self) { self.transfer.cancel(); }, no_gil);
+      .def("wait", [](const DeviceTransfer& self) { waiting([&] { self.transfer->wait(); }); })
+      .def("done", [](const DeviceTransfer& self) { return self.transfer->done(); })
+      .def("cancel", [](const DeviceTransfer& self) { waiting([&] { self.transfer->cancel(); }); });
 
   nb::class_<Store>(module, "KVStore")
       .def(nb::init<PageObjects, const Options&>(), "pages"_a, "options"_a)
@@ -248,11 +279,16 @@ void bind_kv(nb::module_& module) {
       .def("load", &Store::load, "hit"_a, "page_ids"_a, "start"_a, "stop"_a.none(),
            "ready"_a.none() = nb::none())
       .def("rebind", &Store::rebind, "pages"_a)
+      .def("flush", [](Store& self) { return waiting([&] { return self->flush(); }); })
+      .def("reset", [](Store& self) { waiting([&] { self->reset(); }); })
+      .def("hurry", [](Store& self) { self->hurry(); })
       .def(
-          "flush", [](Store& self) { return (*self).flush(); }, no_gil)
-      .def(
-          "reset", [](Store& self) { (*self).reset(); }, no_gil)
-      .def("stats", stats_of, no_gil)
+          "abort",
+          [](Store& self, const std::string& cause, bool with_saves) {
+            self->abort(cause, with_saves);
+          },
+          "cause"_a, "with_saves"_a)
+      .def("stats", stats_of)
       .def("take_warnings", &Store::take_warnings)
       .def("close", &Store::close);
 }

@@ -29,9 +29,6 @@ void bind_system(nb::module_& module) {
       .def_ro("problem", &CudaInfo::problem)
       .def_ro("gpus", &CudaInfo::gpus);
 
-  module.def(
-      "forget", [](nb::handle object) { nb::inst_set_state(object, false, false); },
-      "For a forked child, which lacks the threads that this object would wait for as it ends.");
   module.def("version", [] { return TF_VERSION; });
   module.def("openssl_version", [] { return OpenSSL_version(OPENSSL_VERSION); });
   module.def("cuda_info", device::cuda_info);

@@ -56,6 +56,7 @@ add_library(tokenferry_engine OBJECT
   kv/replay.cpp
   kv/reuse.cpp
   kv/saving.cpp
+  kv/scheduler.cpp
   kv/shipment.cpp
   kv/space.cpp
   kv/store.cpp

@@ -60,6 +60,8 @@ struct KVStoreOptions {
   std::shared_ptr<kv::RemoteQueue> remote{};
   /// Private: the Python package's threads that drive the device through PyTorch.
   std::shared_ptr<const kv::hosted::Porters> porters{};
+  /// A short load runs beside much longer ones that were started before it, and not behind them.
+  bool short_loads_pass = false;
 };
 
 /// What, beside the tokens, decides the KV.
@@ -134,6 +136,7 @@ class Transfer {
 };
 
 /// Keeps KV cache in host memory and on disk, by token prefix. Any thread may call any method.
+/// `save`, `load` and `wait_layer` refuse a stream that is being captured into a graph.
 class KVStore {
  public:
   /// The pages must stay alive until `close` or `rebind`.
@@ -154,8 +157,8 @@ class KVStore {
   Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids,
                 const LoadOptions& options = {});
 
-  /// Waits for every save so far, and makes it durable in the lower tiers. False if a tier has
-  /// failed to take a chunk since the last call.
+  /// Waits for every save so far, whatever its tenant's rate, and makes it durable in the lower
+  /// tiers. False if a tier has lost a chunk, or failed to take one, since the last call.
   bool flush();
   /// Waits for all transfers, then uses other pages of the same layout.
   void rebind(const Pages& pages);

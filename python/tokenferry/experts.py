@@ -17,6 +17,7 @@ from tokenferry._arguments import integer, typed
 from tokenferry._calls import Calls, Seats, Tokens
 from tokenferry._choices import check_algorithm, choose
 from tokenferry._engines import Engine, choose_backend, usable_device
+from tokenferry._forks import disown
 from tokenferry._observe.environment import observe_if_asked
 from tokenferry._pipeline import Pipeline, choose_parts
 from tokenferry._placements import Placements
@@ -32,7 +33,15 @@ Placement = Sequence[Sequence[int]] | None
 
 _numbers = count()
 _threaded: WeakSet[Engine] = WeakSet()
-os.register_at_fork(after_in_child=_threaded.clear)
+
+
+def _disown_in_child() -> None:
+    while _threaded:
+        if isinstance(engine := _threaded.pop(), TorchGroup):  # A native one guards itself.
+            disown(engine, "ExpertGroup")
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
 
 
 @atexit.register

@@ -18,9 +18,10 @@ from tokenferry._arguments import integer, path, size, typed, utf8
 from tokenferry._engines import choose_backend
 from tokenferry._observe import observer
 from tokenferry._observe.environment import observe_if_asked
+from tokenferry._pages import Layers, PageBinding, Snapshot
 from tokenferry._sequences import integers
 from tokenferry._torch_kv.crew import Crew
-from tokenferry.errors import AccessDenied, InvalidArgument
+from tokenferry.errors import AccessDenied, Error, InvalidArgument
 from tokenferry.transfer import Hit, Transfer
 
 if TYPE_CHECKING:
@@ -48,11 +49,11 @@ class KVStore:
     below it. Any thread may call any method.
 
     A fault in a lower tier costs only misses. It is counted in `stats`, and logged to the logger
-    "tokenferry" by the next call.
+    "tokenferry" by the next call. Ctrl-C ends any wait, and the transfers go on.
 
     Args:
         pages: One entry a layer: a tensor, or a tuple of tensors, with pages along dimension 0 and
-            any strides.
+            any strides. If one gets new memory between transfers, the store follows it.
         model: Names the weights, such as "name@revision".
         shard: (index, count) of this rank's part of the KV. KV that ranks replicate is (0, 1).
         page_tokens: Tokens in a page.
@@ -68,6 +69,8 @@ class KVStore:
         quotas: By tenant. Other tenants have no limit.
         backend: "native" is for the CPU and CUDA. "torch" drives any device through PyTorch, and
             packs and seals on the host. "auto" is "native" where that can run.
+        short_loads_pass: A short load runs beside much longer ones that were started before it,
+            and not behind them. Loads that are under way together must then share no page.
     """
 
     def __init__(
@@ -87,6 +90,7 @@ class KVStore:
         key_file: str | os.PathLike[str] | None = None,
         quotas: Mapping[str, Quota] | None = None,
         backend: str = "auto",
+        short_loads_pass: bool = False,
     ) -> None:
         operation = "KVStore"
         observe_if_asked()
@@ -100,6 +104,7 @@ class KVStore:
         options.capacity = size(operation, "capacity", capacity)
         options.pack = typed(operation, "pack", pack, bool)
         options.seal = typed(operation, "seal", seal, bool)
+        options.short_loads_pass = typed(operation, "short_loads_pass", short_loads_pass, bool)
         if key_file is not None:
             options.set_key_file(path(operation, "key_file", key_file))
         if disk is not None:
@@ -108,16 +113,20 @@ class KVStore:
             options.disk_capacity = size(operation, "disk_capacity", disk_capacity)
         if quotas is not None:
             _set_quotas(options, quotas)
-        layers = _layers(operation, pages)
+        snapshot = Snapshot(operation, pages)
+        layers = snapshot.aliases
         device = next((t.device for layer in layers for t in layer), torch.device("cpu"))
         self._backend = choose_backend(operation, backend, device)
         self._tiered = disk is not None or remote is not None
         self._remote = None if remote is None else _connect(remote, options)
-        self._crew = Crew(device, self._tiered) if self._backend == "torch" else None
+        movers = 2 + self._tiered + short_loads_pass
+        self._crew = Crew(device, movers) if self._backend == "torch" else None
+        describe = _as_they_are if self._crew is None else self._crew.describe
         try:
             if self._crew is not None:
                 options.set_porters(self._crew.native)
-            self._native = _native.KVStore(self._described(operation, layers), options)
+            self._native = _native.KVStore(describe(operation, layers), options)
+            self._pages = PageBinding(self._native, snapshot, describe)
         except BaseException:
             if self._crew is not None:
                 self._crew.close()
@@ -131,7 +140,8 @@ class KVStore:
         if self._tiered or self._crew is not None:
             # A store that is dropped, or still open at exit, finishes its writes first.
             # Unlike weakref's, this also runs in a forked worker, and never for a parent's store.
-            Finalize(self, _close_dropped, (self._native, self._remote, self._crew), exitpriority=1)
+            parts = (self._native, self._pages, self._remote, self._crew)
+            Finalize(self, _close_dropped, parts, exitpriority=1)
         observer.stores[self] = next(_numbers)
         self._log()
 
@@ -151,7 +161,7 @@ class KVStore:
         """Saves the whole chunks that the store lacks, behind the work on the current stream.
 
         If the pool cannot hold them all, it keeps a prefix that fits. The lower tiers take all, in
-        the background.
+        the background; a save that the pool cannot hold ends once they have it.
 
         Args:
             tokens: The sequence from its start.
@@ -167,8 +177,9 @@ class KVStore:
                 integers("save", "page_ids", page_ids),
                 utf8("save", "tenant", tenant),
                 _positioned("save", extra),
-                self._ready(),
+                self._ready("save"),
             ),
+            self._pages,
             self._crew,
         )
 
@@ -202,26 +213,33 @@ class KVStore:
                 integers("load", "page_ids", page_ids),
                 integer("load", "start", start),
                 None if stop is None else integer("load", "stop", stop),
-                self._ready(),
+                self._ready("load"),
             ),
+            self._pages,
             self._crew,
         )
 
     def flush(self) -> bool:
-        """Waits for every save so far, raises if one has failed, and makes them durable in the
-        lower tiers. False if a tier has failed to take a chunk since the last call."""
+        """Waits for every save so far, whatever its tenant's rate, raises if one has failed, and
+        makes them durable in the lower tiers. False if a tier has lost a chunk, or failed to take
+        one, since the last call."""
+        self._pages.stop_if_moved()
         whole = self._native.flush()
         self._log()
         return whole
 
     def rebind(self, pages: _Pages) -> None:
         """Waits for all transfers, then uses other pages of the same layout on the same device."""
-        self._native.rebind(self._described("rebind", _layers("rebind", pages)))
+        self._pages.rebind(pages)
 
     def reset(self) -> None:
         """Waits for all transfers, then forgets everything, on disk too. Earlier hits cannot be
         loaded. A remote tier keeps its values for others; this store no longer shares any."""
-        self._native.reset()
+        self._pages.stop_if_moved()
+        try:
+            self._native.reset()
+        finally:
+            self._log()
 
     def stats(self) -> dict[str, int]:
         """`pool_bytes`, the `raw_bytes` of KV in the pool and the `stored_bytes` that it takes,
@@ -239,14 +257,13 @@ class KVStore:
 
     def close(self) -> None:
         """Waits for all transfers, flushes and frees the pool."""
-        _close(self._native, self._remote, self._crew)
+        _close(self._native, self._pages, self._remote, self._crew)
 
-    def _described(
-        self, operation: str, layers: list[list[torch.Tensor]]
-    ) -> Sequence[Sequence[object]]:
-        return layers if self._crew is None else self._crew.describe(operation, layers)
-
-    def _ready(self) -> object:
+    def _ready(self, operation: str) -> object:
+        """Prepares for a transfer. The torch back end gets the event behind which it starts."""
+        if self._crew is not None:
+            self._crew.link.refuse_capture(operation)
+        self._pages.follow(operation)
         return None if self._crew is None else self._crew.link.mark()
 
     def _log(self) -> None:
@@ -289,38 +306,50 @@ def _log_faults(store: _native.KVStore) -> None:
         logging.getLogger("tokenferry").warning("%s", line.decode(errors="replace"))
 
 
-def _close(store: _native.KVStore, remote: "Remote | None", crew: Crew | None) -> None:
+def _as_they_are(operation: str, layers: Layers) -> Sequence[Sequence[object]]:
+    return layers
+
+
+def _close(
+    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", crew: Crew | None
+) -> None:
+    """After Ctrl-C the transfers go on, so their threads stay until another call."""
+    pages.stop_if_moved()
     try:
         store.close()
-    finally:
-        _log_faults(store)
-        if remote is not None:
-            remote.close()
-        if crew is not None:
-            crew.close()
+    except Error:
+        _stop_threads(store, pages, remote, crew)
+        raise
+    _stop_threads(store, pages, remote, crew)
 
 
-def _close_dropped(store: _native.KVStore, remote: "Remote | None", crew: Crew | None) -> None:
+def _close_dropped(
+    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", crew: Crew | None
+) -> None:
+    parts = (store, pages, remote, crew)
     if crew is not None and crew.is_calling():
         # The collector runs on any thread, and this one would wait for itself.
-        threading.Thread(target=_close, args=(store, remote, crew), daemon=False).start()
-    else:
-        _close(store, remote, crew)
+        threading.Thread(target=_close, args=parts, daemon=False).start()
+        return
+    try:
+        _close(*parts)
+    except Error:
+        raise
+    except BaseException:  # No other call will come, and the engine's destructor would wait too.
+        store.abort("closing the store was interrupted", with_saves=True)
+        _stop_threads(*parts)
+        raise
 
 
-def _layers(operation: str, pages: _Pages) -> list[list[torch.Tensor]]:
-    if not isinstance(pages, Sequence) or isinstance(pages, str | bytes):
-        raise InvalidArgument(
-            f"{operation}: pages must be a list with one entry a layer, got {type(pages).__name__}"
-        )
-    return [
-        [
-            # An alias keeps the memory alive even if the caller points its own tensor elsewhere.
-            typed(operation, f"pages[{index}]", tensor, torch.Tensor).detach()
-            for tensor in (layer if isinstance(layer, tuple | list) else [layer])
-        ]
-        for index, layer in enumerate(pages)
-    ]
+def _stop_threads(
+    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", crew: Crew | None
+) -> None:
+    pages.release()
+    _log_faults(store)
+    if remote is not None:
+        remote.close()
+    if crew is not None:
+        crew.close()
 
 
 def _positioned(operation: str, extra: _Extra) -> dict[int, bytes]:

@@ -1,9 +1,11 @@
 """What the calls of a KVStore return."""
 
+import weakref
 from typing import Self
 
 from tokenferry import _native
 from tokenferry._arguments import integer
+from tokenferry._pages import PageBinding
 from tokenferry._torch_kv.crew import Crew
 
 
@@ -35,12 +37,18 @@ class Transfer:
     After `wait()`, `cancel()` or a true `done()`, the device has left the pages.
     """
 
-    def __init__(self, native: _native.Transfer, crew: Crew | None) -> None:
+    def __init__(self, native: _native.Transfer, pages: PageBinding, crew: Crew | None) -> None:
         self._native, self._crew = native, crew
+        self._pages = weakref.ref(pages)  # A transfer does not keep its store open.
 
     def wait_layer(self, layer: int) -> None:
         """The current stream waits for one layer; the host, only until that layer is queued."""
-        event = self._native.wait_layer(integer("wait_layer", "layer", layer))
+        index = integer("wait_layer", "layer", layer)
+        if not self._native.done() and index == 0:  # Once is enough, and models have many layers.
+            self._stop_if_moved()
+        if self._crew is not None:
+            self._crew.link.refuse_capture("wait_layer")
+        event = self._native.wait_layer(index)
         if self._crew is not None:
             self._crew.link.hold(event)
 
@@ -49,6 +57,8 @@ class Transfer:
 
         Only this raises `IntegrityError`, so call it before using what was computed from a load.
         """
+        if not self._native.done():
+            self._stop_if_moved()
         self._native.wait()
 
     def done(self) -> bool:
@@ -58,3 +68,7 @@ class Transfer:
     def cancel(self) -> None:
         """Stops early. A save that it stops stores nothing; a load leaves pages partly written."""
         self._native.cancel()
+
+    def _stop_if_moved(self) -> None:
+        if (pages := self._pages()) is not None:
+            pages.stop_if_moved()

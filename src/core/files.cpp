@@ -1,5 +1,7 @@
 #include "core/files.hpp"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <cerrno>
 
@@ -39,6 +41,14 @@ std::int64_t read_at(const FileDescriptor& file, const std::filesystem::path& pa
 
 void sync_file(const FileDescriptor& file, const std::filesystem::path& path) {
   if (fdatasync(file.get()) != 0) fail_writing(errno, path);
+}
+
+std::int64_t size_in_place(const FileDescriptor& file, const std::filesystem::path& path) {
+  struct stat opened{};
+  struct stat named{};
+  const bool same = fstat(file.get(), &opened) == 0 && stat(path.c_str(), &named) == 0 &&
+                    opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+  return same ? opened.st_size : -1;
 }
 
 }  // namespace tokenferry

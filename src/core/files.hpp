@@ -24,4 +24,7 @@ std::int64_t read_at(const FileDescriptor& file, const std::filesystem::path& pa
                      std::int64_t offset, std::span<std::byte> bytes);
 void sync_file(const FileDescriptor& file, const std::filesystem::path& path);
 
+/// The size of `file` if `path` still leads to it, or else -1.
+std::int64_t size_in_place(const FileDescriptor& file, const std::filesystem::path& path);
+
 }  // namespace tokenferry

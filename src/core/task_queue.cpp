@@ -3,6 +3,8 @@
 #include <iterator>
 #include <utility>
 
+#include "core/interrupt.hpp"
+
 namespace tokenferry {
 
 TaskQueue::TaskQueue(int threads) {
@@ -29,7 +31,7 @@ std::int64_t TaskQueue::newest() {
 
 bool TaskQueue::done(std::int64_t number, Seconds patience) {
   std::unique_lock lock(mutex_);
-  return ended_.wait_until(lock, Deadline(patience).end(), [&] {
+  return wait_interruptibly(ended_, lock, patience, [&] {
     return started_ >= number && (running_.empty() || *running_.begin() > number);
   });
 }

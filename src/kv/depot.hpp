@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -11,6 +12,9 @@
 // What the jobs of a store do.
 namespace tokenferry::kv {
 
+/// One for each of the pool's spare parts.
+using SpareLocks = std::array<FairLock, Pool::kSaveSpare + 1>;
+
 /// The parts of a store that one transfer uses.
 struct Depot {
   const Layout& layout;
@@ -18,7 +22,9 @@ struct Depot {
   Index& index;
   Index::Share* share;  ///< The tenant's, if it has one.
   Tiers& tiers;
-  Mover& mover;
+  SpareLocks& spares;
+  SharedMover& mover;
+  std::int64_t slice_chunks;  ///< The most that one pass may move.
   record::Tickets tickets;
   std::int64_t page_tokens;
 

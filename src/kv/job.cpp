@@ -1,11 +1,19 @@
 #include "kv/job.hpp"
 
 #include <iterator>
+#include <thread>
 #include <utility>
 
 #include "core/check.hpp"
+#include "core/interrupt.hpp"
 
 namespace tokenferry::kv {
+
+void refuse_capture(const char* operation, device::Backend& backend, Stream stream) {
+  if (backend.capture(stream) == 0) return;
+  refuse(operation, "the stream must not be capturing a graph, since a replay would not repeat ",
+         "the transfer; call this before or after the capture");
+}
 
 Job::Job(std::shared_ptr<device::Backend> backend, std::size_t layers, Stream stream,
          Seconds timeout, observe::Transfer account, Body body)
@@ -23,7 +31,7 @@ Job::Job(std::shared_ptr<device::Backend> backend, std::size_t layers, Stream st
 std::exception_ptr Job::run() {
   std::unique_lock lock(mutex_);
   Body body = std::exchange(body_, nullptr);
-  if (!body) return nullptr;
+  if (!body) return failure_;
   lock.unlock();
   std::exception_ptr failure;
   bool unsound = false;
@@ -47,22 +55,32 @@ std::exception_ptr Job::run() {
   }
   lock.lock();
   promise_.reset();
-  failure_ = failure;
-  unsound_ = unsound;
+  failure_ = aborted_ ? aborted_ : failure;
+  unsound_ = unsound && !aborted_;
   done_ = true;
   changed_.notify_all();
-  return failure;
+  return failure_;
 }
 
-bool Job::move(Mover& mover, Shipment& shipment, const Pass& pass) {
+bool Job::move(SharedMover& shared, Shipment& shipment, const Pass& pass) {
+  const auto await_layer = [&](std::size_t layer) {
+    return !pass.arrived ||
+           await_from_body([&](Seconds patience) { return pass.arrived(layer, patience); });
+  };
+  // Others would wait for the mover while this job waits for a tier.
+  for (std::size_t layer = 0; sliced && layer < layer_ends_.size(); ++layer) {
+    if (!await_layer(layer)) return false;
+  }
+  const FairLock::Request turn(shared.lock);
+  if (!await_turn(turn)) return false;
+  Mover& mover = *shared.mover;
   std::exception_ptr failure;
   std::size_t layer = 0;
   try {
     mover.begin(shipment, ready_);
     if (!pass.arrived) mover.allow_read_ahead();
     for (; layer < layer_ends_.size(); ++layer) {
-      const auto arrived = [&](Seconds patience) { return pass.arrived(layer, patience); };
-      if (pass.arrived && !await_from_body(arrived)) break;
+      if (!await_layer(layer)) break;
       layer_ends_[layer] = backend_->make_event();
       mover.move(layer, layer_ends_[layer], cancelled_);
       if (cancelled_) break;
@@ -83,14 +101,18 @@ bool Job::move(Mover& mover, Shipment& shipment, const Pass& pass) {
   return layer == layer_ends_.size();
 }
 
-bool Job::await_from_body(const std::function<bool(Seconds)>& reached) {
+bool Job::await_from_body(const std::function<bool(Seconds)>& reached, const char* awaited) {
   const Deadline deadline(timeout_);
   while (!reached(std::chrono::milliseconds(2))) {
     if (cancelled_) return false;
     if (deadline.passed())
-      throw Error(concat("a transfer waited ", timeout_.count(), " s for a lower tier"));
+      throw Error(concat("a transfer waited ", timeout_.count(), " s for ", awaited));
   }
   return true;
+}
+
+bool Job::await_turn(const FairLock::Request& turn) {
+  return await_from_body([&](Seconds patience) { return turn.granted(patience); }, "another");
 }
 
 void Job::pass_all_layers() {
@@ -99,13 +121,9 @@ void Job::pass_all_layers() {
   changed_.notify_all();
 }
 
-bool Job::ended(Seconds patience) {
-  std::unique_lock lock(mutex_);
-  return changed_.wait_until(lock, Deadline(patience).end(), [this] { return done_; });
-}
-
 void Job::wait_layer(std::int64_t layer, Stream stream) {
   require_range("wait_layer", "the layer", layer, 0, std::ssize(layer_ends_) - 1);
+  refuse_capture("wait_layer", *backend_, stream);
   const observe::Range range(account_.name, " wait");
   const bool observed = observe::on();
   const auto begin = observed ? observe::now(*backend_, stream) : observe::Moment();
@@ -141,21 +159,37 @@ bool Job::done() {
 void Job::cancel() {
   cancelled_ = true;
   std::unique_lock lock(mutex_);
-  if (body_) {
-    body_ = nullptr;
-    promise_.reset();
-    done_ = true;
-    changed_.notify_all();
-  }
+  withdraw();
   await(lock, "cancel", [this] { return done_; });
-  if (!failure_) return;
   lock.unlock();
-  backend_->finish(end_, timeout_);
+  // After a timeout the device may still be at work.
+  for (const Deadline deadline(timeout_); !done();) {
+    if (deadline.passed())
+      throw Error(concat("cancel: the device did not finish its work in ", timeout_.count(), " s"));
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    InterruptScope::check();
+  }
+}
+
+void Job::abort(const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (done_ || cancelled_.exchange(true)) return;
+  aborted_ = std::make_exception_ptr(Error(concat(account_.name, ": ", cause)));
+  withdraw();
+}
+
+void Job::withdraw() {
+  if (!body_) return;
+  body_ = nullptr;
+  promise_.reset();
+  failure_ = aborted_;
+  done_ = true;
+  changed_.notify_all();
 }
 
 void Job::await(std::unique_lock<std::mutex>& lock, const char* operation,
                 const std::function<bool()>& reached) {
-  if (!changed_.wait_until(lock, Deadline(timeout_).end(), reached)) {
+  if (!wait_interruptibly(changed_, lock, timeout_, reached)) {
     throw Error(concat(operation, ": the transfer did not get there in ", timeout_.count(), " s"));
   }
 }

@@ -7,15 +7,27 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "core/fair_lock.hpp"
 #include "device/backend.hpp"
 #include "kv/mover.hpp"
 #include "observe/hooks.hpp"
 
 namespace tokenferry::kv {
 
-/// One save or load: what its caller waits on, and what a lane runs.
+/// A mover that the jobs of several queues take turns with, a pass each.
+struct SharedMover {
+  std::unique_ptr<Mover> mover;
+  FairLock lock;
+};
+
+/// A graph would hold none of a transfer's work, so its replays would read pages that nothing
+/// fills.
+void refuse_capture(const char* operation, device::Backend& backend, Stream stream);
+
+/// One save or load: what its caller waits on, and what the scheduler runs.
 class Job {
  public:
   /// Whatever the body holds, such as a lease, is let go before the job counts as done.
@@ -25,7 +37,7 @@ class Job {
   Job(std::shared_ptr<device::Backend> backend, std::size_t layers, Stream stream, Seconds timeout,
       observe::Transfer account, Body body);
 
-  /// Runs the body unless the job was cancelled, and returns what it threw.
+  /// Runs the body unless the job was cancelled, and returns its failure.
   std::exception_ptr run();
 
   struct Pass {
@@ -34,27 +46,36 @@ class Job {
     std::function<bool(std::size_t layer, Seconds patience)> arrived{};
   };
 
-  // The next three are for the body. Those that return a value return false if it was cancelled.
+  // The next four are for the body. Those that return a value return false if it was cancelled.
   /// Moves every layer and waits for the device.
-  bool move(Mover& mover, Shipment& shipment, const Pass& pass);
+  bool move(SharedMover& shared, Shipment& shipment, const Pass& pass);
   /// Waits until `reached`, which may take the time that it is given.
-  bool await_from_body(const std::function<bool(Seconds patience)>& reached);
+  bool await_from_body(const std::function<bool(Seconds patience)>& reached,
+                       const char* awaited = "a lower tier");
+  bool await_turn(const FairLock::Request& turn);
   /// Finishes the layers after passes of which none knew that it was the last.
   void pass_all_layers();
 
   /// What it has moved. For the body, and for any thread once the job has ended.
   observe::Transfer& account() { return account_; }
+  [[nodiscard]] const std::atomic<bool>& cancelled() const { return cancelled_; }
   /// For the body, to hand on to the work that it leaves in the background.
   [[nodiscard]] const observe::Promise& promise() const { return promise_; }
-  /// Whether the body has ended or will never run, within `patience`.
-  bool ended(Seconds patience);
 
   void wait_layer(std::int64_t layer, Stream stream);
   void wait();
   bool done();
   void cancel();
+  /// Like `cancel`, but it does not wait, and a job that has not ended fails with `cause`.
+  void abort(const std::string& cause);
+
+  /// Whether it moves only a few chunks in each pass, to let other jobs have the mover in between.
+  /// It is set before the job runs.
+  bool sliced = false;
 
  private:
+  /// Ends the job if it has not started. The caller holds the mutex.
+  void withdraw();
   void await(std::unique_lock<std::mutex>& lock, const char* operation,
              const std::function<bool()>& reached);
 
@@ -73,6 +94,7 @@ class Job {
   bool done_ = false;
   bool unsound_ = false;  // Whether the failure is an IntegrityError.
   std::exception_ptr failure_;
+  std::exception_ptr aborted_;
 };
 
 }  // namespace tokenferry::kv

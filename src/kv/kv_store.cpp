@@ -21,6 +21,15 @@ kv::Hardware hardware_for(const KVStoreOptions& options) {
 
 }  // namespace
 
+std::unique_ptr<kv::Store> kv::open_store(const Pages& pages, const KVStoreOptions& options) {
+  try {
+    return std::make_unique<Store>(pages, options, hardware_for(options));
+  } catch (const Error&) {
+    observe::post_refusal("KVStore", nullptr, "its key file");  // A path may name a tenant.
+    throw;
+  }
+}
+
 Transfer::Transfer(std::shared_ptr<kv::Job> job) : job_(std::move(job)) {}
 void Transfer::wait_layer(std::int64_t layer, Stream stream) const {
   job_->wait_layer(layer, stream);
@@ -29,11 +38,8 @@ void Transfer::wait() const { job_->wait(); }
 bool Transfer::done() const { return job_->done(); }
 void Transfer::cancel() const { job_->cancel(); }
 
-KVStore::KVStore(const Pages& pages, const KVStoreOptions& options) try
-    : store_(std::make_unique<kv::Store>(pages, options, hardware_for(options))) {
-} catch (const Error&) {
-  observe::post_refusal("KVStore", nullptr, "its key file");  // A path may name a tenant.
-}
+KVStore::KVStore(const Pages& pages, const KVStoreOptions& options)
+    : store_(kv::open_store(pages, options)) {}
 
 KVStore::KVStore(KVStore&&) noexcept = default;
 KVStore& KVStore::operator=(KVStore&&) noexcept = default;

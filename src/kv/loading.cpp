@@ -5,11 +5,21 @@
 #include <set>
 #include <utility>
 
+#include "kv/cpu/coder.hpp"
 #include "kv/depot.hpp"
 #include "kv/tiers/fetch.hpp"
 
 namespace tokenferry::kv {
 namespace {
+
+/// One of the pool's two spare parts for loads, and the chunks that pass through it.
+struct Spare {
+  explicit Spare(FairLock& lock) : turn(lock) {}
+
+  FairLock::Request turn;
+  std::optional<Index> index;
+  std::optional<Fetch> fetch;
+};
 
 /// One load. Chunks are numbered from the start of their sequence.
 class Loading {
@@ -42,13 +52,26 @@ class Loading {
 
  private:
   /// Loads `records`, and the chunks from `lowest` on, which the pool lacks.
+  ///
+  /// The pool keeps a chunk only behind its prefix. Where the load starts beyond what the pool has,
+  /// the gap is read too, unless that would more than double the reading. A load that can leave
+  /// nothing in the pool takes no room there.
   void fetch(std::int64_t lowest, std::vector<Records> records) {
+    const std::int64_t held = pooled_->size();
+    const bool keeps = pooled_ == prefix_.get() && lowest - held <= end_ - lowest;
     const Manifest manifest(found_.below, found_.keys, lowest, end_);
-    if (!job_.await_from_body([&](Seconds patience) { return manifest.read(patience); })) return;
+    const Manifest gap_manifest(found_.below, found_.keys, keeps ? held : lowest, lowest);
+    const auto tables_read = [&](Seconds patience) {
+      return manifest.read(patience) && gap_manifest.read(patience);
+    };
+    if (!job_.await_from_body(tables_read)) return;
     manifest.add_to(job_.account());
-    const std::int64_t most = depot_.pool.most_chunks() - std::ssize(records);
-    Fetch main(manifest, depot_.pool, {depot_.index, depot_.share}, lowest,
-               std::min(end_, lowest + most));
+
+    const Room room{depot_.index, depot_.share};
+    const std::int64_t fitting = std::clamp(depot_.pool.most_chunks(), held, end_);
+    Fetch gap(gap_manifest, depot_.pool, room, held, keeps ? std::min(lowest, fitting) : held);
+    Fetch main(manifest, depot_.pool, room, lowest,
+               keeps && gap.end() == lowest ? std::max(lowest, fitting) : lowest);
     if (!overflow(manifest, main)) return;
     std::ranges::copy(main.room().records(), std::back_inserter(records));
     const bool whole = pass(first_, records, arrival(main, true));
@@ -59,37 +82,73 @@ class Loading {
     };
     if (!failed_.empty() && std::ranges::none_of(failed_, damaged))
       job_.account().error = "unavailable";
-    if (!whole || pooled_ != prefix_.get() || prefix_->size() != lowest) return;
+    if (!whole || !keeps || !read_and_check(gap)) return;
+
     // They stay in the pool, up to the first that failed.
     if (!failed_.empty()) main.room().keep(std::max<std::int64_t>(0, *failed_.begin() - lowest));
-    main.room().commit(*prefix_, std::span(found_.keys).subspan(lowest, main.room().chunks()));
+    for (Fetch* part : {&gap, &main}) {
+      if (prefix_->size() != part->first()) return;
+      part->room().commit(*prefix_,
+                          std::span(found_.keys).subspan(part->first(), part->room().chunks()));
+    }
   }
 
-  /// Loads what does not fit behind `main` through the pool's spare room, of which one half is read
-  /// into while the other is moved. That comes first, so that the model can follow the main pass
-  /// layer by layer. False if the job was cancelled.
+  /// For chunks that go to no page, so that the host must check them. It keeps those before the
+  /// first that fails, which is no fault of this load's. False if the job was cancelled.
+  bool read_and_check(Fetch& gap) {
+    if (gap.room().chunks() == 0) return true;
+    gap.start();
+    Shipment shipment(depot_.setting(), {}, std::span(found_.keys).subspan(gap.first()),
+                      gap.room().records());
+    HostCoder coder(depot_.pool);
+    for (std::size_t layer = 0; layer < depot_.layout.layers.size(); ++layer) {
+      if (!job_.await_from_body([&](Seconds patience) { return gap.arrived(layer, patience); }))
+        return false;
+      coder.load({shipment, layer, 0, shipment.chunks(), depot_.layout.layers[layer],
+                  shipment.pages(), device::Stores::cached, job_.cancelled()});
+      if (job_.cancelled()) return false;
+    }
+    gap.stop();
+    std::vector<std::int64_t> bad;
+    for (const std::int64_t chunk : shipment.failed()) bad.push_back(gap.first() + chunk);
+    if (bad.empty()) return true;
+    found_.below.drop(bad);
+    gap.room().keep(bad.front() - gap.first());
+    return true;
+  }
+
+  /// Loads what does not fit behind `main` through the pool's spare parts. One is read into while
+  /// the other is moved, unless another load wants it. All this comes first, so that the model can
+  /// follow the main pass layer by layer. False if the job was cancelled.
   bool overflow(const Manifest& manifest, Fetch& main) {
-    std::array<std::optional<Index>, 2> indices;
-    std::array<std::unique_ptr<Fetch>, 2> fetches;
+    std::array<std::optional<Spare>, 2> spares;
     std::int64_t next = main.end();
-    const auto start = [&](int half) {
-      fetches[half].reset();
+    const auto start = [&](int part) {
+      Spare& spare = *spares[part];
+      spare.fetch.emplace(manifest, depot_.pool, Room{spare.index.emplace(depot_.pool.spare(part))},
+                          next, std::min(end_, next + depot_.pool.spare_chunks()));
+      spare.fetch->start();
+      next = spare.fetch->end();
+    };
+    for (int part = 0; spares[part] || next < end_; part = 1 - part) {
+      // A load waits for one part only while it holds neither, so two loads cannot block each
+      // other.
+      if (!spares[part]) {
+        if (!job_.await_turn(spares[part].emplace(depot_.spares[part]).turn)) return false;
+        start(part);
+      }
       if (next == end_) {
         main.start();
-        return;
+      } else if (spares[1 - part].emplace(depot_.spares[1 - part]).turn.granted()) {
+        start(1 - part);
+      } else {
+        spares[1 - part].reset();
       }
-      fetches[half] = std::make_unique<Fetch>(
-          manifest, depot_.pool, Room{indices[half].emplace(depot_.pool.spare(half))}, next,
-          std::min(end_, next + depot_.pool.spare_chunks()));
-      fetches[half]->start();
-      next = fetches[half]->end();
-    };
-    start(0);
-    for (int half = 0; fetches[half]; half = 1 - half) {
-      start(1 - half);
-      Fetch& fetch = *fetches[half];
+      Fetch& fetch = *spares[part]->fetch;
       if (!pass(fetch.first(), fetch.room().records(), arrival(fetch, false))) return false;
+      spares[part].reset();
     }
+    main.start();
     return true;
   }
 
@@ -99,13 +158,21 @@ class Loading {
             }};
   }
 
+  /// Moves `records`, which are those of the chunks from `first` on, in as many slices as needed.
   bool pass(std::int64_t first, const std::vector<Records>& records, const Job::Pass& how) {
-    Shipment shipment(depot_.setting(),
-                      pages_.part(first - first_, std::ssize(records), depot_.layout.chunk_pages),
-                      std::span(found_.keys).subspan(first), records);
-    const bool whole = job_.move(depot_.mover, shipment, how);
-    for (const std::int64_t chunk : shipment.failed()) failed_.insert(first + chunk);
-    return whole;
+    for (auto next = records.begin();;) {
+      const std::int64_t count = std::min(records.end() - next, depot_.slice_chunks);
+      const std::vector<Records> slice(next, next + count);
+      Shipment shipment(depot_.setting(),
+                        pages_.part(first - first_, count, depot_.layout.chunk_pages),
+                        std::span(found_.keys).subspan(first), slice);
+      next += count;
+      const bool last = next == records.end();
+      const bool whole = job_.move(depot_.mover, shipment, {how.last && last, how.arrived});
+      for (const std::int64_t chunk : shipment.failed()) failed_.insert(first + chunk);
+      if (last || !whole) return whole;
+      first += count;
+    }
   }
 
   void report_failures(std::int64_t lowest) const {

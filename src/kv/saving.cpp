@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <deque>
 #include <iterator>
 
 #include "kv/depot.hpp"
@@ -6,24 +7,74 @@
 namespace tokenferry::kv {
 namespace {
 
+/// Chunks in the pool's spare room, which is theirs until the last tier has written them.
+struct Spilled {
+  explicit Spilled(Depot& depot)
+      : turn(depot.spares[Pool::kSaveSpare]),
+        index(std::make_shared<Index>(depot.pool.spare(Pool::kSaveSpare))),
+        chunks(index->find({}, Use::transfer)) {}
+
+  FairLock::Request turn;
+  std::shared_ptr<Index> index;
+  std::shared_ptr<Lease> chunks;
+};
+
 /// Saves up to `most` of the chunks from `first` on into room `from` an index, behind `prefix`.
-/// False if the job was cancelled.
+/// False, with nothing added, if the job was cancelled.
 bool save_pass(Depot& depot, Job& job, Room from, Lease& prefix, std::span<const Key> keys,
                const PageList& pages, std::int64_t first, std::int64_t most) {
-  const auto lacking = keys.subspan(first);
-  Reservation room(from, std::min(std::ssize(lacking), most));
-  Shipment shipment(depot.setting(), pages.part(first, room.chunks(), depot.layout.chunk_pages),
-                    lacking, room);
-  // With lower tiers, a further pass may read the same layers.
-  if (!job.move(depot.mover, shipment, {.last = depot.tiers.empty()})) return false;
-  room.commit(prefix, lacking);
+  const std::int64_t end = std::min(std::ssize(keys), first + most);
+  std::deque<Reservation> slices;
+  for (std::int64_t next = first; slices.empty() || next < end;) {
+    const std::int64_t count = std::min(end - next, depot.slice_chunks);
+    Reservation& room = slices.emplace_back(from, count);
+    Shipment shipment(depot.setting(), pages.part(next, count, depot.layout.chunk_pages),
+                      keys.subspan(next), room);
+    next += count;
+    // With lower tiers, a further pass may read the same layers.
+    if (!job.move(depot.mover, shipment, {.last = next == end && depot.tiers.empty()}))
+      return false;
+    if (room.chunks() < count) break;
+  }
+  for (auto lacking = keys.subspan(first); !slices.empty(); slices.pop_front()) {
+    // The keys that the last slice has no records for count as skipped.
+    const auto own = slices.size() == 1 ? lacking : lacking.first(slices.front().chunks());
+    slices.front().commit(prefix, own);
+    lacking = lacking.subspan(own.size());
+  }
   return true;
+}
+
+/// Has the lower tiers write `prefix`. What the pool could not take goes down through its spare
+/// room, a pass at a time, and is waited for: until then no lookup would find it. False if the job
+/// was cancelled.
+bool write_below(Depot& depot, Job& job, const std::shared_ptr<const std::vector<Key>>& keys,
+                 const PageList& pages, const std::shared_ptr<Lease>& prefix) {
+  const std::int64_t all = std::ssize(*keys);
+  Tiers::Writing writing(depot.tiers, keys, job.account().tenant, job.promise());
+  writing.add({depot.pool, prefix, 0});
+  if (prefix->size() == all) return true;
+  for (std::int64_t next = prefix->size();;) {
+    if (next == all) job.pass_all_layers();
+    if (!job.await_from_body([&](Seconds patience) { return writing.ended(patience); }))
+      return false;
+    next = writing.wanted(next);
+    if (next == all) return true;
+    const auto spilled = std::make_shared<Spilled>(depot);
+    if (!job.await_turn(spilled->turn) ||
+        !save_pass(depot, job, {*spilled->index}, *spilled->chunks, *keys, pages, next,
+                   depot.pool.spare_chunks())) {
+      return false;
+    }
+    writing.add({depot.pool, {spilled, spilled->chunks.get()}, next});
+    next += spilled->chunks->size();
+  }
 }
 
 }  // namespace
 
-// What the store lacks is decided here and not in `save`. Saves run one at a time, so each sees all
-// that earlier ones stored, and the index never holds a chunk that is half written.
+// What the store lacks is decided here and not in `save`. A tenant's saves run one at a time, so
+// each sees all that earlier ones stored, and the index never holds a chunk that is half written.
 std::int64_t run_save(Depot depot, Job& job, const std::shared_ptr<const std::vector<Key>>& keys,
                       const PageList& pages) {
   const std::int64_t all = std::ssize(*keys);
@@ -42,26 +93,8 @@ std::int64_t run_save(Depot depot, Job& job, const std::shared_ptr<const std::ve
                                                 *keys, pages, held, depot.pool.most_chunks())) {
     return 0;
   }
-  const std::int64_t gained = prefix->size() - held;
-  if (depot.tiers.empty()) return gained;
-
-  // What the pool cannot take goes down through its spare room, a pass at a time.
-  Tiers::Writing writing(depot.tiers, keys, job.account().tenant, job.promise());
-  writing.add({depot.pool, prefix, 0});
-  for (std::int64_t next = prefix->size(); next < all;) {
-    if (!job.await_from_body([&](Seconds patience) { return depot.tiers.written(patience); }))
-      return gained;
-    next = writing.wanted(next);
-    if (next == all) break;
-    const auto index = std::make_shared<Index>(depot.pool.spare(Pool::kSaveSpare));
-    const auto pass = index->find({}, Use::transfer);
-    if (!save_pass(depot, job, {*index}, *pass, *keys, pages, next, depot.pool.spare_chunks()))
-      return gained;
-    writing.add({depot.pool, pass, next});
-    next += pass->size();
-  }
-  job.pass_all_layers();
-  return gained;
+  if (depot.tiers.empty() || write_below(depot, job, keys, pages, prefix)) job.pass_all_layers();
+  return prefix->size() - held;
 }
 
 }  // namespace tokenferry::kv

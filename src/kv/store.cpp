@@ -11,6 +11,10 @@
 namespace tokenferry::kv {
 namespace {
 
+// A slice is short enough for a one-chunk load to wait for, and long enough to repay its start.
+constexpr std::int64_t kLeastSliceChunks = 4;
+constexpr std::int64_t kLeastSliceBytes = std::int64_t{2} << 20;
+
 bool tiered(const KVStoreOptions& options) { return options.disk || options.remote; }
 
 KVStoreOptions checked(KVStoreOptions options) {
@@ -70,20 +74,21 @@ Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardwar
       keys_(options_, layout_),
       backend_(hardware.open_backend(layout_.device)),
       device_name_(hardware.device_name.empty() ? to_string(layout_.device) : hardware.device_name),
+      slice_chunks_(std::max(kLeastSliceChunks, kLeastSliceBytes / layout_.chunk_raw_bytes)),
       pool_(std::make_unique<Pool>(*backend_, layout_, options_.capacity, tiered(options_),
                                    hardware.pin_bytes)),
-      tiers_(options_, layout_, ring_) {
-  const auto make_mover = [&](Direction direction, bool from_tiers = false) {
+      tiers_(options_, layout_, ring_),
+      scheduler_(options_) {
+  const auto make_mover = [&](Direction direction, std::int64_t most_chunks, bool from_tiers) {
     return hardware.make_mover(
-        {direction, *backend_, *pool_, layout_, options_.timeout, 0, from_tiers});
+        {direction, *backend_, *pool_, layout_, options_.timeout, most_chunks, from_tiers});
   };
-  saver_ = make_mover(Direction::save);
-  loader_ = make_mover(Direction::load);
-  if (!tiers_.empty()) fetcher_ = make_mover(Direction::load, true);
+  saver_.mover = make_mover(Direction::save, 0, false);
+  loader_.mover = make_mover(Direction::load, 0, false);
+  if (!tiers_.empty()) fetcher_.mover = make_mover(Direction::load, 0, true);
+  if (options_.short_loads_pass)
+    short_loader_.mover = make_mover(Direction::load, slice_chunks_, false);
   make_index();
-  for (const auto& [tenant, quota] : options_.quotas) {
-    if (quota.rate) throttles_.try_emplace(tenant, *quota.rate);
-  }
   if (observe::on() && options_.key_file)
     observe::post(
         {observe::KeyEvent{"use", std::nullopt, record::to_hex(ring_.id()).substr(0, 16)}});
@@ -112,21 +117,25 @@ Transfer Store::save(std::span<const std::int32_t> tokens, std::span<const std::
   auto keys =
       std::make_shared<const std::vector<Key>>(keys_.of("save", tenant.naming, tokens, scope));
   const auto lock = enter("save");
-  PageList pages{select_pages("save", page_ids, 0, std::ssize(*keys) * options_.chunk_tokens)};
+  const std::int64_t chunks = std::ssize(*keys);
+  PageList pages{select_pages("save", page_ids, 0, chunks * options_.chunk_tokens)};
   return submit(
-      "save", scope.tenant, saves_, stream,
+      Scheduler::Kind::save, scope.tenant, chunks, stream,
       [this, tenant = std::move(tenant), keys = std::move(keys), pages = std::move(pages)](
-          Job& job) { saved_chunks_ += run_save(depot(job, *saver_, tenant), job, keys, pages); });
+          Job& job) { saved_chunks_ += run_save(depot(job, saver_, tenant), job, keys, pages); });
 }
 
-Depot Store::depot(Job& job, Mover& mover, const record::TenantKeys& keys) {
+Depot Store::depot(Job& job, SharedMover& main_mover, const record::TenantKeys& keys) {
   const auto share = shares_.find(job.account().tenant);
+  const bool passes = job.sliced && short_loader_.mover && &main_mover != &saver_;
   return {layout_,
           *pool_,
           *index_,
           share == shares_.end() ? nullptr : share->second,
           tiers_,
-          mover,
+          spares_,
+          passes ? short_loader_ : main_mover,
+          job.sliced ? slice_chunks_ : std::numeric_limits<std::int64_t>::max(),
           {keys, options_.pack ? record::Codec::bfloat16 : record::Codec::none,
            options_.seal ? record::Cipher::chacha20_poly1305 : record::Cipher::none},
           options_.page_tokens};
@@ -176,13 +185,13 @@ Transfer Store::load(const Hit& hit, std::span<const std::int32_t> page_ids,
   check_distinct(pages.ids, layout_.page_count);
 
   const bool pooled = stop <= hit.found_->pooled->size() * options_.chunk_tokens;
+  const std::int64_t chunks = pages.chunks(layout_.chunk_pages);
   // The job shares what was found, so the caller may release the hit at once.
-  return submit("load", hit.tenant_, pooled ? loads_ : fetches_, options.stream,
-                [this, &mover = pooled ? *loader_ : *fetcher_, tenant = admit("load", hit.tenant_),
-                 found = hit.found_, first = start / options_.chunk_tokens,
-                 pages = std::move(pages)](Job& job) {
-                  run_load(depot(job, mover, tenant), job, *found, first, pages);
-                });
+  return submit(
+      pooled ? Scheduler::Kind::load : Scheduler::Kind::fetch, hit.tenant_, chunks, options.stream,
+      [this, &mover = pooled ? loader_ : fetcher_, tenant = admit("load", hit.tenant_),
+       found = hit.found_, first = start / options_.chunk_tokens, pages = std::move(pages)](
+          Job& job) { run_load(depot(job, mover, tenant), job, *found, first, pages); });
 }
 
 std::vector<std::int32_t> Store::select_pages(const char* operation,
@@ -204,20 +213,21 @@ std::vector<std::int32_t> Store::select_pages(const char* operation,
   return {page_ids.begin() + begin, page_ids.begin() + end};
 }
 
-Transfer Store::submit(const char* operation, const std::string& tenant, Lane& lane, Stream stream,
-                       Job::Body body) {
+Transfer Store::submit(Scheduler::Kind kind, const std::string& tenant, std::int64_t chunks,
+                       Stream stream, Job::Body body) {
+  const char* operation = kind == Scheduler::Kind::save ? "save" : "load";
+  refuse_capture(operation, *backend_, stream);
   auto job =
       std::make_shared<Job>(backend_, layout_.layers.size(), stream, options_.timeout,
                             observe::Transfer{operation, tenant, device_name_}, std::move(body));
-  const auto throttle = throttles_.find(tenant);
-  throttle == throttles_.end() ? lane.submit(job) : throttle->second.submit(lane, job);
+  scheduler_.submit(kind, chunks, job);
   return Transfer(std::move(job));
 }
 
 bool Store::flush() {
   enter("flush").unlock();
-  for (auto& [tenant, throttle] : throttles_) throttle.drain("flush", options_.timeout, false);
-  if (const auto failure = saves_.drain("flush", options_.timeout)) std::rethrow_exception(failure);
+  scheduler_.finish_saves("flush");
+  if (const auto failure = scheduler_.take_failure()) std::rethrow_exception(failure);
   return tiers_.flush("flush");
 }
 
@@ -225,14 +235,16 @@ void Store::rebind(const Pages& pages) {
   const auto lock = enter("rebind");
   Layout layout("rebind", pages, layout_.chunk_pages, options_.pack);
   layout_.check_matches("rebind", layout);
-  drain("rebind");
+  settle("rebind", false);
+  require_open("rebind");
   layout_ = std::move(layout);
 }
 
 void Store::reset() {
   const auto lock = enter("reset");
-  drain("reset");
-  tiers_.flush("reset");  // Their writes read the pool.
+  settle("reset", true);  // The tiers' writes read the pool.
+  require_open("reset");
+  scheduler_.take_failure();
   make_index();
   saved_chunks_ = lookup_tokens_ = hit_tokens_ = 0;
   if (observe::on()) observe::post({observe::Reset{}});
@@ -242,11 +254,13 @@ void Store::reset() {
 KVStoreStats Store::stats() {
   const auto lock = enter("stats");
   const auto counts = index_->counts();
+  std::int64_t staging_bytes = 0;
+  for (const SharedMover* shared : {&saver_, &loader_, &fetcher_, &short_loader_})
+    staging_bytes += shared->mover ? shared->mover->staging_bytes() : 0;
   KVStoreStats stats{.pool_bytes = pool_->bytes(),
                      .raw_bytes = counts.chunks * layout_.chunk_raw_bytes,
                      .stored_bytes = counts.stored_bytes,
-                     .staging_bytes = saver_->staging_bytes() + loader_->staging_bytes() +
-                                      (fetcher_ ? fetcher_->staging_bytes() : 0),
+                     .staging_bytes = staging_bytes,
                      .chunks = counts.chunks,
                      .leased_chunks = counts.leased,
                      .saved_chunks = saved_chunks_,
@@ -259,30 +273,35 @@ KVStoreStats Store::stats() {
   return stats;
 }
 
+// After an interrupt in either wait, another call goes on from there.
 void Store::close() {
   const std::scoped_lock lock(mutex_);
-  const auto failure = drain("close");
+  settle("close", false);
+  closed_ = true;
   tiers_.close("close");
-  saver_.reset();
-  loader_.reset();
-  fetcher_.reset();
+  for (SharedMover* shared : {&saver_, &loader_, &fetcher_, &short_loader_}) shared->mover.reset();
   index_.reset();
   pool_.reset();
-  if (failure) std::rethrow_exception(failure);
+  if (const auto failure = scheduler_.take_failure()) std::rethrow_exception(failure);
 }
 
-std::unique_lock<std::mutex> Store::enter(const char* operation) {
+std::unique_lock<InterruptibleMutex> Store::enter(const char* operation) {
   std::unique_lock lock(mutex_);
-  if (!pool_) refuse(operation, "the store is closed");
+  require_open(operation);
   return lock;
 }
 
-/// Returns a failed save, which nobody may have waited for. A load's caller sees its own.
-std::exception_ptr Store::drain(const char* operation) {
-  for (auto& [tenant, throttle] : throttles_) throttle.drain(operation, options_.timeout, true);
-  loads_.drain(operation, options_.timeout);
-  fetches_.drain(operation, options_.timeout);
-  return saves_.drain(operation, options_.timeout);
+void Store::require_open(const char* operation) const {
+  if (closed_) refuse(operation, "the store is closed");
+}
+
+void Store::settle(const char* operation, bool with_tiers) {
+  // The lock keeps other threads out, but a signal handler may add a job during a wait.
+  for (std::int64_t before = -1; before != scheduler_.submitted();) {
+    before = scheduler_.submitted();
+    scheduler_.finish_all(operation);
+    if (with_tiers) tiers_.flush(operation);
+  }
 }
 
 }  // namespace tokenferry::kv

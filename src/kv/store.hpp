@@ -6,11 +6,11 @@
 #include <memory>
 #include <mutex>
 
+#include "core/interrupt.hpp"
 #include "kv/chunk_keys.hpp"
 #include "kv/depot.hpp"
-#include "kv/lane.hpp"
 #include "kv/mover.hpp"
-#include "kv/throttle.hpp"
+#include "kv/scheduler.hpp"
 #include "tokenferry/kv_store.hpp"
 
 namespace tokenferry::kv {
@@ -26,7 +26,8 @@ struct Hardware {
 /// Checks requests and turns them into jobs. `KVStore` documents the methods.
 ///
 /// Jobs use the layout, index and pool without the lock: whatever replaces one of those holds the
-/// lock, so that no job can be added, and drains the lanes first.
+/// lock, so that no job can be added, and waits for the jobs first. A signal handler may call the
+/// store during any wait.
 class Store {
  public:
   Store(const Pages& pages, KVStoreOptions options, const Hardware& hardware);
@@ -41,19 +42,25 @@ class Store {
   KVStoreStats stats();
   void close();
 
+  /// As in `Scheduler`. Neither waits.
+  void hurry() { scheduler_.hurry(); }
+  void abort(const std::string& cause, bool with_saves) { scheduler_.abort(cause, with_saves); }
+
  private:
-  std::unique_lock<std::mutex> enter(const char* operation);
+  std::unique_lock<InterruptibleMutex> enter(const char* operation);
+  void require_open(const char* operation) const;
   /// The ids of the pages from token `start` to `stop`, checked.
   [[nodiscard]] std::vector<std::int32_t> select_pages(const char* operation,
                                                        std::span<const std::int32_t> page_ids,
                                                        std::int64_t start, std::int64_t stop) const;
   /// Refuses a tenant without keys, and any while work cannot be audited.
   [[nodiscard]] record::TenantKeys admit(const char* operation, const std::string& tenant) const;
-  Transfer submit(const char* operation, const std::string& tenant, Lane& lane, Stream stream,
-                  Job::Body body);
-  Depot depot(Job& job, Mover& mover, const record::TenantKeys& keys);
+  Transfer submit(Scheduler::Kind kind, const std::string& tenant, std::int64_t chunks,
+                  Stream stream, Job::Body body);
+  Depot depot(Job& job, SharedMover& main_mover, const record::TenantKeys& keys);
   void make_index();
-  std::exception_ptr drain(const char* operation);
+  /// Waits until no job is left, and `with_tiers` no write to a lower tier.
+  void settle(const char* operation, bool with_tiers);
 
   KVStoreOptions options_;
   Layout layout_;
@@ -61,21 +68,25 @@ class Store {
   ChunkKeys keys_;
   std::shared_ptr<device::Backend> backend_;
   std::string device_name_;
-  std::mutex mutex_;
+  std::int64_t slice_chunks_;
+  InterruptibleMutex mutex_;
+  bool closed_ = false;
   std::unique_ptr<Pool> pool_;  // Null once closed.
   std::shared_ptr<Index> index_;
   std::map<std::string, Index::Share*> shares_;
-  Tiers tiers_;  // After the pool, which its writes read.
-  std::unique_ptr<Mover> saver_;
-  std::unique_ptr<Mover> loader_;
-  std::unique_ptr<Mover> fetcher_;  // Null without lower tiers.
+  SpareLocks spares_;
+  Tiers tiers_;  // After the pool and its spare parts, which its writes read.
+  SharedMover saver_;
+  SharedMover loader_;
+  SharedMover fetcher_;       // Empty without lower tiers.
+  SharedMover short_loader_;  // For sliced loads; empty without `short_loads_pass`.
   std::atomic<std::int64_t> saved_chunks_ = 0;
   std::atomic<std::int64_t> lookup_tokens_ = 0;
   std::atomic<std::int64_t> hit_tokens_ = 0;
-  Lane saves_;  // Last, so that jobs end before what they use.
-  Lane loads_;
-  Lane fetches_;  // Loads that need a lower tier, for which a hit in the pool should not wait.
-  std::map<std::string, Throttle> throttles_;  // After the lanes, which they feed.
+  Scheduler scheduler_;  // Last, so that jobs end before what they use.
 };
+
+/// A store on the hardware that `options` asks for.
+std::unique_ptr<Store> open_store(const Pages& pages, const KVStoreOptions& options);
 
 }  // namespace tokenferry::kv

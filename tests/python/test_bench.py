@@ -40,6 +40,7 @@ def test_bench_kv_times_both_shapes_and_the_lookup(device):
     own = ["openssl_decrypt's"] if device == "cpu" else ["copy_to_host's"]
     own += ["mla-576, beside", "Products' slowdown"]
     cases = ["qwen2.5-7b: 256 tokens, 14.0 MiB", "mla-576: 256 tokens", "lookup_int32"]
+    cases += ["short_loads_pass"]
     for words in [*cases, *own, "normal noise", "sealed_save", "Raw / stored", "Staging"]:
         assert words in done.stdout, done.stderr
 

@@ -20,6 +20,14 @@ _SWITCHES = ("TRACE", "AUDIT_LOG", "METRICS_PORT")
 _starting = threading.Lock()
 
 
+def _unlock_in_child() -> None:
+    global _starting
+    _starting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
+
+
 def observe_if_asked() -> None:
     """For each new group and store. By then the process knows its rank, and has been forked."""
     asked = any(os.environ.get(f"TOKENFERRY_{name}") for name in _SWITCHES)

@@ -75,6 +75,10 @@ class Exporter(Collector):
         self._server.shutdown()
         self._server.server_close()
 
+    def close_in_child(self) -> None:
+        """A forked child's copy of the socket would keep the port after its parent has let go."""
+        self._server.socket.close()
+
     def collect(self) -> Iterator[Metric]:
         values = dict.fromkeys(_FROM_ZERO, 0.0)
         if self.source is not None:

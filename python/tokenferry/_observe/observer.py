@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 from tokenferry import _native
 from tokenferry._arguments import integer, path, size, typed
+from tokenferry._forks import disown
 from tokenferry.errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
@@ -72,6 +73,8 @@ class Observer:
             return
         running.remove(self)
         try:
+            for store in list(stores):  # It waits for their transfers, to record them.
+                store._native.hurry()
             self._native.stop()
         finally:
             if self._exporter is not None:
@@ -198,9 +201,12 @@ def _close_at_exit() -> None:
 
 def _forget_in_child() -> None:
     while running:
-        _native.forget(running.pop()._native)
+        observer = running.pop()
+        if observer._exporter is not None:
+            observer._exporter.close_in_child()
+        disown(observer, "Observer")
     while stores:
-        _native.forget(stores.popitem()[0]._native)
+        disown(stores.popitem()[0], "KVStore")
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -12,12 +12,12 @@ from tokenferry.errors import InvalidArgument
 
 
 class Crew:
-    """A porter for saves, one for loads, and with lower tiers one for loads from those. The engine
-    needs them from before it is made until it has been closed."""
+    """A porter for each of the engine's movers. The engine needs them from before it is made until
+    it has been closed."""
 
-    def __init__(self, device: torch.device, tiered: bool) -> None:
+    def __init__(self, device: torch.device, movers: int) -> None:
         self.link = Link(device)
-        self.native = _native.Porters(str(device), self.link.numa_node(), 3 if tiered else 2)
+        self.native = _native.Porters(str(device), self.link.numa_node(), movers)
         self._porters = [Porter(self.link, orders) for orders in self.native.orders]
         for porter in self._porters:
             porter.start()

@@ -1,5 +1,6 @@
 """The way between one device and the host: its streams, events and pinned memory."""
 
+import ctypes
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ Event = Any
 
 _CUDA_PORTABLE = 1
 _ACL_PINNED = 0x10000000
+_CAPTURE_MODE_RELAXED = 2  # In CUDA and in HIP.
 
 
 class Link:
@@ -35,8 +37,21 @@ class Link:
         self._only_stream = self._stream() if shared else None
 
     def enter(self) -> None:
-        """Makes the device that of this thread."""
+        """Makes the device that of this thread, which must be one of the store's own."""
         self._module.set_device(self.device)
+        if self.device.type == "cuda":
+            _allow_waits_beside_captures()
+
+    def refuse_capture(self, operation: str) -> None:
+        """As `refuse_capture` in src/kv/job.hpp, for the current stream."""
+        if not hasattr(self._module, "is_current_stream_capturing"):
+            return
+        with self._module.device(self.device):
+            if self._module.is_current_stream_capturing():
+                raise InvalidArgument(
+                    f"{operation}: the stream must not be capturing a graph, since a replay would"
+                    " not repeat the transfer; call this before or after the capture"
+                )
 
     def copy_stream(self) -> Stream:
         return self._stream() if self._only_stream is None else self._only_stream
@@ -103,3 +118,14 @@ class Link:
         if self.device.type == "cpu":
             return self._module.Stream(priority=priority)
         return self._module.Stream(self.device, priority=priority)
+
+
+def _allow_waits_beside_captures() -> None:
+    """By default a graph capture on any thread forbids waits and allocations on all, and one of
+    those spoils it. PyTorch has no call that exempts a thread, so this asks the driver."""
+    if torch.version.hip:  # PyTorch's module links to the runtime, whose file name varies.
+        exchange = ctypes.CDLL(torch._C.__file__).hipThreadExchangeStreamCaptureMode
+    else:
+        exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    if code := exchange(ctypes.pointer(ctypes.c_int(_CAPTURE_MODE_RELAXED))):
+        raise Error(f"cannot set the thread's capture mode: driver error {code}")

@@ -1,4 +1,4 @@
-"""Carries out the orders of one of a store's lanes; src/kv/hosted/orders.hpp describes them."""
+"""Carries out the orders of one of a store's movers; src/kv/hosted/orders.hpp describes them."""
 
 import threading
 from collections import deque

@@ -8,7 +8,7 @@ import typer
 
 from tokenferry._arguments import size as parse_size
 from tokenferry._engines import choose_backend
-from tokenferry.bench import contention
+from tokenferry.bench import contention, short_loads
 from tokenferry.bench import kv as kv_bench
 from tokenferry.bench import sample as kv_sample
 from tokenferry.bench.cache import PAGE_TOKENS
@@ -53,6 +53,8 @@ def kv(
         for name in kv_bench.SHAPES:
             step(f"Timing transfers of {name}")
             cases.append(kv_bench.measure_transfers(name, wanted, values, chosen, seconds, engine))
+        step("Timing a short load behind a long one")
+        short = short_loads.measure(cases[0].tokens, values, chosen, engine)
         step("Timing lookups")
         lookup = kv_bench.measure_lookup(seconds)
 
@@ -71,12 +73,15 @@ def kv(
                 "sample": values.source,
                 "cases": figures,
                 "lookup": lookups,
+                "short_load": {name: asdict(timing) for name, timing in short.items()},
             }
         )
     else:
         print(output.printable(f"{title}\n"))
         for name, case in named.items():
             _print_case(name, case)
+        short_name = f"One chunk behind {cases[0].tokens:,} tokens"
+        print_times(f"{short_name} (target: {short_loads.TARGET} times alone)", short, ["alone"])
         print_times(lookup_name, lookup, ["sha256"])
     draw(plot, title, {name: case.timings for name, case in named.items()} | {lookup_name: lookup})
 

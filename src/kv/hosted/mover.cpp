@@ -18,11 +18,12 @@ namespace {
 constexpr std::int64_t kSlotBytes = std::int64_t{32} << 20;
 constexpr std::int64_t kMostRecords = 1024;
 
-/// At least the largest record, and no more than a small pool can fill.
+/// At least the largest record, and no more than a small pool or shipment can fill.
 std::int64_t fit_slot(const MoverOptions& options) {
   const auto largest =
       std::ranges::max(options.layout.layers, {}, &Layer::largest_record).largest_record;
-  const auto most = std::min(options.pool.most_chunks(), kMostRecords);
+  auto most = std::min(options.pool.most_chunks(), kMostRecords);
+  if (options.most_chunks > 0) most = std::min(most, options.most_chunks);
   return round_up(largest * std::clamp<std::int64_t>(kSlotBytes / largest, 1, most), 256);
 }
 

@@ -104,7 +104,8 @@ class Orders {
 struct Porters {
   std::string device;
   int numa_node = -1;
-  /// One for saves, one for loads, and with lower tiers one for loads from those.
+  /// One for each mover: saves, loads, loads from lower tiers if there are any, and short loads
+  /// if they may pass.
   std::vector<std::shared_ptr<Orders>> orders;
 };
 

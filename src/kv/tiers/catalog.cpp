@@ -42,7 +42,7 @@ std::uint64_t header_check(const CatalogHeader& header) {
 }  // namespace
 
 Catalog::Catalog(const std::filesystem::path& folder, const Owner& owner)
-    : path_(folder / "tokenferry-index"),
+    : path_(path_in(folder)),
       owner_(owner),
       lock_(path_, "KVStore: disk"),
       file_(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, kOwnerOnly)) {
@@ -53,6 +53,17 @@ Catalog::Catalog(const std::filesystem::path& folder, const Owner& owner)
   }
   folder_ = FileDescriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   check_owner();
+}
+
+bool Catalog::in_place() {
+  const std::scoped_lock lock(mutex_);
+  return size_in_place(file_, path_) >= 0;
+}
+
+bool Catalog::intact() {
+  const std::scoped_lock lock(mutex_);
+  const std::int64_t bytes = size_in_place(file_, path_);
+  return bytes >= 0 && std::max<std::int64_t>(0, (bytes / kSlotBytes) - 1) == std::ssize(slots_);
 }
 
 void Catalog::check_owner() {

@@ -33,6 +33,14 @@ class Catalog {
   Catalog& operator=(const Catalog&) = delete;
   ~Catalog() { close(); }
 
+  static std::filesystem::path path_in(const std::filesystem::path& folder) {
+    return folder / "tokenferry-index";
+  }
+  /// Whether the path still leads to the file that is locked. Only then is the folder this store's.
+  [[nodiscard]] bool in_place();
+  /// Whether the file also has the size that it was given.
+  [[nodiscard]] bool intact();
+
   struct Contents {
     std::vector<Index::Stored> chunks;
     std::int64_t damaged = 0;  ///< Slots and headers.

@@ -29,41 +29,6 @@ class DiskBuffer {
   std::int64_t bytes_ = 0;
 };
 
-class DiskHolding final : public Holding {
- public:
-  DiskHolding(std::shared_ptr<Index> index, std::span<const Key> keys, DiskFiles& files,
-              Catalog& catalog)
-      : index_(std::move(index)),
-        lease_(index_->find(keys, Use::lookup)),
-        files_(files),
-        catalog_(catalog) {}
-
-  [[nodiscard]] std::int64_t end() const override { return lease_->size(); }
-
-  void read(std::span<const Range> ranges, const Sink& sink) const override {
-    thread_local DiskBuffer buffer;
-    for (std::size_t i = 0; i < ranges.size(); ++i) {
-      const Extent parcel = lease_->records(ranges[i].chunk).front();
-      if (ranges[i].offset + ranges[i].bytes > parcel.bytes) continue;
-      const std::int64_t lead = ranges[i].offset % kDiskBlock;
-      const auto blocks = buffer.of(round_up(lead + ranges[i].bytes, kDiskBlock));
-      files_.read(parcel.offset + ranges[i].offset - lead, blocks);
-      sink(i, blocks.subspan(lead, ranges[i].bytes));
-    }
-  }
-
-  void drop(std::span<const std::int64_t> chunks) const override {
-    index_->drop(*lease_, chunks.front());
-    catalog_.sweep();
-  }
-
- private:
-  std::shared_ptr<Index> index_;
-  std::shared_ptr<const Lease> lease_;
-  DiskFiles& files_;
-  Catalog& catalog_;
-};
-
 /// Every chunk takes a block or more and a slot, and the header is one more slot.
 std::int64_t blocks_within(std::int64_t capacity) {
   return (capacity - Catalog::kSlotBytes) / (kDiskBlock + Catalog::kSlotBytes);
@@ -75,16 +40,27 @@ Catalog::Owner owner_of(const KVStoreOptions& options, const record::KeyRing& ri
   return owner;
 }
 
-class Disk final : public Tier {
+struct DiskOptions {
+  fs::path path;
+  Catalog::Owner owner;
+  std::optional<std::int64_t> capacity;
+  std::int64_t shard_count;
+};
+
+/// The files at a path, from when they are opened until they are closed or change under the store.
+/// Any thread may look up, read and drop; the rest is for the tier's writer.
+class DiskFolder {
  public:
-  Disk(const fs::path& folder, const KVStoreOptions& options, const record::KeyRing& ring,
-       const Parcels& parcels, Tally& tally)
-      : Tier(parcels, tally), catalog_(folder, owner_of(options, ring)), files_(folder) {
-    if (options.disk_capacity) {
-      blocks_ = blocks_within(*options.disk_capacity);
+  DiskFolder(const DiskOptions& options, const Parcels& parcels, Tally& tally)
+      : parcels_(parcels),
+        tally_(tally),
+        catalog_(options.path, options.owner),
+        files_(options.path) {
+    if (options.capacity) {
+      blocks_ = blocks_within(*options.capacity);
     } else {
       const std::int64_t own = files_.bytes_found();
-      const auto free = static_cast<std::int64_t>(fs::space(folder).available);
+      const auto free = static_cast<std::int64_t>(fs::space(options.path).available);
       blocks_ = std::max(blocks_within(((free / options.shard_count) + own) / 2),
                          divide_up(std::max(own, parcels.largest()), kDiskBlock));
     }
@@ -93,7 +69,7 @@ class Disk final : public Tier {
     const auto contents = catalog_.read(std::min(blocks_, kMostSlots), files_);
     index_->restore(contents.chunks);
     if (contents.damaged > 0) {
-      tally.fault(concat(folder.string(), " has ", contents.damaged,
+      tally.fault(concat(options.path.string(), " has ", contents.damaged,
                          " entries that are damaged or lack their data"));
     }
     try {
@@ -104,26 +80,31 @@ class Disk final : public Tier {
     files_.cut(blocks_ * kDiskBlock);
   }
 
-  std::shared_ptr<const Holding> find(std::span<const Key> keys, std::int64_t /*from*/) override {
-    return std::make_shared<DiskHolding>(index(), keys, files_, catalog_);
+  Catalog& catalog() { return catalog_; }
+  DiskFiles& files() { return files_; }
+  [[nodiscard]] std::shared_ptr<Index> index() const {
+    const std::scoped_lock lock(mutex_);
+    return index_;
   }
 
-  void write(std::span<const Key> keys, const Pooled& source,
-             std::optional<std::int64_t>& held) override {
+  /// As `Tier::write`. It stops if the index is removed, since another store may then use the
+  /// files.
+  void write(std::span<const Key> keys, const Pooled& source, std::optional<std::int64_t>& held) {
     if (full_.passed()) index_->give_back(std::exchange(unavailable_, {}));
     const auto prefix = index_->find(keys, Use::transfer);
     held = prefix->size();
-    while (*held >= source.first && *held < source.end() && append(*prefix, source))
+    while (*held >= source.first && *held < source.end() && catalog_.in_place() &&
+           append(*prefix, source)) {
       held = prefix->size();
+    }
   }
 
-  void sync() override {
-    if (closed_) return;
+  void sync() {
     files_.sync();
     catalog_.sync();
   }
 
-  void clear() override {
+  void clear() {
     unavailable_.clear();
     {
       const std::scoped_lock lock(mutex_);
@@ -134,8 +115,7 @@ class Disk final : public Tier {
     files_.cut(0);
   }
 
-  void close() override {
-    if (closed_) return;
+  void close() {
     std::exception_ptr failure;
     try {
       catalog_.sweep();
@@ -144,19 +124,9 @@ class Disk final : public Tier {
     } catch (const Error&) {
       failure = std::current_exception();
     }
-    closed_ = true;
     files_.close();
     catalog_.close();
     if (failure) std::rethrow_exception(failure);
-  }
-
-  [[nodiscard]] TierStats stats() const override {
-    const auto counts = index()->counts();
-    TierStats stats = tally_.stats();
-    stats.chunks = counts.chunks;
-    stats.stored_bytes = counts.stored_bytes;
-    stats.evicted_chunks = counts.evicted;
-    return stats;
   }
 
  private:
@@ -166,11 +136,6 @@ class Disk final : public Tier {
   std::shared_ptr<Index> make_index() {
     return std::make_shared<Index>(Extent{0, blocks_ * kDiskBlock},
                                    [this](std::int64_t slot) { catalog_.retire(slot); });
-  }
-
-  [[nodiscard]] std::shared_ptr<Index> index() const {
-    const std::scoped_lock lock(mutex_);
-    return index_;
   }
 
   /// Writes the chunk after `prefix`; false if there is no room. Evicted slots are emptied, then
@@ -210,6 +175,8 @@ class Disk final : public Tier {
 
   static constexpr Seconds kFullPause{5};
 
+  const Parcels& parcels_;
+  Tally& tally_;
   Catalog catalog_;
   DiskFiles files_;
   std::int64_t blocks_ = 0;
@@ -218,6 +185,133 @@ class Disk final : public Tier {
   DiskBuffer buffer_;
   Records unavailable_;
   Deadline full_{Seconds(0)};
+};
+
+class DiskHolding final : public Holding {
+ public:
+  /// Without a folder it holds nothing.
+  DiskHolding(std::shared_ptr<DiskFolder> folder, std::span<const Key> keys)
+      : folder_(std::move(folder)),
+        index_(folder_ ? folder_->index() : nullptr),
+        lease_(folder_ ? index_->find(keys, Use::lookup) : nullptr) {}
+
+  [[nodiscard]] std::int64_t end() const override { return lease_ ? lease_->size() : 0; }
+
+  void read(std::span<const Range> ranges, const Sink& sink) const override {
+    thread_local DiskBuffer buffer;
+    for (std::size_t i = 0; i < ranges.size(); ++i) {
+      const Extent parcel = lease_->records(ranges[i].chunk).front();
+      if (ranges[i].offset + ranges[i].bytes > parcel.bytes) continue;
+      const std::int64_t lead = ranges[i].offset % kDiskBlock;
+      const auto blocks = buffer.of(round_up(lead + ranges[i].bytes, kDiskBlock));
+      folder_->files().read(parcel.offset + ranges[i].offset - lead, blocks);
+      sink(i, blocks.subspan(lead, ranges[i].bytes));
+    }
+  }
+
+  void drop(std::span<const std::int64_t> chunks) const override {
+    index_->drop(*lease_, chunks.front());
+    folder_->catalog().sweep();
+  }
+
+ private:
+  std::shared_ptr<DiskFolder> folder_;
+  std::shared_ptr<Index> index_;
+  std::shared_ptr<const Lease> lease_;
+};
+
+/// Open files outlive their names, so every write, sync and clear first checks that the path still
+/// leads to them. If not, their chunks are lost, and the next write starts anew. An index that this
+/// store did not open marks the folder as another store's, and nothing in it is touched.
+class Disk final : public Tier {
+ public:
+  Disk(DiskOptions options, const Parcels& parcels, Tally& tally)
+      : Tier(parcels, tally), options_(std::move(options)) {
+    open();
+  }
+
+  std::shared_ptr<const Holding> find(std::span<const Key> keys, std::int64_t /*from*/) override {
+    return std::make_shared<DiskHolding>(folder(), keys);
+  }
+
+  void write(std::span<const Key> keys, const Pooled& source,
+             std::optional<std::int64_t>& held) override {
+    check_folder();
+    if (!folder_) {
+      require_vacant();
+      open();
+    }
+    folder_->write(keys, source, held);
+  }
+
+  void sync() override {
+    if (closed_) return;
+    if (folder_) folder_->sync();
+    check_folder();
+    if (std::exchange(lost_, false))
+      throw Error(concat("the chunks that were in ", options_.path.string(), " are lost"));
+  }
+
+  void clear() override {
+    if (closed_) return;
+    check_folder();
+    lost_ = false;
+    folder_ ? folder_->clear() : require_vacant();
+  }
+
+  void close() override {
+    if (std::exchange(closed_, true)) return;
+    check_folder();
+    if (folder_) folder_->close();
+  }
+
+  [[nodiscard]] TierStats stats() const override {
+    const auto current = folder();
+    const auto counts = current ? current->index()->counts() : Index::Counts{};
+    TierStats stats = tally_.stats();
+    stats.chunks = counts.chunks;
+    stats.stored_bytes = counts.stored_bytes;
+    stats.evicted_chunks = counts.evicted;
+    return stats;
+  }
+
+ private:
+  [[nodiscard]] std::shared_ptr<DiskFolder> folder() const {
+    const std::scoped_lock lock(mutex_);
+    return folder_;
+  }
+
+  void replace(std::shared_ptr<DiskFolder> folder) {
+    const std::scoped_lock lock(mutex_);
+    folder_.swap(folder);
+  }
+
+  void open() {
+    fs::create_directories(options_.path);
+    replace(std::make_shared<DiskFolder>(options_, parcels_, tally_));
+  }
+
+  /// Lets go of a folder that has changed. Hits from before may still read its files.
+  void check_folder() {
+    if (!folder_ || (folder_->catalog().intact() && folder_->files().intact())) return;
+    const bool ours = folder_->catalog().in_place();
+    folder_->catalog().close();
+    replace(nullptr);
+    lost_ = true;
+    tally_.fault(concat(options_.path.string(), " was removed, emptied or replaced while in use"));
+    if (ours) open();  // It keeps the chunks that still have their data.
+  }
+
+  void require_vacant() const {
+    if (!fs::exists(Catalog::path_in(options_.path))) return;
+    throw Error(concat(options_.path.string(), " now holds another store's files, which this ",
+                       "store leaves alone; remove them, or make the store again"));
+  }
+
+  DiskOptions options_;
+  mutable std::mutex mutex_;            // For `folder_`, which only the writing thread replaces.
+  std::shared_ptr<DiskFolder> folder_;  // Null after a change, until it is opened again.
+  bool lost_ = false;                   // Whether the next sync must report a change.
   bool closed_ = false;
 };
 
@@ -236,8 +330,10 @@ std::unique_ptr<Tier> open_disk(const KVStoreOptions& options, const record::Key
   if (options.shard_count > 1)
     folder /= concat("shard-", options.shard_index, "-of-", options.shard_count);
   try {
-    fs::create_directories(folder);
-    return std::make_unique<Disk>(fs::canonical(folder), options, ring, parcels, tally);
+    // Links stay in the path, since a restart would follow them to wherever they lead by then.
+    return std::make_unique<Disk>(DiskOptions{fs::absolute(folder), owner_of(options, ring),
+                                              options.disk_capacity, options.shard_count},
+                                  parcels, tally);
   } catch (const fs::filesystem_error& error) {
     refuse("KVStore", "disk must be a folder that can be written, got ", folder.string(), ": ",
            error.code().message());

@@ -19,7 +19,13 @@ constexpr std::string_view kDataStem = "tokenferry-data-";
 }  // namespace
 
 DiskFiles::DiskFiles(std::filesystem::path folder, std::int64_t file_bytes)
-    : folder_(std::move(folder)), file_bytes_(file_bytes), found_(list()) {}
+    : folder_(std::move(folder)),
+      file_bytes_(file_bytes),
+      found_(list()),
+      directory_(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
+  if (!directory_.valid()) fail_system(errno, "cannot open ", folder_.string());
+  for (const auto& [number, size] : found_) files_[number].bytes = size;
+}
 
 std::filesystem::path DiskFiles::path_of(std::int64_t number) const {
   return folder_ / concat(kDataStem, number);
@@ -55,15 +61,31 @@ bool DiskFiles::covered(Extent extent) const {
   return true;
 }
 
-std::shared_ptr<const FileDescriptor> DiskFiles::open_file(std::int64_t number) {
+bool DiskFiles::intact() {
+  std::unique_lock lock(mutex_);
+  const auto files = files_;
+  lock.unlock();
+  return std::ranges::all_of(files, [this](const auto& numbered) {
+    const auto& [number, file] = numbered;
+    const auto path = path_of(number);
+    if (file.descriptor) return size_in_place(*file.descriptor, path) >= file.bytes;
+    struct stat status{};
+    return stat(path.c_str(), &status) == 0 && status.st_size >= file.bytes;
+  });
+}
+
+std::shared_ptr<const FileDescriptor> DiskFiles::open_file(std::int64_t number, int flags) {
   const std::scoped_lock lock(mutex_);
   if (closed_) throw Error("the store is closed");
-  if (const auto known = open_.find(number); known != open_.end()) return known->second;
+  const auto known = files_.find(number);
+  if (known != files_.end() && known->second.descriptor) return known->second.descriptor;
   const auto path = path_of(number);
-  FileDescriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, kOwnerOnly));
+  FileDescriptor file(
+      openat(directory_.get(), path.filename().c_str(), O_RDWR | O_CLOEXEC | flags, kOwnerOnly));
+  if (!file.valid() && flags == 0) fail_system(errno, "cannot open ", path.string());
   if (!file.valid()) fail_writing(errno, path);
   fcntl(file.get(), F_SETFL, O_DIRECT);  // A file system that refuses works all the same.
-  return open_[number] = std::make_shared<FileDescriptor>(std::move(file));
+  return files_[number].descriptor = std::make_shared<FileDescriptor>(std::move(file));
 }
 
 void DiskFiles::write(std::int64_t offset, std::span<const std::byte> bytes) {
@@ -71,7 +93,9 @@ void DiskFiles::write(std::int64_t offset, std::span<const std::byte> bytes) {
     const std::int64_t number = offset / file_bytes_;
     const std::int64_t own = offset % file_bytes_;
     const auto part = bytes.first(std::min(std::ssize(bytes), file_bytes_ - own));
-    write_at(*open_file(number), path_of(number), own, part);
+    write_at(*open_file(number, O_CREAT), path_of(number), own, part);
+    const std::scoped_lock lock(mutex_);
+    files_[number].bytes = std::max(files_[number].bytes, own + std::ssize(part));
     offset += std::ssize(part);
     bytes = bytes.subspan(part.size());
   }
@@ -83,7 +107,7 @@ void DiskFiles::read(std::int64_t offset, std::span<std::byte> bytes) {
     const std::int64_t own = offset % file_bytes_;
     const auto part = bytes.first(std::min(std::ssize(bytes), file_bytes_ - own));
     const auto path = path_of(number);
-    if (read_at(*open_file(number), path, own, part) < std::ssize(part))
+    if (read_at(*open_file(number, 0), path, own, part) < std::ssize(part))
       throw Error(concat(path.string(), " has been cut short"));
     offset += std::ssize(part);
     bytes = bytes.subspan(part.size());
@@ -92,20 +116,29 @@ void DiskFiles::read(std::int64_t offset, std::span<std::byte> bytes) {
 
 void DiskFiles::sync() {
   std::unique_lock lock(mutex_);
-  const auto files = open_;
+  const auto files = files_;
   lock.unlock();
-  for (const auto& [number, file] : files) sync_file(*file, path_of(number));
+  for (const auto& [number, file] : files) {
+    if (file.descriptor) sync_file(*file.descriptor, path_of(number));
+  }
 }
 
 void DiskFiles::cut(std::int64_t end) {
-  const std::scoped_lock lock(mutex_);
-  for (const auto& [number, size] : list()) {
+  std::unique_lock lock(mutex_);
+  const auto files = files_;
+  lock.unlock();
+  for (const auto& [number, file] : files) {
+    const auto path = path_of(number);
     const std::int64_t kept = end - (number * file_bytes_);
     if (kept <= 0) {
-      open_.erase(number);
-      std::filesystem::remove(path_of(number));
-    } else if (kept < size) {
-      std::filesystem::resize_file(path_of(number), kept);
+      if (unlinkat(directory_.get(), path.filename().c_str(), 0) != 0 && errno != ENOENT)
+        fail_system(errno, "cannot remove ", path.string());
+      const std::scoped_lock erasing(mutex_);
+      files_.erase(number);
+    } else if (kept < file.bytes) {
+      if (ftruncate(open_file(number, 0)->get(), kept) != 0) fail_writing(errno, path);
+      const std::scoped_lock shrinking(mutex_);
+      files_[number].bytes = kept;
     }
   }
 }
@@ -113,7 +146,8 @@ void DiskFiles::cut(std::int64_t end) {
 void DiskFiles::close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
-  open_.clear();
+  files_.clear();
+  directory_ = FileDescriptor();
 }
 
 }  // namespace tokenferry::kv

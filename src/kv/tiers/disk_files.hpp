@@ -16,7 +16,10 @@ namespace tokenferry::kv {
 inline constexpr std::int64_t kDiskBlock = 4096;
 
 /// One range of addresses, kept in large files that grow as they are written. They bypass the page
-/// cache where the file system allows: the pool is the cache. Any thread may call it.
+/// cache where the file system allows: the pool is the cache. Any thread may read, beside one that
+/// makes the other calls.
+///
+/// It stays with the folder that it opened, so it never touches another that takes the same path.
 class DiskFiles {
  public:
   static constexpr std::int64_t kFileBytes = std::int64_t{16} << 30;
@@ -28,6 +31,9 @@ class DiskFiles {
   /// Whether the files then reached over this extent.
   [[nodiscard]] bool covered(Extent extent) const;
 
+  /// Whether the path still leads to every file, with all that was written to it.
+  [[nodiscard]] bool intact();
+
   void write(std::int64_t offset, std::span<const std::byte> bytes);
   void read(std::int64_t offset, std::span<std::byte> bytes);
   void sync();
@@ -36,15 +42,22 @@ class DiskFiles {
   void close();
 
  private:
+  struct File {
+    std::int64_t bytes = 0;
+    std::shared_ptr<const FileDescriptor> descriptor{};  // Null until it is used.
+  };
+
   [[nodiscard]] std::filesystem::path path_of(std::int64_t number) const;
   [[nodiscard]] std::map<std::int64_t, std::int64_t> list() const;
-  std::shared_ptr<const FileDescriptor> open_file(std::int64_t number);
+  /// `flags` may be O_CREAT.
+  std::shared_ptr<const FileDescriptor> open_file(std::int64_t number, int flags);
 
   std::filesystem::path folder_;
   std::int64_t file_bytes_;
   std::map<std::int64_t, std::int64_t> found_;  // Sizes by number.
   std::mutex mutex_;
-  std::map<std::int64_t, std::shared_ptr<const FileDescriptor>> open_;
+  FileDescriptor directory_;
+  std::map<std::int64_t, File> files_;
   bool closed_ = false;
 };
 

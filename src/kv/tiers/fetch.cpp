@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <iterator>
+#include <map>
 #include <mutex>
 #include <shared_mutex>
 #include <utility>
@@ -18,34 +20,60 @@ namespace {
 constexpr std::int64_t kReadBytes = std::int64_t{1} << 20;
 constexpr std::int64_t kMostRanges = 16;
 
-/// Queues reads of `range_of(chunk)` for the chunks from `first` to `end`, each from the tier that
-/// holds it. `sink(chunk, bytes)` gets what is read. Both must keep `arrivals` alive.
-template <class RangeOf, class Sink>
-void queue_reads(const Holdings& holdings, std::int64_t first, std::int64_t end, Arrivals& arrivals,
-                 std::size_t stage, const RangeOf& range_of, const Sink& sink) {
-  for (const auto& source : holdings.sources) {
-    const std::int64_t last = std::min(end, source.holding->end());
-    for (auto chunk = std::max(first, source.first); chunk < last;) {
-      std::vector<Range> ranges;
-      for (std::int64_t bytes = 0;
-           chunk < last && 2 * bytes < kReadBytes && std::ssize(ranges) < kMostRanges; ++chunk) {
-        bytes += ranges.emplace_back(range_of(chunk)).bytes;
-      }
-      arrivals.add(stage, 1);
-      source.level->readers.submit([source, ranges = std::move(ranges), &arrivals, stage, sink] {
-        try {
-          if (arrivals.stopped) return;
-          source.holding->read(ranges, [&](std::size_t index, ByteView bytes) {
-            if (std::ssize(bytes) == ranges[index].bytes) sink(ranges[index].chunk, bytes);
-          });
-        } catch (const std::exception& error) {
-          if (!arrivals.stopped) source.level->tally.fault(error.what());
+/// The reads of one load, by tier. Only the next of them is in the tier's queue, so loads take
+/// turns read by read, and a short one does not wait for all of a long one.
+class Reads {
+ public:
+  /// Adds reads of `range_of(chunk)` for the chunks from `first` to `end`, each from the tier that
+  /// holds it. `sink(chunk, bytes)` gets what is read. Both must keep `arrivals` alive.
+  template <class RangeOf, class Sink>
+  void add(const Holdings& holdings, std::int64_t first, std::int64_t end, Arrivals& arrivals,
+           std::size_t stage, const RangeOf& range_of, const Sink& sink) {
+    for (const auto& source : holdings.sources) {
+      const std::int64_t last = std::min(end, source.holding->end());
+      for (auto chunk = std::max(first, source.first); chunk < last;) {
+        std::vector<Range> ranges;
+        for (std::int64_t bytes = 0;
+             chunk < last && 2 * bytes < kReadBytes && std::ssize(ranges) < kMostRanges; ++chunk) {
+          bytes += ranges.emplace_back(range_of(chunk)).bytes;
         }
-        arrivals.add(stage, -1);
-      });
+        arrivals.add(stage, 1);
+        by_level_[source.level].push_back(
+            [source, ranges = std::move(ranges), &arrivals, stage, sink] {
+              try {
+                if (arrivals.stopped) return;
+                source.holding->read(ranges, [&](std::size_t index, ByteView bytes) {
+                  if (std::ssize(bytes) == ranges[index].bytes) sink(ranges[index].chunk, bytes);
+                });
+              } catch (const std::exception& error) {
+                if (!arrivals.stopped) source.level->tally.fault(error.what());
+              }
+              arrivals.add(stage, -1);
+            });
+      }
     }
   }
-}
+
+  void start() {
+    for (auto& [level, reads] : by_level_)
+      queue_next(level->readers, std::make_shared<Backlog>(std::move(reads)));
+  }
+
+ private:
+  using Backlog = std::deque<TaskQueue::Task>;
+
+  /// One task at a time has `backlog`. It hands that on before it reads, so all threads are used.
+  static void queue_next(TaskQueue& readers, std::shared_ptr<Backlog> backlog) {
+    readers.submit([&readers, backlog = std::move(backlog)] {
+      const TaskQueue::Task read = std::move(backlog->front());
+      backlog->pop_front();
+      if (!backlog->empty()) queue_next(readers, backlog);
+      read();
+    });
+  }
+
+  std::map<Level*, Backlog> by_level_;
+};
 
 }  // namespace
 
@@ -74,7 +102,8 @@ Manifest::Manifest(const Holdings& holdings, std::span<const Key> keys, std::int
   state_->keys.assign(keys.begin() + first, keys.begin() + end);
   state_->tables.resize(end - first);
   state_->bytes_read = std::vector<std::atomic<std::int64_t>>(end - first);
-  queue_reads(
+  Reads reads;
+  reads.add(
       holdings, first, end, state_->arrivals, 0,
       [&](std::int64_t chunk) { return Range{chunk, 0, state_->parcels().table_bytes()}; },
       [state = state_](std::int64_t chunk, ByteView bytes) {
@@ -82,6 +111,7 @@ Manifest::Manifest(const Holdings& holdings, std::span<const Key> keys, std::int
         state->bytes_read[own] += std::ssize(bytes);
         state->tables[own] = state->parcels().read_table(state->keys[own], bytes);
       });
+  reads.start();
 }
 
 Manifest::~Manifest() { state_->arrivals.stopped = true; }
@@ -165,6 +195,7 @@ void Fetch::start() {
   if (std::exchange(state_->started, true)) return;
   const Holdings& holdings = state_->manifest->holdings;
   std::vector<std::int64_t> offsets(room_.chunks(), state_->manifest->parcels().table_bytes());
+  Reads reads;
   for (std::int64_t layer = 0; layer < state_->layers; layer += state_->band) {
     const auto range_of = [&](std::int64_t chunk) {
       Range range{chunk, offsets[chunk - first_], 0};
@@ -176,11 +207,12 @@ void Fetch::start() {
       offsets[chunk - first_] += range.bytes;
       return range;
     };
-    queue_reads(holdings, first_, end(), state_->arrivals, layer / state_->band, range_of,
-                [state = state_, layer](std::int64_t chunk, ByteView bytes) {
-                  state->deliver(chunk, layer, bytes);
-                });
+    reads.add(holdings, first_, end(), state_->arrivals, layer / state_->band, range_of,
+              [state = state_, layer](std::int64_t chunk, ByteView bytes) {
+                state->deliver(chunk, layer, bytes);
+              });
   }
+  reads.start();
   for (const auto& source : holdings.sources) {
     source.level->tally.loaded += std::max<std::int64_t>(
         0, std::min(end(), source.holding->end()) - std::max(first_, source.first));

@@ -1,8 +1,11 @@
 #include "kv/tiers/remote_queue.hpp"
 
 #include <algorithm>
+#include <exception>
 #include <thread>
 #include <utility>
+
+#include "core/interrupt.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -61,7 +64,13 @@ bool RemoteQueue::run(const std::shared_ptr<RemoteRequest>& request, const Holdi
     posted_.notify_one();
     if (open_++ == 0) opened_.notify_one();
   }
-  const auto late = await(*request, [&] { return closed_ || give_up(); });
+  std::optional<std::string> late;
+  std::exception_ptr interrupt;
+  try {
+    late = await(*request, [&] { return closed_ || give_up(); });
+  } catch (...) {  // The client must first lose its way to `sink`.
+    interrupt = std::current_exception();
+  }
   std::unique_lock lock(request->mutex_);
   const bool answered = std::exchange(request->over_, true);
   lock.unlock();
@@ -70,6 +79,7 @@ bool RemoteQueue::run(const std::shared_ptr<RemoteRequest>& request, const Holdi
     --open_;
     if (!answered) std::erase(requests_, request);
   }
+  if (interrupt) std::rethrow_exception(interrupt);
   if (request->failure_) throw Error(*request->failure_);
   if (!answered && late) throw RemoteTimeout(*late);
   return answered;
@@ -85,6 +95,7 @@ std::optional<std::string> RemoteQueue::await(RemoteRequest& request,
       std::unique_lock lock(request.mutex_);
       if (request.ended_.wait_for(lock, beat_, [&] { return request.over_; })) return std::nullopt;
     }
+    InterruptScope::check();
     if (give_up()) return std::nullopt;
     if (limit.passed())
       return concat("the client's threads could not run for ", longest_stall_.count(), " s");

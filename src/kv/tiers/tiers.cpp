@@ -45,16 +45,17 @@ Tiers::Writing::Writing(Tiers& tiers, std::shared_ptr<const std::vector<Key>> ke
       keys_(std::move(keys)),
       tenant_(std::move(tenant)),
       promise_(std::move(promise)),
-      held_(std::make_shared<std::vector<std::optional<std::int64_t>>>(tiers.levels_.size())) {}
+      held_(std::make_shared<std::vector<std::optional<std::int64_t>>>(tiers.levels_.size())),
+      tasks_(tiers.levels_.size()) {}
 
 void Tiers::Writing::add(const Pooled& source) {
-  if (tiers_.remote_ && idle(*tiers_.remote_)) tiers_.held_up_ = {};
+  if (tiers_.remote_ && idle(*tiers_.remote_)) tiers_.held_up_ = 0;
   for (std::size_t i = 0; i < held_->size() && !keys_->empty(); ++i) {
     Level& level = *tiers_.levels_[i];
     Pooled own = source;
     own.shed = [&level, before = level.sheddings.load()] { return level.sheddings != before; };
-    level.writer.submit([&level, &losses = tiers_.losses_, keys = keys_, all = held_, i, own,
-                         tenant = tenant_, promise = promise_] {
+    tasks_[i] = level.writer.submit([&level, &losses = tiers_.losses_, keys = keys_, all = held_, i,
+                                     own, tenant = tenant_, promise = promise_] {
       auto& held = (*all)[i];
       const std::int64_t earlier = level.tally.written;
       if (held.value_or(own.first) >= own.first && !own.shed())
@@ -71,6 +72,13 @@ void Tiers::Writing::add(const Pooled& source) {
       ++losses;
     });
   }
+}
+
+bool Tiers::Writing::ended(Seconds patience) const {
+  for (std::size_t i = 0; i < tasks_.size(); ++i) {
+    if (!tiers_.levels_[i]->writer.done(tasks_[i], patience)) return false;
+  }
+  return true;
 }
 
 std::int64_t Tiers::Writing::wanted(std::int64_t end) const {
@@ -118,9 +126,8 @@ bool Tiers::written(Seconds patience) {
 
 void Tiers::held_up(Seconds time) {
   if (!remote_ || idle(*remote_)) return;
-  held_up_ += time;
-  if (held_up_ < Seconds(1)) return;
-  held_up_ = {};
+  if ((held_up_ += time.count()) < 1) return;
+  held_up_ = 0;
   ++remote_->sheddings;
   remote_->tally.fault("the server takes chunks more slowly than they are saved");
 }
@@ -152,7 +159,7 @@ bool Tiers::flush(const char* operation) {
 void Tiers::clear(const char* operation) {
   for (Level* level : levels_) level->tally.reset();
   if (!behind_writes(operation, &Tier::clear))
-    throw Error(concat(operation, ": the disk tier could not be emptied; delete its folder"));
+    throw Error(concat(operation, ": the disk tier could not be emptied; the log says why"));
 }
 
 void Tiers::close(const char* operation) { behind_writes(operation, &Tier::close); }

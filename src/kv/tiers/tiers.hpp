@@ -55,6 +55,8 @@ class Tiers {
             observe::Promise promise);
     /// Has each tier write what it lacks of these chunks, in the background.
     void add(const Pooled& source);
+    /// Whether the tiers are through with all that was added, within `patience`.
+    [[nodiscard]] bool ended(Seconds patience) const;
     /// Once all is written: the first chunk that a tier lacks which has those before `end`, or else
     /// the number of keys.
     [[nodiscard]] std::int64_t wanted(std::int64_t end) const;
@@ -65,6 +67,7 @@ class Tiers {
     std::string tenant_;
     observe::Promise promise_;
     std::shared_ptr<std::vector<std::optional<std::int64_t>>> held_;  // By level.
+    std::vector<std::int64_t> tasks_;  // The newest of each level's writer.
   };
 
   Tiers(const KVStoreOptions& options, const Layout& layout, const record::KeyRing& ring);
@@ -79,8 +82,7 @@ class Tiers {
   /// Whether all writes so far have ended, within `patience`.
   bool written(Seconds patience);
   /// Their writes have kept a save out of the pool for so long. A slow server must not set the pace
-  /// of the pool and the disk, so a backlog that has cost a second in all is given up. For the
-  /// thread of saves.
+  /// of the pool and the disk, so a backlog that has cost a second in all is given up.
   void held_up(Seconds time);
   /// Makes the writes so far durable. False if any chunk was lost since the last call that had
   /// ended when this one began.
@@ -96,7 +98,7 @@ class Tiers {
 
   Parcels parcels_;
   Seconds timeout_;
-  Seconds held_up_{};  // Since the remote tier last had no backlog.
+  std::atomic<double> held_up_ = 0;  // Seconds since the remote tier last had no backlog.
   std::atomic<std::int64_t> losses_ = 0;
   std::atomic<std::int64_t> reported_losses_ = 0;
   std::unique_ptr<Level> disk_;

@@ -147,6 +147,7 @@ class StoredCache(Cache):
             "disk_capacity": disk_capacity,
             "remote": remote,
             "key_file": key_file,
+            "short_loads_pass": True,
         }
         self._page_tokens = math.gcd(chunk_tokens, 64)
         self._max_tokens = max_tokens
@@ -264,7 +265,11 @@ class StoredCache(Cache):
 
     def _await_saves(self) -> None:
         while self._saves:
-            self._saves.pop().wait()
+            try:
+                self._saves[-1].wait()
+            finally:
+                if self._saves[-1].done():  # After Ctrl-C it is still reading the buffers.
+                    self._saves.pop()
 
     def _shorten(self, length: int) -> None:
         if length < max(layer.length for layer in self._layers):

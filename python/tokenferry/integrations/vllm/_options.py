@@ -70,6 +70,7 @@ class Options:
             "pack": self.pack,
             "seal": self.seal,
             "key_file": self.key_file,
+            "short_loads_pass": True,  # Each load fills blocks of its own.
         }
         if self.disk is not None:
             keywords["disk"] = Path(self.disk) / f"engine-{engine}"
