@@ -78,7 +78,7 @@ bool Job::move(SharedMover& shared, Shipment& shipment, const Pass& pass) {
   std::size_t layer = 0;
   try {
     mover.begin(shipment, ready_);
-    if (!pass.arrived) mover.allow_read_ahead();
+    if (!pass.arrived || sliced) mover.allow_read_ahead();
     for (; layer < layer_ends_.size(); ++layer) {
       if (!await_layer(layer)) break;
       layer_ends_[layer] = backend_->make_event();

@@ -11,9 +11,7 @@
 namespace tokenferry::kv {
 namespace {
 
-// A slice is short enough for a one-chunk load to wait for, and long enough to repay its start.
-constexpr std::int64_t kLeastSliceChunks = 4;
-constexpr std::int64_t kLeastSliceBytes = std::int64_t{2} << 20;
+constexpr std::int64_t kLeastSliceChunks = 4;  // Few enough for a one-chunk load to wait for.
 
 bool tiered(const KVStoreOptions& options) { return options.disk || options.remote; }
 
@@ -74,7 +72,7 @@ Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardwar
       keys_(options_, layout_),
       backend_(hardware.open_backend(layout_.device)),
       device_name_(hardware.device_name.empty() ? to_string(layout_.device) : hardware.device_name),
-      slice_chunks_(std::max(kLeastSliceChunks, kLeastSliceBytes / layout_.chunk_raw_bytes)),
+      slice_chunks_(std::max(kLeastSliceChunks, hardware.slice_bytes / layout_.chunk_raw_bytes)),
       pool_(std::make_unique<Pool>(*backend_, layout_, options_.capacity, tiered(options_),
                                    hardware.pin_bytes)),
       tiers_(options_, layout_, ring_),

@@ -21,6 +21,8 @@ struct Hardware {
   std::function<std::unique_ptr<Mover>(const MoverOptions&)> make_mover;
   std::int64_t pin_bytes = Pool::kPinBytes;
   std::string device_name{};  ///< For a device that `Device` cannot name.
+  /// A slice has four chunks, or this much if that is more, so that it repays the start of a pass.
+  std::int64_t slice_bytes = std::int64_t{2} << 20;
 };
 
 /// Checks requests and turns them into jobs. `KVStore` documents the methods.

@@ -15,6 +15,7 @@ add_executable(tokenferry_tests
   kv/eviction_test.cpp
   kv/index_test.cpp
   kv/records_test.cpp
+  kv/scheduling_test.cpp
   kv/store_test.cpp
   kv/tier_formats_test.cpp
   kv/tiers_test.cpp
