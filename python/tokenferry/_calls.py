@@ -1,23 +1,26 @@
-"""Dispatch and combine on the engine, and their gradients.
-
-Under autograd a call is two nodes, one made at its start and one at its finish. The backward pass
-meets them in reverse: the second starts the opposite call, and the first finishes it. So whatever
-ran beside a call in the forward pass runs beside its gradient too.
-"""
+"""Dispatch and combine on the engine, with their autograd nodes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from tokenferry import _native
-from tokenferry._engines import Engine, Outcome, Route
+from tokenferry._engines import Engine, Outcome
+from tokenferry._gradients import (
+    CombineLink,
+    DispatchLink,
+    Order,
+    Trained,
+    checkpoint_region,
+    repeat_up_to_here,
+)
+from tokenferry._starts import AbandonOnFailure, unit_stride
 from tokenferry.batch import Batch, Origin
-from tokenferry.errors import Error, InvalidArgument
+from tokenferry.errors import InvalidArgument
 
-Gradients = tuple[torch.Tensor | None, ...]
+T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
@@ -39,21 +42,30 @@ class Seats:
     has_copies: bool = False
 
 
-def unit_stride(rows: Any) -> Any:
-    """The engine takes any stride between rows, but a row must be contiguous."""
-    if isinstance(rows, torch.Tensor) and rows.ndim == 2 and rows.layout == torch.strided:
-        return rows.resolve_neg() if rows.stride(1) == 1 else rows.contiguous()
-    return rows
-
-
-def by_slot(gradient: torch.Tensor, slots: torch.Tensor, top_k: int) -> torch.Tensor:
-    """[rows, top_k], with each row's value in its slot's column: a token's rows add up to its."""
-    columns = torch.arange(top_k, dtype=slots.dtype, device=slots.device)
-    return torch.where(slots[:, None] == columns, gradient[:, None], 0)
-
-
 def _trained(tensor: object) -> bool:
     return getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
+
+
+def _may_train() -> bool:
+    """Whether the experts' weights may get a gradient, which adds up all rows of a batch. The
+    inputs of a dispatch cannot tell: the experts may be the only part of a model that trains."""
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _repeatable(finish: Callable[[], T]) -> Callable[[], T]:
+    """Makes an enclosing checkpoint repeat the call that has just started."""
+    region = checkpoint_region()
+    if region is None:
+        return finish
+    repeat_up_to_here()
+
+    def finish_in_region() -> T:
+        result = finish()
+        if checkpoint_region() == region:  # Another checkpoint would not repeat this wait.
+            repeat_up_to_here()
+        return result
+
+    return finish_in_region
 
 
 class Calls:
@@ -64,6 +76,7 @@ class Calls:
         self.number = number
         self.static = static
         self.power_of_two = False
+        self.order = Order()
 
     def dispatch(
         self, tokens: Tokens, seats: Seats, fp8: bool, deferred: bool, parts: int = 1
@@ -72,17 +85,19 @@ class Calls:
         trains_weights = _trained(tokens.weights)
         if seats.has_copies and (trains_x or trains_weights):
             raise _no_copies("dispatch")
-        inputs = (unit_stride(tokens.x), unit_stride(tokens.scales), tokens.ids, tokens.weights)
+        with AbandonOnFailure(self.native, "dispatch"):
+            inputs = (unit_stride(tokens.x), unit_stride(tokens.scales), tokens.ids, tokens.weights)
         call = self.native.dispatch(
             inputs,
             fp8,
             self.power_of_two,
             with_slots=trains_weights,
-            zeroes_tail=torch.is_grad_enabled(),
+            zeroes_tail=_may_train(),
             parts=parts,
             seating=seats.native,
             deferred=deferred,
         )
+        self.order.latest += 1
 
         def batch_of(out: Outcome) -> Batch:
             route = out.route.tensors() if self.static else out.route
@@ -92,20 +107,20 @@ class Calls:
             return Batch(x, seats.local.copy(), out.offsets, out.counts, out.weights, scale, origin)
 
         if not (trains_x or trains_weights):
-            return lambda: batch_of(self.native.finish(call))
-        link = _DispatchLink(self.native, deferred, tokens, fp8, trains_x, trains_weights)
-        token = _Start.apply(link, tokens.x, tokens.weights, tokens.scales)
+            return _repeatable(lambda: batch_of(self.native.finish(call)))
+        trained = Trained(trains_x, trains_weights)
+        link = DispatchLink(self.native, self.order, deferred, tokens.ids.shape[1], fp8, trained)
+        token = link.start(None, tokens.x, tokens.weights, tokens.scales)
 
         def finish() -> Batch:
             out = self.native.finish(call)
-            link.route = out.route
+            link.route, link.slots = out.route, out.slots
             batch = batch_of(out)
-            results = [batch.x, batch.weights, out.slots]
-            batch.x, batch.weights, batch._origin.tie = _Finish.apply(link, token, results)
+            batch.x, batch.weights, batch._origin.tie = link.finish(token, [batch.x, batch.weights])
             batch._origin.weights = batch.weights if trains_weights else None
             return batch
 
-        return finish
+        return _repeatable(finish)
 
     def combine(
         self,
@@ -121,29 +136,26 @@ class Calls:
             assert isinstance(self.native, _native.ExpertGroup)
             route = self.native.restore(*route)
         weights = origin.weights if weighted else None
-        if not (_trained(rows) or _trained(origin.tie) or _trained(weights)):
-            call = self.native.combine(route, (unit_stride(rows),), weighted, out, False, deferred)
+        trains = _trained(rows) or _trained(origin.tie) or _trained(weights)
+        if trains and origin.has_copies:
+            raise _no_copies("combine")
+        with AbandonOnFailure(self.native, "combine"):
+            rows = unit_stride(rows)
+        call = self.native.combine(
+            route, (rows,), weighted, None if trains else out, False, deferred
+        )
+        self.order.latest += 1
+        if not trains:
 
             def finish() -> torch.Tensor:
                 y = self.native.finish(call).planes[0]
                 return y if out is None else out
 
-            return finish
-        if origin.has_copies:
-            raise _no_copies("combine")
-        rows = unit_stride(rows)
-        call = self.native.combine(route, (rows,), weighted, None, False, deferred)
-        link = _CombineLink(self.native, deferred, weighted)
+            return _repeatable(finish)
+        link = CombineLink(self.native, self.order, deferred, weighted)
         link.route = route
-        token = _Start.apply(link, rows, weights, origin.tie)
-        kept = None if weights is None else rows.detach()
-
-        def finish_trained() -> torch.Tensor:
-            results = [self.native.finish(call).planes[0], kept]
-            y: torch.Tensor = _Finish.apply(link, token, results)[0]
-            return y
-
-        return finish_trained
+        token = link.start(None if weights is None else rows.detach(), rows, weights, origin.tie)
+        return _repeatable(lambda: link.finish(token, self.native.finish(call).planes[:1])[0])
 
 
 def _no_copies(operation: str) -> InvalidArgument:
@@ -151,114 +163,3 @@ def _no_copies(operation: str) -> InvalidArgument:
         f"{operation}: a placement with copies of an expert has no gradient, since each copy would"
         " get only a part of it; use torch.no_grad() or a placement without copies"
     )
-
-
-class _Link:
-    """What a call's two nodes share. It holds no result of theirs, which would be a cycle."""
-
-    route: Route
-
-    def __init__(self, native: Engine, deferred: bool) -> None:
-        self.native = native
-        self.deferred = deferred
-        self.reverse: object = None
-
-    def frozen(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
-        """The results that have no gradient."""
-        return []
-
-    def start_reverse(self, gradients: tuple[torch.Tensor, ...], kept: torch.Tensor) -> None:
-        raise NotImplementedError
-
-    def gradients(self, out: Outcome) -> Gradients:
-        raise NotImplementedError
-
-
-class _DispatchLink(_Link):
-    def __init__(
-        self,
-        native: Engine,
-        deferred: bool,
-        tokens: Tokens,
-        fp8: bool,
-        trains_x: bool,
-        trains_weights: bool,
-    ) -> None:
-        super().__init__(native, deferred)
-        self.top_k = tokens.ids.shape[1]
-        self.fp8 = fp8
-        self.trains_x = trains_x
-        self.trains_weights = trains_weights
-
-    def frozen(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
-        trained = (self.trains_x and not self.fp8, self.trains_weights)
-        return [result for result, wanted in zip(results, trained, strict=True) if not wanted]
-
-    def start_reverse(self, gradients: tuple[torch.Tensor, ...], kept: torch.Tensor) -> None:
-        if self.fp8 and self.trains_x:
-            raise Error("backward: rows sent in FP8 have no gradient; train without wire_dtype")
-        planes = [unit_stride(gradients[0])] if self.trains_x else []
-        planes += [by_slot(gradients[1], kept, self.top_k)] if self.trains_weights else []
-        self.reverse = self.native.combine(
-            self.route, tuple(planes), any_rows=True, deferred=self.deferred
-        )
-
-    def gradients(self, out: Outcome) -> Gradients:
-        planes = out.planes
-        return (
-            planes[0] if self.trains_x else None,
-            planes[-1] if self.trains_weights else None,
-            None,
-        )
-
-
-class _CombineLink(_Link):
-    def __init__(self, native: Engine, deferred: bool, weighted: bool) -> None:
-        super().__init__(native, deferred)
-        self.weighted = weighted
-
-    def start_reverse(self, gradients: tuple[torch.Tensor, ...], kept: torch.Tensor) -> None:
-        self.reverse = self.native.scatter(
-            self.route, (unit_stride(gradients[0]),), self.weighted, kept, deferred=self.deferred
-        )
-
-    def gradients(self, out: Outcome) -> Gradients:
-        return out.planes[0], out.weights, None
-
-
-class _Start(torch.autograd.Function):
-    """Returns an empty tensor, through which the finish depends on the inputs."""
-
-    @staticmethod
-    def forward(ctx: Any, link: _Link, rows: torch.Tensor, *others: object) -> torch.Tensor:
-        ctx.link = link
-        return rows.new_empty(0, dtype=torch.float32)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, token: torch.Tensor) -> Gradients:
-        call, ctx.link.reverse = ctx.link.reverse, None
-        return None, *ctx.link.gradients(ctx.link.native.finish(call))
-
-
-class _Finish(torch.autograd.Function):
-    """Returns all of `results` but the last, which it keeps for the backward pass, and a tie."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, link: _Link, token: torch.Tensor, results: list[torch.Tensor]
-    ) -> tuple[torch.Tensor, ...]:
-        *outputs, kept = results
-        ctx.link = link
-        # Activation checkpointing repeats the forward pass from the first use of a saved tensor,
-        # and up to the last. Saving one on every rank makes all repeat the same calls.
-        ctx.save_for_backward(token, kept)
-        ctx.mark_non_differentiable(*link.frozen(outputs))
-        return *outputs, token.new_empty(0)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
-        token, kept = ctx.saved_tensors
-        ctx.link.start_reverse(gradients, kept)
-        return None, token.new_empty(0), None

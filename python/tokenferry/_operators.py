@@ -11,11 +11,24 @@ import torch
 from torch import Tensor
 
 from tokenferry import _native
-from tokenferry._calls import Gradients, Tokens, by_slot, unit_stride
+from tokenferry._calls import Calls, Tokens
+from tokenferry._gradients import Gradients
+from tokenferry._starts import AbandonOnFailure, by_slot, unit_stride
 from tokenferry.batch import Batch, Origin
 from tokenferry.errors import Error
 
-groups: WeakValueDictionary[int, _native.ExpertGroup] = WeakValueDictionary()
+groups: WeakValueDictionary[int, Calls] = WeakValueDictionary()
+
+
+def _prepare(
+    sizes: list[int], operation: str, *planes: Tensor | None
+) -> tuple[_native.ExpertGroup, tuple[Tensor, ...]]:
+    """Returns the group, and the planes as it takes them."""
+    calls = groups[sizes[0]]
+    assert isinstance(calls.native, _native.ExpertGroup)
+    calls.order.latest += 1  # An eager call's handle may be open.
+    with AbandonOnFailure(calls.native, operation):
+        return calls.native, tuple(map(unit_stride, planes))
 
 
 def dispatch(sizes: list[int], tokens: Tokens, experts: list[int], fp8: bool) -> Batch:
@@ -43,8 +56,8 @@ def _dispatch(
     fp8: bool,
     trains: bool,
 ) -> list[Tensor]:
-    group = groups[sizes[0]]
-    inputs = (unit_stride(x), unit_stride(scales), ids, weights)
+    group, planes = _prepare(sizes, "dispatch", x, scales)
+    inputs = (*planes, ids, weights)
     out = group.finish(group.dispatch(inputs, fp8, with_slots=True, zeroes_tail=trains))
     scales = out.planes[1] if fp8 else out.weights.new_empty(len(out.weights), 0)
     return [
@@ -87,9 +100,8 @@ def _combine(
     gradients: bool,
 ) -> list[Tensor]:
     """`weights` is here for its gradient alone: `lists` holds the values."""
-    group = groups[sizes[0]]
-    route = group.restore(exports, lists)
-    call = group.combine(route, tuple(map(unit_stride, planes)), weighted, any_rows=gradients)
+    group, rows = _prepare(sizes, "combine", *planes)
+    call = group.combine(group.restore(exports, lists), rows, weighted, any_rows=gradients)
     return group.finish(call).planes
 
 
@@ -109,9 +121,8 @@ def _scatter(
     lists: Tensor,
     weighted: bool,
 ) -> list[Tensor]:
-    group = groups[sizes[0]]
-    route = group.restore(exports, lists)
-    out = group.finish(group.scatter(route, (unit_stride(x),), weighted, unit_stride(others)))
+    group, (rows, extra) = _prepare(sizes, "backward", x, others)
+    out = group.finish(group.scatter(group.restore(exports, lists), (rows,), weighted, extra))
     return out.planes if others is None else [*out.planes, out.weights]
 
 

@@ -9,6 +9,7 @@ import torch
 
 from tokenferry._calls import Calls, Seats, Tokens
 from tokenferry._engines import Engine
+from tokenferry._starts import is_matrix
 from tokenferry.batch import Batch
 from tokenferry.errors import InvalidArgument
 
@@ -103,7 +104,7 @@ def choose_parts(
     """1 for arguments that dispatch will refuse, so that it does before any part has left.
     `limits` are the group's experts and its most tokens."""
     given = [t for t in (tokens.x, tokens.scales, tokens.ids, tokens.weights) if t is not None]
-    if len(given) < 3 or not all(isinstance(t, torch.Tensor) and t.ndim == 2 for t in given):
+    if len(given) < 3 or not all(map(is_matrix, given)):
         return 1
     count = len(tokens.x)
     parts = native.parts(count) if wanted is None else wanted

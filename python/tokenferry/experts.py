@@ -22,6 +22,7 @@ from tokenferry._observe.environment import observe_if_asked
 from tokenferry._pipeline import Pipeline, choose_parts
 from tokenferry._placements import Placements
 from tokenferry._ranks import Ranks
+from tokenferry._starts import AbandonOnFailure
 from tokenferry._torch_experts import TorchGroup
 from tokenferry.batch import Batch, Handle
 from tokenferry.credentials import Credentials
@@ -154,7 +155,7 @@ class ExpertGroup:
             assert isinstance(self._native, _native.ExpertGroup)
             export_width = min(ranks.size - 1, 1)
             self._sizes = [self._calls.number, *self._native.fixed_sizes(), local, export_width]
-            _operators.groups[self._calls.number] = self._native
+            _operators.groups[self._calls.number] = self._calls
         if len(self._native.hosts()) > 1 or self._backend == "torch":
             _threaded.add(self._native)
         choose(self._native, ranks, options, like, algorithm)
@@ -293,7 +294,9 @@ class ExpertGroup:
         def run() -> torch.Tensor:
             seats = self._seats_of(placement)
             pipeline = Pipeline(self._calls, seats, fp8, weighted, experts, _meanwhile)
-            return pipeline.run(tokens, choose_parts(self._native, tokens, parts, self._limits))
+            with AbandonOnFailure(self._native, "apply"):
+                own_parts = choose_parts(self._native, tokens, parts, self._limits)
+            return pipeline.run(tokens, own_parts)
 
         return _eagerly(run)()
 
@@ -324,7 +327,10 @@ class ExpertGroup:
         self.close()
 
     def _seats_of(self, placement: Placement) -> Seats:
-        return self._seats if placement is None else self._placements.seats(placement)
+        if placement is None:
+            return self._seats
+        with AbandonOnFailure(self._native, "dispatch"):
+            return self._placements.seats(placement)
 
     def _dispatch(
         self, tokens: Tokens, fp8: bool, placement: Placement, wait: bool

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tokenferry import _ascend, _choices, _native
 from tokenferry._ranks import Ranks
+from tokenferry._starts import AbandonOnFailure
 from tokenferry._torch_experts.carriers import DeviceCarrier
 from tokenferry._torch_experts.courier import Courier, Trip
 from tokenferry._torch_experts.device import Device, blank
@@ -112,21 +113,24 @@ class TorchGroup:
                 parts,
                 seating,
             )
-            choices: Any = (device.download(ids), device.download(weights.detach()))
-            load = Load(errand, [t.detach() for t in (x, scales) if t is not None], device.mark())
-            if not (deferred and device.queues):
-                # The host must wait for the ids anyway, so a bad one can stop the call here.
-                device.reach(load.ready)
-                self._router.route(errand, *choices)
-                self._router.check_ids(errand)
-                choices = None
-            rounding = power_of_two if fp8 and scales is None else None
-            kinds = [(x.dtype, self._hidden)]
-            if fp8:
-                runs = -(-self._hidden // SCALED_RUN)
-                kinds = [(torch.float8_e4m3fn, self._hidden), (torch.float32, runs)]
-            work = partial(self._exchange.dispatch, load, choices, rounding)
-            return self._send(load, work, partial(self._batch, kinds, with_slots))
+            with AbandonOnFailure(self, "dispatch"):
+                choices: Any = (device.download(ids), device.download(weights.detach()))
+                load = Load(
+                    errand, [t.detach() for t in (x, scales) if t is not None], device.mark()
+                )
+                if not (deferred and device.queues):
+                    # The host must wait for the ids anyway, so a bad one can stop the call here.
+                    device.reach(load.ready)
+                    self._router.route(errand, *choices)
+                    self._router.check_ids(errand)
+                    choices = None
+                rounding = power_of_two if fp8 and scales is None else None
+                kinds = [(x.dtype, self._hidden)]
+                if fp8:
+                    runs = -(-self._hidden // SCALED_RUN)
+                    kinds = [(torch.float8_e4m3fn, self._hidden), (torch.float32, runs)]
+                work = partial(self._exchange.dispatch, load, choices, rounding)
+                return self._send(load, work, partial(self._batch, kinds, with_slots))
 
     def scatter(
         self,
@@ -263,7 +267,11 @@ class TorchGroup:
                 )
             if self._device.capturing():
                 raise InvalidArgument(f"{operation}: a graph cannot capture backend='torch'")
-            yield
+            try:
+                yield
+            except (MemoryError, torch.OutOfMemoryError) as error:
+                self.abandon(f"{operation}: this rank raised {type(error).__name__}")
+                raise
 
     def _outline(self, operation: str, name: str, tensor: object) -> Outline:
         if not isinstance(tensor, Tensor):
