@@ -1,7 +1,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "areas.hpp"
+#include "device/backend.hpp"
 #include "tokenferry/errors.hpp"
+#include "torch.hpp"
 
 namespace tokenferry::python {
 namespace {
@@ -40,6 +42,10 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   // Objects that a program still holds at exit are no fault of its own.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(python::translate);
+  python::empty_cache_when_out_of_memory();
+  module.def("release_cached_memory", tokenferry::device::release_cached_memory,
+             nanobind::call_guard<nanobind::gil_scoped_release>(),
+             "What a GPU that is out of memory does before it tries again.");
   python::bind_credentials(module);
   python::bind_experts(module);
   python::bind_router(module);

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
+#include <shared_mutex>
 #include <utility>
 
 #include "core/check.hpp"
+#include "device/backend.hpp"
 #include "device/cpu/block_cache.hpp"
 #include "dlpack_abi.hpp"
 
@@ -94,6 +97,24 @@ class TorchAllocator {
   device::BlockCache cache_;
 };
 
+/// A thread that asks a finalizing interpreter for the GIL never returns. So exit waits for the
+/// threads that are in `empty_cache`, and turns later ones away.
+struct ExitGuard {
+  std::shared_mutex mutex;
+  bool exiting = false;
+};
+
+void empty_cache(ExitGuard& guard) {
+  const std::shared_lock lock(guard.mutex);
+  if (guard.exiting) return;
+  const nb::gil_scoped_acquire gil;
+  try {
+    torch().module.attr("cuda").attr("empty_cache")();
+  } catch (nb::python_error& error) {  // The caller goes on to report the lack of memory.
+    error.discard_as_unraisable("torch.cuda.empty_cache");
+  }
+}
+
 }  // namespace
 
 TensorView view_of(const char* operation, const char* name, nb::handle tensor) {
@@ -145,6 +166,16 @@ std::shared_ptr<PyObject> share(nb::handle object) {
             const nb::gil_scoped_acquire gil;
             Py_DECREF(held);
           }};
+}
+
+void empty_cache_when_out_of_memory() {
+  const auto guard = std::make_shared<ExitGuard>();
+  device::on_out_of_memory([guard] { empty_cache(*guard); });
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function([guard] {
+    const nb::gil_scoped_release released;
+    const std::scoped_lock lock(guard->mutex);
+    guard->exiting = true;
+  }));
 }
 
 }  // namespace tokenferry::python

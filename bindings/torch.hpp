@@ -28,6 +28,10 @@ nb::object tensor_over(const TensorView& view);
 /// A reference to `object` that any thread may drop, with or without the GIL.
 std::shared_ptr<PyObject> share(nb::handle object);
 
+/// Lets a GPU that is out of memory empty PyTorch's cache, until the interpreter exits. Any thread
+/// may then take the GIL, so no binding may hold the GIL while it waits for one that allocates.
+void empty_cache_when_out_of_memory();
+
 template <class Call>
 auto without_gil(const Call& call) {
   const nb::gil_scoped_release released;
