@@ -1,6 +1,8 @@
 """What an ExpertGroup needs of a back end, and which one it gets."""
 
+import logging
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -109,10 +111,28 @@ def choose_backend(operation: str, backend: object, device: torch.device) -> str
     lack = None if backend == "torch" else _why_not_native(device)
     if backend == "native" and lack:
         raise InvalidArgument(f"{operation}: backend='native' cannot run on '{device}': {lack}")
+    if lack and (warning := fallback_warning(device)):
+        _warn_once(warning)
     return "torch" if backend == "torch" or lack else "native"
 
 
+def fallback_warning(device: torch.device) -> str | None:
+    """For an NVIDIA GPU that cannot have the native back end. Other devices have no choice."""
+    if device.type != "cuda" or torch.version.hip or not (lack := _why_not_native(device)):
+        return None
+    return (
+        f"backend='auto' is using the slower torch back end on CUDA, not the native one: {lack}."
+        " Pass backend='torch' to accept that without this warning"
+    )
+
+
+@cache
+def _warn_once(warning: str) -> None:
+    logging.getLogger("tokenferry").warning("%s", warning)
+
+
 def _why_not_native(device: torch.device) -> str | None:
+    """The reason, and the remedy where there is one."""
     if device.type == "cpu":
         return None
     if device.type != "cuda":
@@ -121,10 +141,16 @@ def _why_not_native(device: torch.device) -> str | None:
         return "this PyTorch drives AMD GPUs"
     cuda = _native.cuda_info()
     if not cuda.runtime_version:
-        return "tokenferry was built without CUDA"
+        return (
+            "tokenferry was built without CUDA; install it again with nvcc 13 and"
+            " TOKENFERRY_CUDA=ON"
+        )
     if not cuda.gpus:
-        return f"it needs a driver for CUDA 13, and finds no GPU: {cuda.problem}"
+        return (
+            f"it needs a driver for CUDA 13, and finds no GPU ({cuda.problem}); install NVIDIA's"
+            " driver 580 or later, or its cuda-compat package"
+        )
     # All of them count, so that the ranks of a host choose alike.
     if min(gpu.major for gpu in cuda.gpus) < 8:
-        return "it needs Ampere or later GPUs"
+        return "it needs Ampere or later GPUs; hide the older ones with CUDA_VISIBLE_DEVICES"
     return None

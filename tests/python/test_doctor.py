@@ -7,12 +7,14 @@ import os
 import resource
 import shutil
 import socket
+from types import SimpleNamespace
 
 import pytest
 import torch
 from in_process import attempt, refusal
 from ranks import run_ranks
 
+from tokenferry import _native
 from tokenferry.cli import bug_report, examination, exposure, launch, minimums
 
 GPU = "Model: \t\t NVIDIA H100\nVideo BIOS: \t {}\nBus Type: \t PCIe\nGPU Firmware: \t {}\n"
@@ -52,6 +54,15 @@ def doctor(root, monkeypatch):
     for name in ("TOKENFERRY_MINIMUMS", "TOKENFERRY_KEY_FILE"):
         monkeypatch.delenv(name, raising=False)
     return functools.partial(attempt, "doctor")
+
+
+def test_it_says_why_a_gpu_lacks_the_native_back_end(doctor, monkeypatch):
+    rank = launch.Rank(0, 1, torch.device("cuda"))
+    info = SimpleNamespace(runtime_version=13000, driver_version=12080, gpus=[], problem="too old")
+    monkeypatch.setattr(launch, "ranks", lambda *_, **__: contextlib.nullcontext(rank))
+    monkeypatch.setattr(_native, "cuda_info", lambda: info)
+    (warning,) = json.loads(doctor("--json").out)["warnings"]
+    assert all(words in warning for words in ("torch back end", "too old", "driver 580 or later"))
 
 
 def test_it_shows_every_version_once(doctor):

@@ -18,7 +18,7 @@ from ep_scenarios import FP8, OPTIONS
 from ranks import run_ranks
 
 from tokenferry import Credentials, Error, ExpertGroup, InvalidArgument, PeerLost, _native, observe
-from tokenferry._engines import choose_backend
+from tokenferry._engines import _warn_once, choose_backend
 from tokenferry._torch_experts import carriers
 from tokenferry._torch_experts.device import Device
 from tokenferry._torch_experts.rows import Rows
@@ -36,13 +36,18 @@ from tokenferry.experts import _Setup
         (None, 13000, [7], "Ampere"),
     ],
 )
-def test_auto_is_native_where_that_can_run(monkeypatch, hip, runtime, majors, lack):
+def test_auto_is_native_where_that_can_run(monkeypatch, caplog, hip, runtime, majors, lack):
     monkeypatch.setattr(torch.version, "hip", hip)
     gpus = [SimpleNamespace(major=major) for major in majors]
     info = SimpleNamespace(runtime_version=runtime, gpus=gpus, problem="the driver is too old")
     monkeypatch.setattr(_native, "cuda_info", lambda: info)
+    _warn_once.cache_clear()
+    choose_backend("", "torch", torch.device("cuda"))
+    assert not caplog.messages
+    choose_backend("", "auto", torch.device("cuda"))
     found = [choose_backend("", "auto", torch.device(kind)) for kind in ("cpu", "cuda", "xpu")]
     assert found == ["native", "torch" if lack else "native", "torch"]
+    assert [lack in message for message in caplog.messages] == [True] * bool(lack and not hip)
     if lack:
         with pytest.raises(InvalidArgument, match=f"'native' cannot run on 'cuda': .*{lack}"):
             choose_backend("ExpertGroup", "native", torch.device("cuda"))

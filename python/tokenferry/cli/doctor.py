@@ -13,6 +13,7 @@ import torch
 import typer
 
 from tokenferry import _ascend, _native
+from tokenferry._engines import fallback_warning
 from tokenferry.cli import bug_report, examination, exposure, launch, minimums, output
 from tokenferry.cli.bench_hosts import default_ranks
 from tokenferry.errors import Error
@@ -95,7 +96,7 @@ def doctor(
         *(warning for path in key_file or [] for warning in exposure.of_key_file(path)),
         *(warning for path in tls_key or [] for warning in exposure.of_secret_file(path)),
         *exposure.of_swap(),
-        *filter(None, [saved.problem]),
+        *filter(None, [saved.problem, fallback_warning(rank.device)]),
     ]
     if cuda.gpus and not torch.cuda.is_available():
         report["warnings"].append("PyTorch sees no GPU, so none was tested; is it a CPU build?")
