@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import torch
 from tiny_models import greedy, make_model, make_tokenizer
 
 import tokenferry
-from tokenferry import InvalidArgument
+from tokenferry import InvalidArgument, _native
 from tokenferry.cli import output, prompting, self_test
 
 CONTEXT = (
@@ -80,6 +81,8 @@ def test_run_prints_its_figures(folder):
     done = command(*run_arguments(folder, "qwen3_moe"), "--max-new-tokens", 2)
     for words in ("8 of 8 on rank 0", "First token, cold", "First token, restored", "the exchange"):
         assert words in done.stdout, done.stderr
+    assert re.search(r"Back end\W+(native|torch)", done.stdout)
+    assert torch.cuda.is_available() or f"CPU, {_native.vector_set()}" in done.stdout
 
 
 @pytest.mark.parametrize(

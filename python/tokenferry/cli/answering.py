@@ -11,11 +11,14 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from tokenferry import _native
+from tokenferry._engines import choose_backend
 from tokenferry.cli import prompting
 from tokenferry.cli.launch import Rank
 from tokenferry.errors import Error, InvalidArgument
 from tokenferry.integrations.transformers import StoredCache, spread_experts
 from tokenferry.integrations.transformers._experts import Experts
+from tokenferry.planning.accelerators import device_name
 
 _CHUNK_TOKENS = 32
 _PREFILL_TOKENS = 8192  # Bounds the activations of a long context.
@@ -36,6 +39,9 @@ class Answer:
     ranks: int
     device: str
     dtype: str
+    device_name: str
+    backend: str
+    instruction_set: str | None
     experts: int = 0
     local_experts: int = 0
     answer: str = ""
@@ -63,8 +69,8 @@ class _Stopwatch:
 
     def _catch_up(self) -> None:
         # The model's stream alone: a restore goes on beside it.
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).current_stream(self.device).synchronize()
 
 
 def answer(job: Job, rank: Rank, step: Callable[[str], None]) -> Answer | None:
@@ -79,7 +85,9 @@ def answer(job: Job, rank: Rank, step: Callable[[str], None]) -> Answer | None:
     step(f"Loading {job.model}")
     model = _load(AutoModelForCausalLM, job.model, dtype=_dtype(job.dtype, rank.device))
     dtype = str(model.dtype).removeprefix("torch.")
-    result = Answer(job.model, rank.count, rank.device.type, dtype)
+    backend = choose_backend("run", "auto", rank.device)
+    hardware = device_name(rank.device), backend, _instruction_set(rank.device)
+    result = Answer(job.model, rank.count, rank.device.type, dtype, *hardware)
     layers = Experts.find(model)
     if not layers and rank.count > 1:
         raise InvalidArgument(f"{job.model} has no experts to spread, so it needs --ranks 1")
@@ -167,6 +175,15 @@ def _next_token(model: Any, cache: StoredCache, tokens: list[int]) -> int:
     for piece in torch.tensor([tokens], device=model.device).split(_PREFILL_TOKENS, dim=1):
         logits = model(piece, use_cache=True, logits_to_keep=1, **cache.as_argument(model)).logits
     return int(logits[0, -1].argmax())
+
+
+def _instruction_set(device: torch.device) -> str | None:
+    """Of the native back end's loops on the CPU, or of an NVIDIA GPU."""
+    if device.type == "cpu":
+        return _native.vector_set()
+    if device.type == "cuda" and not torch.version.hip:
+        return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    return None
 
 
 def _dtype(choice: str, device: torch.device) -> str:

@@ -36,7 +36,10 @@ def run(
     json: output.JsonFlag = False,
 ) -> None:
     """Answer with experts spread over ranks and the context restored from host memory."""
-    with launch.ranks(ranks, 1, device) as rank, output.progress(rank.index == 0) as step:
+    with (
+        launch.ranks(ranks, 1, device, any_device=True) as rank,
+        output.progress(rank.index == 0) as step,
+    ):
         try:
             from tokenferry.cli import answering
         except ModuleNotFoundError as error:
@@ -55,7 +58,10 @@ def _print(answer: "Answer") -> None:
     print(f"\n{output.printable(answer.answer)}\n")
     experts = f"{answer.local_experts} of {answer.experts} on rank 0" if answer.experts else "none"
     restored = f"{answer.restored_tokens:,} of {answer.prompt_tokens:,} tokens"
+    device = answer.device_name if answer.device != "cpu" else "CPU"
     rows = [
+        ("Device", ", ".join(filter(None, [device, answer.instruction_set]))),
+        ("Back end", answer.backend),
         ("Experts of a layer", experts),
         ("Restored from host memory", f"{restored}, {output.amount(answer.restored_bytes)}"),
         ("First token, cold", output.duration(answer.cold_seconds)),
