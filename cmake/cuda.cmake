@@ -19,6 +19,13 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  # Blackwell's images come from the compute_90 PTX, which saves two passes of the front end.
+  # Targets that choose their own architectures get none.
+  set(has_default "$<IN_LIST:80-real,$<TARGET_PROPERTY:CUDA_ARCHITECTURES>>")
+  foreach(image sm_100 sm_120)
+    set(option "--generate-code=arch=compute_90$<COMMA>code=${image}")
+    add_compile_options("$<$<AND:$<COMPILE_LANGUAGE:CUDA>,${has_default}>:${option}>")
+  endforeach()
 endif()
 set(CMAKE_CUDA_STANDARD 20)
 enable_language(CUDA)
