@@ -26,7 +26,7 @@ TEST(GpuCounts, LaunchesBetweenAPiecesArrivalAndItsPages) {
 }
 
 TEST(GpuCounts, WarpInstructionsToOpen32KiBOfRealKv) {
-  // All that the launch executes counts. A block gets two segments, as on an H100 at most.
+  // All that the launch executes counts, with two segments for each of its blocks.
   RealKv kv({.layers = 1, .chunks = 16});
   const KVStoreStats stats = kv.store->stats();
   ASSERT_GT(stats.raw_bytes, stats.stored_bytes * 14 / 10);
