@@ -30,8 +30,8 @@ CudaLoader::CudaLoader(const MoverOptions& options, std::int64_t ring_bytes)
       tables_(options, piece_bytes_, kAhead, RingState::kMostPieces),
       ring_(backend_.allocate(ring_bytes_)),
       state_(backend_.allocate(sizeof(RingState))),
-      failed_(backend_.allocate_pinned(
-          std::max(pool_.most_chunks() * sizeof(std::uint32_t), sizeof(RingState)))),
+      failed_(backend_.allocate_pinned(std::max<std::int64_t>(
+          pool_.most_chunks() * std::int64_t{sizeof(std::uint32_t)}, sizeof(RingState)))),
       copy_stream_(backend_.make_stream()),
       kernel_stream_(backend_.make_stream()),
       event_stream_(backend_.make_stream()),

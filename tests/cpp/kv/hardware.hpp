@@ -8,7 +8,7 @@
 namespace tokenferry::kv {
 
 inline std::string mover_name(const ::testing::TestParamInfo<bool>& on_gpu) {
-  return on_gpu.param ? "Gpu" : "Cpu";
+  return std::array{"Cpu", "Gpu"}[on_gpu.param ? 1 : 0];
 }
 
 /// The CPU, or a GPU of the CUDA stand-in. By default, pins are so small that copies meet their

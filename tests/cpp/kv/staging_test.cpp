@@ -12,6 +12,7 @@ TEST(GpuStaging, AStoreTakes128MiBAtMostAndNothingInMidCall) {
   KVStoreOptions options{
       .model = "m", .capacity = 100 << 20, .key_file = TF_TEST_DATA "/keys-v1.txt"};
   options.disk = folder.path();
+  options.short_loads_pass = true;  // So that it has every kind of mover.
   RealKv kv({.layers = 2, .chunks = 1}, options);
   EXPECT_GT(kv.made.most_memory, 100 << 20);
   EXPECT_LE(kv.made.most_memory, 128 << 20);
@@ -26,7 +27,7 @@ TEST(GpuStaging, AStoreTakes128MiBAtMostAndNothingInMidCall) {
 }
 
 TEST(GpuStaging, TheFirstLaunchThatGetsAnSmOpensAllThatHasArrived) {
-  RealKv kv({.layers = 6, .chunks = 1});
+  const RealKv kv({.layers = 6, .chunks = 1});
   kv.gpu.occupy(true);
   const Transfer load = kv.load();
   kv.run_what_can(load);
@@ -42,7 +43,7 @@ TEST(GpuStaging, TheFirstLaunchThatGetsAnSmOpensAllThatHasArrived) {
 
 TEST(GpuStaging, LaunchesDoNotPileUpBehindABusyGpu) {
   // The ring takes 32 pieces, and the host queues 16 more.
-  RealKv kv({.layers = 44, .chunks = 1, .page_values = 8});
+  const RealKv kv({.layers = 44, .chunks = 1, .page_values = 8});
   kv.gpu.occupy(true);
   const Transfer load = kv.load();
   kv.run_what_can(load);

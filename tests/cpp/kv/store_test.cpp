@@ -12,7 +12,7 @@ using testing::expect_error;
 class EachMover : public ::testing::TestWithParam<bool> {};
 
 TEST_P(EachMover, RestoresAnyRangeOfAnyLayoutAndTouchesNothingElse) {
-  for (unsigned seed = 0; seed < (GetParam() ? 16 : 24); ++seed) {
+  for (unsigned seed = 0; seed < (GetParam() ? 16U : 24U); ++seed) {
     Rig rig(GetParam(), seed, 22);
     for (int round = 0; round < 4; ++round) {  // Later rounds evict, and so get scattered room.
       const auto chunks = static_cast<std::int64_t>(1 + (rig.random() % 16));

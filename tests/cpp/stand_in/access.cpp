@@ -92,6 +92,14 @@ Handler atomic_named(const std::string& name) {
 
 }  // namespace
 
+Handler decode_copy(const Opcode& opcode, Instruction& instruction) {
+  if (!opcode.name.starts_with("cp.async")) return nullptr;
+  instruction.written = 0;
+  if (opcode.name == "cp.async.wait_all") return finish_copies;
+  const bool plain = instruction.count == 3 && instruction.text.find('+') == std::string::npos;
+  return opcode.name == "cp.async.cg.shared.global" && plain ? start_copy : nullptr;
+}
+
 Handler decode_access(const Opcode& opcode, Instruction& instruction) {
   static const std::map<std::string, Space> spaces{{"global", Space::host},
                                                    {"shared", Space::shared},
@@ -103,12 +111,6 @@ Handler decode_access(const Opcode& opcode, Instruction& instruction) {
                                            "wt",      "acquire", "release",  "acq_rel",
                                            "relaxed", "sc",      "volatile", "cta",
                                            "gl",      "gpu",     "sys",      "L1::no_allocate"};
-  if (opcode.name.starts_with("cp.async")) instruction.written = 0;
-  if (opcode.name == "cp.async.wait_all") return finish_copies;
-  if (opcode.name == "cp.async.cg.shared.global" && instruction.count == 3 &&
-      instruction.text.find('+') == std::string::npos) {
-    return start_copy;
-  }
   std::vector<std::string> words;
   std::istringstream name(opcode.name);
   for (std::string word; std::getline(name, word, '.');) {

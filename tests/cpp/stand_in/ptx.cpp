@@ -237,7 +237,7 @@ class Parser {
     one.written =
         static_cast<int>(split_at(rest.substr(0, rest.find(vector ? '}' : ',')), ",|").size());
     for (const auto decode :
-         {decode_arithmetic, decode_conversion, decode_access, decode_collective}) {
+         {decode_arithmetic, decode_conversion, decode_access, decode_copy, decode_collective}) {
       if (one.run == nullptr) one.run = decode(opcode, one);
     }
     if (one.run == nullptr) throw Fault(concat("unknown instruction: ", text));

@@ -85,6 +85,7 @@ struct Opcode {
 Handler decode_arithmetic(const Opcode& opcode, Instruction& instruction);
 Handler decode_conversion(const Opcode& opcode, Instruction& instruction);
 Handler decode_access(const Opcode& opcode, Instruction& instruction);
+Handler decode_copy(const Opcode& opcode, Instruction& instruction);
 Handler decode_collective(const Opcode& opcode, Instruction& instruction);
 
 }  // namespace tokenferry::stand_in
