@@ -135,7 +135,7 @@ class KVStore:
             try:
                 self._remote.start()
             except BaseException:
-                _close(self._native, self._remote, self._crew)
+                _close(self._native, self._pages, self._remote, self._crew)
                 raise
         if self._tiered or self._crew is not None:
             # A store that is dropped, or still open at exit, finishes its writes first.
