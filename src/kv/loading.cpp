@@ -18,7 +18,7 @@ struct Spare {
 
   FairLock::Request turn;
   std::optional<Index> index;
-  std::optional<Fetch> fetch;
+  std::unique_ptr<Fetch> fetch;
 };
 
 /// One load. Chunks are numbered from the start of their sequence.
@@ -121,25 +121,29 @@ class Loading {
   /// the other is moved, unless another load wants it. All this comes first, so that the model can
   /// follow the main pass layer by layer. False if the job was cancelled.
   bool overflow(const Manifest& manifest, Fetch& main) {
-    std::array<std::optional<Spare>, 2> spares;
+    std::array<std::unique_ptr<Spare>, 2> spares;
     std::int64_t next = main.end();
+    const auto ask_for = [&](int part) -> const FairLock::Request& {
+      spares[part] = std::make_unique<Spare>(depot_.spares[part]);
+      return spares[part]->turn;
+    };
     const auto start = [&](int part) {
       Spare& spare = *spares[part];
-      spare.fetch.emplace(manifest, depot_.pool, Room{spare.index.emplace(depot_.pool.spare(part))},
-                          next, std::min(end_, next + depot_.pool.spare_chunks()));
+      spare.fetch = std::make_unique<Fetch>(
+          manifest, depot_.pool, Room{spare.index.emplace(depot_.pool.spare(part))}, next,
+          std::min(end_, next + depot_.pool.spare_chunks()));
       spare.fetch->start();
       next = spare.fetch->end();
     };
     for (int part = 0; spares[part] || next < end_; part = 1 - part) {
-      // A load waits for one part only while it holds neither, so two loads cannot block each
-      // other.
+      // A load waits for a part only while it holds neither, so two loads cannot deadlock.
       if (!spares[part]) {
-        if (!job_.await_turn(spares[part].emplace(depot_.spares[part]).turn)) return false;
+        if (!job_.await_turn(ask_for(part))) return false;
         start(part);
       }
       if (next == end_) {
         main.start();
-      } else if (spares[1 - part].emplace(depot_.spares[1 - part]).turn.granted()) {
+      } else if (ask_for(1 - part).granted()) {
         start(1 - part);
       } else {
         spares[1 - part].reset();

@@ -11,8 +11,10 @@ import torch
 from redis_server import Server
 from test_kv_order import held_stream, holds, start_load
 from tiered import Engine, prompt
+from tiny_models import make_model
 
-from tokenferry import InvalidArgument, Quota, observe
+from tokenferry import InvalidArgument, KVStore, Quota, observe
+from tokenferry.integrations.transformers import StoredCache
 
 
 @contextmanager
@@ -111,6 +113,23 @@ def test_a_handler_may_use_and_close_the_store_in_the_middle_of_a_wait(lazy):
     with signalled(handler), pytest.raises(InvalidArgument, match="reset: the store is closed"):
         engine.store.reset()
     save.wait()
+
+
+def test_a_stored_cache_still_waits_for_a_save_whose_wait_was_interrupted(lazy, monkeypatch):
+    monkeypatch.setitem(KVStore.__init__.__kwdefaults__, "backend", "torch")
+    model, ids = make_model("llama"), torch.arange(16)[None]
+    with StoredCache(model, max_tokens=32, capacity="1MiB", chunk_tokens=8) as cache:
+        model(ids, **cache.as_argument(model))
+        cache.save(ids[:, :8]).wait()
+        gate = threading.Event()
+        monkeypatch.setattr(lazy_device, "fault", lambda name: gate.wait())
+        cache.save(ids)
+        try:
+            interrupt(cache.reset)
+            interrupt(cache.reset)  # The model would now overwrite what the save has yet to read.
+        finally:
+            gate.set()
+        assert cache.restore(torch.arange(17)) == 16
 
 
 def test_an_observer_does_not_wait_for_a_tenants_rate(tmp_path, key_file):

@@ -210,4 +210,5 @@ def test_ranks_share_the_sizes_and_engines_get_a_folder_each(monkeypatch):
     assert (keywords["capacity"], keywords["disk_capacity"]) == (2 * 10**9, 20 * 10**9)
     assert (keywords["disk"], keywords["chunk_tokens"]) == (Path("kv/engine-2"), 288)
     assert keywords["remote"] == "redis://:secret@127.0.0.1"
+    assert keywords["short_loads_pass"]
     assert "secret" not in repr(Options.parse({"remote": keywords["remote"], "seal": False}))

@@ -126,7 +126,8 @@ bool Tiers::written(Seconds patience) {
 
 void Tiers::held_up(Seconds time) {
   if (!remote_ || idle(*remote_)) return;
-  if ((held_up_ += time.count()) < 1) return;
+  held_up_ += time.count();
+  if (held_up_ < 1) return;
   held_up_ = 0;
   ++remote_->sheddings;
   remote_->tally.fault("the server takes chunks more slowly than they are saved");
