@@ -84,6 +84,32 @@ class Group {
     return {without_gil([&] { return engine_->dispatch(request, start); })};
   }
 
+  /// `batch` is (rows, scales or None, counts, running counts or None), as in `ep::PaddedBatch`.
+  Call dispatch_padded(nb::handle x, nb::handle ids, const Objects& batch, bool power_of_two) {
+    ep::DispatchRequest request{
+        view_of("dispatch", "x", x), view_of("dispatch", "topk_ids", ids), {}};
+    request.padded = {view_of("dispatch", "rows", batch[0]),
+                      view_if_any("dispatch", "scales", batch[1]),
+                      view_of("dispatch", "counts", batch[2]),
+                      view_if_any("dispatch", "the running counts", batch[3])};
+    request.fp8 = request.padded->scales.has_value();
+    request.power_of_two = power_of_two;
+    const ep::Start start{current_stream(device_), true, share(batch)};
+    return {without_gil([&] { return engine_->dispatch(request, start); })};
+  }
+
+  Call combine_padded(const Route& route, nb::handle rows, nb::handle ids, nb::handle weights,
+                      nb::handle out) {
+    ep::Followup request{route.routing,
+                         {view_of("combine", "expert_out", rows)},
+                         true,
+                         view_of("combine", "out", out)};
+    request.late_weights = {view_of("combine", "topk_ids", ids),
+                            view_of("combine", "topk_weights", weights)};
+    const ep::Start start{current_stream(device_), true, share(nb::make_tuple(rows, out))};
+    return {without_gil([&] { return engine_->combine(request, start); })};
+  }
+
   template <bool kSums>
   Call follow(const Route& route, const Objects& planes, bool weighted, nb::handle extra,
               bool any_rows, bool deferred) {
@@ -219,6 +245,8 @@ void bind_experts(nb::module_& module) {
           },
           "inputs"_a, "fp8"_a = false, "power_of_two"_a = false, "with_slots"_a = false,
           "zeroes_tail"_a = false, "parts"_a = 1, "seating"_a = nb::none(), "deferred"_a = false)
+      .def("dispatch_padded", &Group::dispatch_padded)
+      .def("combine_padded", &Group::combine_padded)
       .def("finish", &Group::finish)
       .def("restore", &Group::restore)
       .def(

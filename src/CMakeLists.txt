@@ -15,18 +15,18 @@ add_library(tokenferry_engine OBJECT
   ep/arguments.cpp
   ep/census.cpp
   ep/cpu/kernels.cpp
+  ep/cpu/routing.cpp
   ep/crossing.cpp
   ep/engine.cpp
   ep/expert_group.cpp
-  ep/fixed_carrier.cpp
   ep/hosted/listing.cpp
   ep/hosted/router.cpp
   ep/inspection.cpp
   ep/note.cpp
   ep/seating.cpp
+  ep/static_exchange.cpp
   ep/steps.cpp
   ep/traded_carrier.cpp
-  fabric/beacons.cpp
   fabric/fabric.cpp
   fabric/handshake.cpp
   fabric/harbour.cpp
@@ -39,6 +39,7 @@ add_library(tokenferry_engine OBJECT
   fabric/network/tls.cpp
   fabric/network/wire.cpp
   fabric/process_watch.cpp
+  fabric/signal_flags.cpp
   fabric/window.cpp
   kv/chunk_keys.cpp
   kv/cpu/coder.cpp

@@ -39,6 +39,10 @@ struct Argument {
     if (!allowed) refuse(operation, name, " must be ", wanted, ", got ", to_string(tensor.dtype));
   }
 
+  void require_integers() const {
+    require_type(tensor.dtype == kInt32 || tensor.dtype == kInt64, "int32 or int64");
+  }
+
   void require_rows(Device device, std::int64_t rows, std::int64_t columns, DType dtype) const {
     require_matrix(device, rows, columns);
     if (tensor.dtype != dtype) require_type(false, to_string(dtype));
@@ -47,6 +51,18 @@ struct Argument {
     }
   }
 };
+
+void check_ids(const Argument& ids, const ExpertGroupOptions& options, std::int64_t tokens) {
+  ids.require_matrix(options.device, tokens, options.top_k);
+  ids.require_integers();
+}
+
+void check_weights(const Argument& weights, const ExpertGroupOptions& options,
+                   std::int64_t tokens) {
+  const DType dtype = weights.tensor.dtype;
+  weights.require_matrix(options.device, tokens, options.top_k);
+  weights.require_type(is_row_type(dtype) || dtype == kFloat64, "floating");
+}
 
 std::int64_t most_rows(const ExpertGroupOptions& options, int ranks) {
   const std::int64_t slots = ranks * options.max_tokens * options.top_k;
@@ -84,7 +100,7 @@ void check_options(const ExpertGroupOptions& options, std::int64_t expert_rows,
   require_range(operation, "top_k", options.top_k, 1, kMaxTopK);
   require_range(operation, "max_tokens", options.max_tokens, 1, kMostRows / options.top_k);
   require_range(operation, "expert_alignment", options.expert_alignment, 1, 1 << 16);
-  require_range(operation, "the number of ranks", collective.size(), 1, 1024);
+  require_range(operation, "the number of ranks", collective.size(), 1, fabric::kMostRanks);
   require_range(operation, "rank", collective.rank(), 0, collective.size() - 1);
   check_timeout(operation, options.timeout);
   if (!is_row_type(options.dtype)) {
@@ -110,8 +126,6 @@ fabric::Settings shared_settings(const ExpertGroupOptions& options, std::int64_t
 
 void check_dispatch(const ExpertGroupOptions& options, const DispatchRequest& request) {
   const TensorView& x = request.x;
-  const TensorView& ids = request.ids;
-  const TensorView& weights = request.weights;
   Argument{"dispatch", request.scales ? "x's values" : "x", x}.require_rows(
       options.device, -1, options.hidden, request.scales ? kFloat8E4M3 : options.dtype);
   const std::int64_t tokens = x.shape[0];
@@ -124,13 +138,45 @@ void check_dispatch(const ExpertGroupOptions& options, const DispatchRequest& re
         options.device, tokens, divide_up(options.hidden, kScaledRun), kFloat32);
   }
   require_range("apply", "parts", request.parts, 1, kMostParts);
-  const Argument ids_argument{"dispatch", "topk_ids", ids};
-  ids_argument.require_matrix(options.device, tokens, options.top_k);
-  ids_argument.require_type(ids.dtype == kInt32 || ids.dtype == kInt64, "int32 or int64");
-  const Argument weights_argument{"dispatch", "topk_weights", weights};
-  weights_argument.require_matrix(options.device, tokens, options.top_k);
-  weights_argument.require_type(is_row_type(weights.dtype) || weights.dtype == kFloat64,
-                                "floating");
+  check_ids({"dispatch", "topk_ids", request.ids}, options, tokens);
+  if (!request.padded)
+    check_weights({"dispatch", "topk_weights", request.weights}, options, tokens);
+}
+
+void check_padded(const ExpertGroupOptions& options, std::int64_t expert_rows, int local_experts,
+                  const DispatchRequest& request) {
+  const char* operation = "dispatch";
+  if (!request.padded || expert_rows == 0 || !options.invariant || request.scales ||
+      request.fp8 != request.padded->scales.has_value()) {
+    refuse(operation, "a padded batch needs a group made for it, and scales only with FP8");
+  }
+  const PaddedBatch& batch = *request.padded;
+  Argument{operation, "rows", batch.rows}.require_rows(options.device, local_experts * expert_rows,
+                                                       options.hidden,
+                                                       request.fp8 ? kFloat8E4M3 : options.dtype);
+  Argument{operation, "counts", batch.counts}.require_rows(options.device, 1, local_experts,
+                                                           kInt32);
+  if (batch.scales) {
+    const bool packed = batch.scales->dtype == kInt32;
+    const std::int64_t columns = divide_up(options.hidden, kScaledRun) / (packed ? 4 : 1);
+    Argument{operation, "scales", *batch.scales}.require_rows(
+        options.device, local_experts * columns, expert_rows, packed ? kInt32 : kFloat32);
+  }
+  if (batch.running_counts) {
+    const Argument argument{operation, "the running counts", *batch.running_counts};
+    argument.require_matrix(options.device, 1, local_experts);
+    argument.require_integers();
+  }
+}
+
+void check_late_weights(const ExpertGroupOptions& options, std::int64_t expert_rows,
+                        const Followup& request) {
+  if (!request.late_weights || expert_rows == 0) {
+    refuse("combine", "only a padded batch takes its weights now");
+  }
+  check_ids({"combine", "topk_ids", request.late_weights->ids}, options, request.routing->tokens);
+  check_weights({"combine", "topk_weights", request.late_weights->weights}, options,
+                request.routing->tokens);
 }
 
 void check_followup(const ExpertGroupOptions& options, const char* operation, Call call,

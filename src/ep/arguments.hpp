@@ -20,6 +20,11 @@ void check_dispatch(const ExpertGroupOptions& options, const DispatchRequest& re
 void check_followup(const ExpertGroupOptions& options, const char* operation, Call call,
                     const Followup& request);
 
+void check_padded(const ExpertGroupOptions& options, std::int64_t expert_rows, int local_experts,
+                  const DispatchRequest& request);
+void check_late_weights(const ExpertGroupOptions& options, std::int64_t expert_rows,
+                        const Followup& request);
+
 [[noreturn]] void refuse_id(const ExpertGroupOptions& options, BadId bad);
 
 }  // namespace tokenferry::ep

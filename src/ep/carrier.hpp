@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "device/backend.hpp"
 #include "ep/operation.hpp"
 #include "tokenferry/expert_group.hpp"
 
@@ -14,6 +15,8 @@ struct Outbox {
   Slot* slots = nullptr;
   std::int32_t* counts = nullptr;
   BadId* first_bad = nullptr;
+  const device::Event* routed = nullptr;  ///< To be recorded once the counts and slots are there.
+  Term* weighted_terms = nullptr;         ///< For `LateWeights::out`.
   // As in `SumArgs`.
   const std::int32_t* live = nullptr;
   std::int32_t run = 0;

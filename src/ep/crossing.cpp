@@ -43,8 +43,8 @@ void Crossing::go_out(const Operation& operation, Passage& passage, fabric::Harb
   const Routing& routing = *operation.routing;
   const Outward& out = routing.census.outward;
   const std::int64_t slots = slots_bytes(operation);
-  const std::int64_t stride = operation.cargo.stride;
-  const DType dtype = operation.cargo.planes[0].dtype;
+  const std::int64_t stride = operation.payload.stride;
+  const DType dtype = operation.payload.planes[0].dtype;
   const fabric::Space landing =
       harbour.relay(*passage.berth, out.landed_rows * slots, out.landed_rows * stride);
   std::vector<fabric::Outgoing> sends;
@@ -106,8 +106,8 @@ const std::byte* Crossing::come_back(const Operation& operation, Passage& passag
                                      fabric::Harbour& harbour) {
   const Census& census = operation.routing->census;
   const Homeward& home = census.homeward;
-  const std::int64_t stride = operation.cargo.stride;
-  const DType dtype = operation.cargo.planes[0].dtype;
+  const std::int64_t stride = operation.payload.stride;
+  const DType dtype = operation.payload.planes[0].dtype;
   const Stream stream = harbour.inbound(*passage.berth);
   std::byte* landing =
       harbour.reserve(passage.landing, ((home.landed_rows + census.relays) * stride) + 1, stream);

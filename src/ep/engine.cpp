@@ -7,7 +7,7 @@
 #include "core/environment.hpp"
 #include "device/cpu/block_cache.hpp"
 #include "ep/arguments.hpp"
-#include "ep/fixed_carrier.hpp"
+#include "ep/static_exchange.hpp"
 #include "ep/traded_carrier.hpp"
 #include "ep/turns.hpp"
 #include "ep/witness.hpp"
@@ -37,11 +37,12 @@ Shape checked_shape(const ExpertGroupOptions& options, const Tuning& tuning,
 }
 
 std::unique_ptr<fabric::Network> admit_ranks(const std::shared_ptr<Collective>& collective,
-                                             Engine::Parts& parts,
+                                             const std::shared_ptr<device::Backend>& backend,
+                                             std::unique_ptr<fabric::Coder> coder,
                                              const ExpertGroupOptions& options) {
   try {
     return std::make_unique<fabric::Network>(
-        "ExpertGroup", collective, parts.backend, std::move(parts.coder),
+        "ExpertGroup", collective, backend, std::move(coder),
         fabric::NetworkOptions{options.credentials, options.timeout});
   } catch (const Error&) {
     observe::post_refusal("ExpertGroup");
@@ -52,14 +53,15 @@ std::unique_ptr<fabric::Network> admit_ranks(const std::shared_ptr<Collective>& 
 }  // namespace
 
 struct Engine::Resources {
-  Resources(Engine& engine, const fabric::Meeting& meeting, std::int64_t mail_bytes, Parts parts)
-      : kernels(std::move(parts.kernels)),
-        fabric(meeting, engine.shape_.rank, parts.backend, mail_bytes,
+  Resources(Engine& engine, const fabric::Meeting& meeting, std::int64_t mail_bytes,
+            const std::shared_ptr<device::Backend>& backend, std::unique_ptr<Kernels> made)
+      : kernels(std::move(made)),
+        fabric(meeting, engine.shape_.rank, backend, mail_bytes,
                {engine.options_.timeout, engine.options_.interrupt}),
         context{engine.options_, engine.tuning_, engine.shape_, fabric, *kernels},
         steps(context),
         turns(fabric.backend()),
-        witness(context, meeting, parts.backend) {}
+        witness(context, meeting, backend) {}
 
   std::unique_ptr<Kernels> kernels;
   fabric::Fabric fabric;
@@ -72,15 +74,15 @@ struct Engine::Resources {
 };
 
 Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& collective,
-               Tuning tuning, Parts parts)
+               Tuning tuning)
     : options_(std::move(options)),
       tuning_(std::move(tuning)),
       shape_(checked_shape(options_, tuning_, *collective)) {
-  if (!parts.backend) parts.backend = device::open_backend(options_.device);
-  if (!options_.allocator) options_.allocator = default_allocator(parts.backend);
+  const auto backend = device::open_backend(options_.device);
+  if (!options_.allocator) options_.allocator = default_allocator(backend);
   const std::int64_t mail_bytes = fabric::Harbour::mail_bytes(TradedCarrier::note_bytes(shape_));
   const fabric::Meeting meeting =
-      fabric::handshake(*collective, *parts.backend,
+      fabric::handshake(*collective, *backend,
                         {"ExpertGroup", shared_settings(options_, tuning_.expert_rows),
                          fabric::Mailboxes::box_bytes(mail_bytes), options_.timeout,
                          options_.credentials.has_value(), tuning_.host_name});
@@ -94,22 +96,19 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
            " hosts need a collective that lasts;", " pass it as a shared_ptr");
   }
   if (tuning_.choices.empty()) tuning_.choices = {{0, options_.relay, options_.pack}};
-  const bool gpu = parts.backend->queues();
+  const bool gpu = backend->queues();
   const int threads = environment::threads(meeting.hosts.neighbours(shape_.rank) + 1);
-  if (!parts.kernels)
-    parts.kernels = gpu ? cuda_kernels(options_.device.index) : cpu_kernels(threads);
+  auto kernels = gpu ? cuda_kernels(options_.device.index) : cpu_kernels(threads);
 
   std::unique_ptr<fabric::Network> network;
   if (spans || (meeting.sealed && shape_.ranks() > 1)) {
-    if (!parts.coder) {
-      parts.coder = gpu ? fabric::cuda_coder(options_.device.index) : fabric::cpu_coder(threads);
-    }
+    auto coder = gpu ? fabric::cuda_coder(options_.device.index) : fabric::cpu_coder(threads);
     // On one host it only admits the ranks.
-    network = admit_ranks(collective, parts, options_);
+    network = admit_ranks(collective, backend, std::move(coder), options_);
   }
-  held_ = std::make_unique<Resources>(*this, meeting, mail_bytes, std::move(parts));
+  held_ = std::make_unique<Resources>(*this, meeting, mail_bytes, backend, std::move(kernels));
   if (options_.static_shapes) {
-    held_->carrier = std::make_unique<FixedCarrier>(held_->context);
+    held_->carrier = std::make_unique<StaticExchange>(held_->context);
   } else {
     held_->carrier = std::make_unique<TradedCarrier>(
         held_->context,
@@ -138,6 +137,7 @@ Engine::Handle Engine::dispatch(const DispatchRequest& request, Start start) {
   const std::scoped_lock lock(mutex_);
   Resources& held = usable("dispatch");
   check_dispatch(options_, request);
+  if (request.padded) check_padded(options_, tuning_.expert_rows, shape_.local(), request);
   observe::admit("dispatch");
   auto handle = std::make_shared<Operation>();
   Operation& operation = *handle;
@@ -151,11 +151,12 @@ Engine::Handle Engine::dispatch(const DispatchRequest& request, Start start) {
   operation.with_slots = request.with_slots;
   operation.zeroes_tail = request.zeroes_tail;
   operation.parts = request.parts;
+  operation.padded = request.padded;
   if (operation.quantises) {
-    operation.cargo = Cargo::fp8(options_.hidden);
+    operation.payload = Payload::fp8(options_.hidden);
   } else {
-    operation.cargo.add(request.x);
-    if (request.scales) operation.cargo.add(*request.scales);
+    operation.payload.add(request.x);
+    if (request.scales) operation.payload.add(*request.scales);
   }
   begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
     held.steps.send_tokens(
@@ -179,6 +180,7 @@ Engine::Handle Engine::follow(const char* name, Call call, const Followup& reque
     refuse(name, "batch must come from this group's dispatch");
   }
   check_followup(options_, name, call, request);
+  if (request.late_weights) check_late_weights(options_, tuning_.expert_rows, request);
   auto handle = std::make_shared<Operation>();
   Operation& operation = *handle;
   operation.name = name;
@@ -187,7 +189,8 @@ Engine::Handle Engine::follow(const char* name, Call call, const Followup& reque
   operation.weighted = request.weighted;
   operation.routing = request.routing;
   operation.extra = request.extra;
-  for (const TensorView& plane : request.planes) operation.cargo.add(plane);
+  operation.late_weights = request.late_weights;
+  for (const TensorView& plane : request.planes) operation.payload.add(plane);
   begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
     operation.outward() ? held.steps.send_rows(operation, outbox, stream)
                         : held.steps.send_replies(operation, outbox, stream);
@@ -205,8 +208,18 @@ void Engine::begin(const Handle& handle, Start start, const Send& send) {
   handle->stream = start.stream;
   handle->deferred = start.deferred;
   handle->inputs = std::move(start.inputs);
-  send(held.carrier->open(*handle, start.stream), start.stream);
-  held.carrier->depart(*handle, start.stream);
+  try {
+    send(held.carrier->open(*handle, start.stream), start.stream);
+    held.carrier->depart(*handle, start.stream);
+  } catch (const InvalidArgument&) {
+    throw;
+  } catch (...) {  // For lack of memory, say. The peers would wait for this call until the timeout.
+    if (shape_.ranks() > 1) {
+      held.fabric.end_on_failure(handle->name);
+      held.carrier->break_off();
+    }
+    throw;
+  }
   held.open.push_back(handle);
   held.witness.started(*handle, start.stream);
 }
@@ -242,7 +255,6 @@ void Engine::conclude(const Handle& handle, Stream stream, bool wanted) {
         operation.making->lists = options_.allocator({operation.routing->parts().bytes}, kUInt8);
       }
       const Peer* peers = held.carrier->steer(operation, stream);
-      if (operation.making) held.steps.resolve(operation, stream);
       operation.outward() ? held.steps.receive_rows(operation, peers, stream)
                           : held.steps.add_totals(operation, peers, stream);
     }
@@ -289,7 +301,7 @@ std::shared_ptr<const Seating> Engine::seat(
 std::shared_ptr<const Routing> Engine::restore(std::int64_t tokens, Tensor exports, Tensor lists) {
   const std::scoped_lock lock(mutex_);
   const auto routing = make_routing(tokens);
-  routing->census = FixedCarrier::census(usable("combine").context);
+  routing->census = StaticExchange::census(usable("combine").context);
   if (!options_.static_shapes || tokens > options_.max_tokens ||
       lists.elements() != routing->parts().bytes ||
       exports.elements() != tokens * routing->export_width()) {
@@ -303,7 +315,7 @@ std::shared_ptr<const Routing> Engine::restore(std::int64_t tokens, Tensor expor
 std::pair<std::int64_t, std::int64_t> Engine::fixed_sizes() {
   const std::scoped_lock lock(mutex_);
   const auto routing = make_routing(0);
-  routing->census = FixedCarrier::census(held("ExpertGroup").context);
+  routing->census = StaticExchange::census(held("ExpertGroup").context);
   return {routing->census.rows, routing->parts().bytes};
 }
 

@@ -31,6 +31,7 @@ struct DispatchRequest {
   bool zeroes_tail = false;  ///< As in `Operation`.
   int parts = 1;             ///< As in `Note`.
   std::shared_ptr<const Seating> seating{};
+  std::optional<PaddedBatch> padded{};
 };
 
 /// For a call that follows a dispatch's routing.
@@ -40,6 +41,7 @@ struct Followup {
   bool weighted = false;
   std::optional<TensorView> extra{};  ///< As in `Operation`.
   bool any_rows = false;              ///< Whether the first plane may differ from the group's rows.
+  std::optional<SlotWeights> late_weights{};
 };
 
 /// One rank of a group. Each call starts an operation, and `finish` gives its outcome; between the
@@ -48,15 +50,8 @@ class Engine {
  public:
   using Handle = std::shared_ptr<Operation>;
 
-  struct Parts {
-    std::shared_ptr<device::Backend> backend;
-    std::unique_ptr<Kernels> kernels;
-    std::unique_ptr<fabric::Coder> coder;
-  };
-
-  /// By default the parts are those of `options.device`.
   Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& collective,
-         Tuning tuning = {}, Parts parts = {});
+         Tuning tuning = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();

@@ -3,13 +3,13 @@
 #include <memory>
 
 #include "device/backend.hpp"
-#include "ep/fixed_kernels.hpp"
 #include "ep/kernel_arguments.hpp"
+#include "ep/static_layout.hpp"
 
 namespace tokenferry::ep {
 
 /// The device's part of an exchange. Each call queues its work on the stream, and any thread may
-/// make one.
+/// make one. A GPU's kernels wait for the signals of peers; the CPU's caller must have done so.
 class Kernels {
  public:
   virtual ~Kernels() = default;
@@ -21,15 +21,10 @@ class Kernels {
   /// Copies a few words from any host memory, which is read before the call returns.
   virtual void upload(const device::Copy& words, Stream stream) = 0;
   virtual void route(const RouteArgs& args, Stream stream) = 0;
-  virtual void resolve(const ResolveArgs& args, std::int64_t items, Stream stream) = 0;
-  virtual void pad(const PadArgs& args, Stream stream) = 0;
-  virtual void spread(const SpreadArgs& args, Stream stream) = 0;
-  virtual void weigh(const WeighArgs& args, Stream stream) = 0;
-  virtual void quantise(const QuantiseArgs& args, Stream stream) = 0;
+  virtual void send(const SendArgs& args, Stream stream) = 0;
+  virtual void lay_out(const LayoutArgs& args, Stream stream) = 0;
+  virtual void receive(const ReceiveArgs& args, Stream stream) = 0;
   virtual void sum(const SumArgs& args, Stream stream) = 0;
-  virtual void run(const Raise& block, Stream stream) = 0;
-  virtual void run(const Await& block, Stream stream) = 0;
-  virtual void run(const Tally& block, Stream stream) = 0;
 };
 
 std::unique_ptr<Kernels> cpu_kernels(int threads);

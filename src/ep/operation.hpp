@@ -10,13 +10,6 @@
 
 namespace tokenferry::ep {
 
-/// Folds a number into a fingerprint. It tells honest mistakes apart, no more.
-constexpr std::uint64_t mix(std::uint64_t fingerprint, std::int64_t number) {
-  const std::uint64_t product =
-      (fingerprint + static_cast<std::uint64_t>(number) + 1) * 0x9e3779b97f4a7c15ULL;
-  return product ^ (product >> 32U);
-}
-
 /// A matrix whose rows travel.
 struct Plane {
   DType dtype;
@@ -29,7 +22,7 @@ struct Plane {
 };
 
 /// The matrices of one call. A row that is sent holds a row of each, side by side.
-struct Cargo {
+struct Payload {
   std::vector<Plane> planes;
   std::int64_t stride = 0;
   std::uint64_t format = 0;  ///< A fingerprint of the types and widths.
@@ -44,11 +37,11 @@ struct Cargo {
   }
   void add(const TensorView& rows) { add(rows.dtype, rows.shape[1], rows.data, rows.strides[0]); }
 
-  static Cargo fp8(std::int64_t hidden) {
-    Cargo cargo;
-    cargo.add(kFloat8E4M3, hidden);
-    cargo.add(kFloat32, divide_up(hidden, kScaledRun));
-    return cargo;
+  static Payload fp8(std::int64_t hidden) {
+    Payload payload;
+    payload.add(kFloat8E4M3, hidden);
+    payload.add(kFloat32, divide_up(hidden, kScaledRun));
+    return payload;
   }
 };
 
@@ -58,22 +51,38 @@ struct Work {
   Slot* slots;
   std::int32_t* leg_rows;
   std::int32_t* scratch;
-  std::byte* quantised;
+  std::byte* own_rows;
   std::int64_t bytes;
 
   struct Sizes {
     int bins;
     std::int64_t slots;
     std::int64_t scratch;
-    std::int64_t quantised_bytes;
+    std::int64_t own_bytes;
   };
 
   static Work in(std::byte* block, const Sizes& sizes) {
     Carver carver(block);
-    return {carver.take<std::int32_t>(sizes.bins),         carver.take<Slot>(sizes.slots),
-            carver.take<std::int32_t>(sizes.slots),        carver.take<std::int32_t>(sizes.scratch),
-            carver.take<std::byte>(sizes.quantised_bytes), carver.bytes()};
+    return {carver.take<std::int32_t>(sizes.bins),   carver.take<Slot>(sizes.slots),
+            carver.take<std::int32_t>(sizes.slots),  carver.take<std::int32_t>(sizes.scratch),
+            carver.take<std::byte>(sizes.own_bytes), carver.bytes()};
   }
+};
+
+/// Where a dispatch writes, in a group whose experts each have a fixed run of rows. It then keeps a
+/// copy of its own rows, and takes no weights: those come with the combine.
+struct PaddedBatch {
+  TensorView rows;
+  /// [experts * columns, rows of an expert]: float32 scales, or int32 words of four exponents.
+  std::optional<TensorView> scales;
+  TensorView counts;                         ///< [1, experts]
+  std::optional<TensorView> running_counts;  ///< Likewise. The counts are added to these.
+};
+
+/// For the combine of such a batch. A slot whose id is negative has no weight.
+struct SlotWeights {
+  TensorView ids;
+  TensorView weights;
 };
 
 struct Outcome {
@@ -95,7 +104,7 @@ struct Operation {
   /// Of a batch with fixed shapes. A gradient adds up all rows, so none may hold rubbish.
   bool zeroes_tail = false;
   Stream stream{};  ///< Of the start.
-  Cargo cargo;
+  Payload payload;
   std::shared_ptr<const Routing> routing;
   std::shared_ptr<void> inputs;  ///< Keeps what the planes point into.
 
@@ -106,12 +115,17 @@ struct Operation {
   bool packs = false;  ///< As in `Note`.
   int parts = 1;
   Work work{};
+  std::optional<PaddedBatch> padded;
 
   /// What a scatter takes dot products with, or where a combine writes its first plane.
   std::optional<TensorView> extra;
 
-  const std::int32_t* broken = nullptr;  ///< As in `SumArgs`.
-  int place = 0;                         ///< The carrier's buffers.
+  std::optional<SlotWeights> late_weights;
+  const Term* totals = nullptr;  ///< In place of the routing's.
+
+  Signals signals{};
+  int place = 0;          ///< The carrier's buffers.
+  bool received = false;  ///< Whether kernels have been queued to read the other ranks' rows.
   bool finished = false;
   std::exception_ptr failure;
   Outcome outcome;

@@ -2,7 +2,7 @@
 
 #include "ep/kernel_arguments.hpp"
 
-// The index arithmetic of a dispatch, one item at a time, for every device.
+// The index arithmetic of a dispatch, for every device.
 namespace tokenferry::ep {
 
 /// The bin of the id at `position`: its expert's, the bad one, or -1 for no expert.
@@ -16,19 +16,11 @@ TF_HOST_DEVICE int bin_of(const RouteArgs& args, std::int64_t position, std::int
   return args.copies[first + (turn % count)];
 }
 
-/// Lists a token's rows in an outbox that holds one leg after another.
-TF_HOST_DEVICE void list_exports(const RouteArgs& args, std::int64_t token) {
-  const Shape& shape = args.shape;
-  std::int32_t* exports = args.exports + (token * shape.most_legs());
-  int found = 0;
-  for (auto position = token * shape.top_k; position < (token + 1) * shape.top_k; ++position) {
-    int row = args.leg_rows[position];
-    if (row < 0) continue;
-    const int leg = args.legs[shape.placement.owner(args.slots[position].expert)];
-    for (int before = 0; before < leg; ++before) row += args.counts[shape.leg_bin(before)];
-    exports[found++] = row;
-  }
-  if (found < shape.most_legs()) exports[found] = -1;
+/// The row of a slot that leads its token on a leg, in an outbox that holds one leg after another.
+TF_HOST_DEVICE int export_row(const RouteArgs& args, int expert, int leg_row) {
+  const int leg = args.legs[args.shape.placement.owner(expert)];
+  for (int before = 0; before < leg; ++before) leg_row += args.counts[args.shape.leg_bin(before)];
+  return leg_row;
 }
 
 inline constexpr int kElsewhere = -1;
@@ -42,36 +34,55 @@ TF_HOST_DEVICE int row_of(const Tables& tables, int first, int local, int source
   return row < tables.offsets[expert] + tables.counts[expert] ? row : kNoRoom;
 }
 
-/// Lists, in slot order, the terms of a token that this rank adds up: its own rows, and replies.
+/// What a slot adds to its token's total: this rank's `row`, or a reply. A negative row is nothing.
 /// `source` is this rank, or one on another host for which it relays.
-TF_HOST_DEVICE void list_total(const ResolveArgs& args, int source, std::int64_t token,
-                               Term* terms) {
+TF_HOST_DEVICE Term term_of(const ResolveArgs& args, int source, std::int64_t position, Slot slot,
+                            int row) {
   const Shape& shape = args.shape;
-  const Peer peer = args.tables.peers[source];
+  if (row != kElsewhere || slot.expert < 0) return {shape.rank, row, slot.weight};
+  const int owner = shape.placement.owner(slot.expert);
+  int reply = slot.reply;
+  if (source != shape.rank) {
+    const int leg = args.legs[owner];
+    if (leg >= args.neighbours || reply < 0) return {0, -1, 0.0F};
+    reply += args.tables.relay_bases[args.tables.peers[source].relay_bases + leg];
+  } else if (args.leg_rows != nullptr && args.legs[owner] >= args.neighbours) {
+    reply = args.leg_rows[position];
+  }
+  return {owner, reply, shape.invariant ? slot.weight : 1.0F};
+}
+
+/// Notes what the batch holds for a row besides its values.
+TF_HOST_DEVICE void describe_row(const ResolveArgs& args, int row, int k, Slot slot) {
+  args.weights[row] = args.batch_weights[row] = slot.weight;
+  if (args.batch_slots != nullptr) args.batch_slots[row] = k;
+}
+
+/// Copies an expert's offset and count into the batch. There is one offset more than experts.
+TF_HOST_DEVICE void describe_expert(const ResolveArgs& args, int expert) {
+  args.batch_offsets[expert] = args.tables.offsets[expert];
+  if (expert < args.shape.local()) args.batch_counts[expert] = args.tables.counts[expert];
+}
+
+// The CPU's way through the slots, one at a time. `cuda/resolve.cuh` takes a lane for each.
+
+inline void list_total(const ResolveArgs& args, Arrival arrival, Term* terms) {
+  const Shape& shape = args.shape;
+  const Slot* slots = args.tables.peers[arrival.source].slots;
   const int first = shape.first();
   const int local = shape.local();
   int found = 0;
-  for (auto position = token * shape.top_k; position < (token + 1) * shape.top_k; ++position) {
-    const Slot slot = peer.slots[position];
-    const int row = row_of(args.tables, first, local, source, slot);
-    if (row >= 0) terms[found++] = {shape.rank, row, slot.weight};
-    if (row != kElsewhere || slot.expert < 0) continue;
-    const int owner = shape.placement.owner(slot.expert);
-    int reply = slot.reply;
-    if (source != shape.rank) {
-      const int leg = args.legs[owner];
-      if (leg >= args.neighbours || reply < 0) continue;
-      reply += args.tables.relay_bases[peer.relay_bases + leg];
-    } else if (args.leg_rows != nullptr && args.legs[owner] >= args.neighbours) {
-      reply = args.leg_rows[position];
-    }
-    if (reply >= 0) terms[found++] = {owner, reply, shape.invariant ? slot.weight : 1.0F};
+  for (int k = 0; k < shape.top_k; ++k) {
+    const std::int64_t position = (arrival.token * shape.top_k) + k;
+    const int row = row_of(args.tables, first, local, arrival.source, slots[position]);
+    const Term term = term_of(args, arrival.source, position, slots[position], row);
+    if (term.row >= 0) terms[found++] = term;
   }
   if (found < shape.top_k) terms[found] = {0, -1, 0.0F};
 }
 
 /// Lists what this rank sends back for one of another's tokens.
-TF_HOST_DEVICE void list_replies(const ResolveArgs& args, Arrival arrival) {
+inline void list_replies(const ResolveArgs& args, Arrival arrival) {
   const Shape& shape = args.shape;
   const Peer peer = args.tables.peers[arrival.source];
   const int first = shape.first();
@@ -95,7 +106,7 @@ TF_HOST_DEVICE void list_replies(const ResolveArgs& args, Arrival arrival) {
 }
 
 /// Lists where one arriving token goes, and what becomes of its rows in combine.
-TF_HOST_DEVICE void place_arrival(const ResolveArgs& args, std::int64_t number) {
+inline void resolve_arrival(const ResolveArgs& args, std::int64_t number) {
   const Shape& shape = args.shape;
   const auto arrival = Arrival::numbered(number, shape.rank, shape.ranks());
   const Peer peer = args.tables.peers[arrival.source];
@@ -108,35 +119,17 @@ TF_HOST_DEVICE void place_arrival(const ResolveArgs& args, std::int64_t number) 
     const Slot slot = peer.slots[(arrival.token * shape.top_k) + k];
     const int row = row_of(args.tables, first, local, arrival.source, slot);
     if (row < 0) continue;
-    args.weights[row] = args.batch_weights[row] = slot.weight;
-    if (args.batch_slots != nullptr) args.batch_slots[row] = k;
+    describe_row(args, row, k, slot);
     targets[found++] = row;
   }
   if (found < shape.top_k) targets[found] = -1;
-  if (slots == 0 || arrival.source == shape.rank) return;
-  if (peer.first_relay < 0) {
+  if (slots == 0) return;
+  if (arrival.source == shape.rank) {
+    list_total(args, arrival, args.totals + (arrival.token * shape.top_k));
+  } else if (peer.first_relay >= 0) {
+    list_total(args, arrival, args.relays + ((peer.first_relay + arrival.token) * shape.top_k));
+  } else {
     list_replies(args, arrival);
-  } else {
-    list_total(args, arrival.source, arrival.token,
-               args.relays + ((peer.first_relay + arrival.token) * shape.top_k));
-  }
-}
-
-/// The number of independent items in a resolve: arrivals, own tokens and offsets.
-inline std::int64_t resolve_items(const ResolveArgs& args, int local_experts) {
-  return args.arrivals + args.tokens + local_experts + 1;
-}
-
-TF_HOST_DEVICE void resolve_item(const ResolveArgs& args, std::int64_t item) {
-  const std::int64_t token = item - args.arrivals;
-  const std::int64_t expert = token - args.tokens;
-  if (token < 0) {
-    place_arrival(args, item);
-  } else if (expert < 0) {
-    list_total(args, args.shape.rank, token, args.totals + (token * args.shape.top_k));
-  } else {
-    args.batch_offsets[expert] = args.tables.offsets[expert];
-    if (expert < args.shape.local()) args.batch_counts[expert] = args.tables.counts[expert];
   }
 }
 

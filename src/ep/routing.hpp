@@ -36,6 +36,7 @@ struct Lists {
   Term* replies;
   Term* relays;
   float* weights;
+  Origin* origin;  ///< Of a static group.
   std::int64_t bytes;
 };
 
@@ -76,6 +77,7 @@ struct Routing {
             carver.take<Term>(census.replies_out * shape.reply_width()),
             carver.take<Term>(census.relays * shape.top_k),
             carver.take<float>(census.rows),
+            carver.take<Origin>(1),
             carver.bytes()};
   }
   [[nodiscard]] Tables tables() const { return {shape, static_cast<std::byte*>(lists.data)}; }

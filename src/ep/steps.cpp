@@ -1,8 +1,7 @@
 #include "ep/steps.hpp"
 
+#include <algorithm>
 #include <span>
-
-#include "ep/resolve.hpp"
 
 namespace tokenferry::ep {
 namespace {
@@ -16,13 +15,43 @@ Item* as(const TensorView& tensor) {
   return static_cast<Item*>(tensor.data);
 }
 
-Sources sources(const Operation& operation, const Plane& plane, const Peer* peers) {
-  return {operation.routing->shape.rank, plane.data, plane.stride, peers,
-          operation.cargo.stride,        plane.at};
+Planes planes_of(const Operation& operation, std::span<const Plane> from, const Peer* peers) {
+  Planes planes{0, {}, operation.routing->shape.rank, peers, operation.payload.stride};
+  for (const Plane& plane : from.first(std::min<std::size_t>(from.size(), Planes::kMost))) {
+    planes.items[planes.count++] = {plane.dtype,  plane.bytes(), plane.at, plane.data,
+                                    plane.stride, nullptr,       0};
+  }
+  return planes;
 }
 
-std::byte* offset(std::byte* rows, std::int64_t at) {
-  return rows != nullptr ? rows + at : nullptr;
+/// Calls `launch` with as many of the call's planes as a kernel takes, and the first one's index.
+template <class Launch>
+void each_launch(const Operation& operation, const Peer* peers, const Launch& launch) {
+  const std::span planes = operation.payload.planes;
+  for (std::size_t first = 0; first < planes.size(); first += Planes::kMost) {
+    launch(planes_of(operation, planes.subspan(first), peers), first);
+  }
+}
+
+Planes into(Planes planes, std::span<const Tensor> results) {
+  for (int i = 0; i < planes.count; ++i) {
+    planes.items[i].out = as<std::byte>(results[i]);
+    planes.items[i].out_stride = results[i].strides[0] * results[i].dtype.bytes();
+  }
+  return planes;
+}
+
+/// Without the planes.
+SendArgs sending(const Operation& operation, std::byte* outbox) {
+  const Routing& routing = *operation.routing;
+  SendArgs args{};
+  args.tokens = routing.tokens;
+  args.outbox = outbox;
+  args.outbox_rows = routing.export_rows();
+  args.exports = as<std::int32_t>(routing.exports);
+  args.width = routing.export_width();
+  args.signals = operation.signals;
+  return args;
 }
 
 }  // namespace
@@ -52,204 +81,222 @@ const std::int32_t* Steps::legs(const Routing& routing) const {
          (routing.relayed ? routing.shape.ranks() : 0);
 }
 
-SpreadArgs Steps::exporting(const Routing& routing, const Plane& plane, std::byte* rows,
-                            std::int64_t stride) {
-  return {.sources = {routing.shape.rank, plane.data, plane.stride, nullptr, 0, 0},
-          .ranks = 1,
-          .arrivals = routing.tokens,
-          .targets = as<std::int32_t>(routing.exports),
-          .width = routing.export_width(),
-          .out = offset(rows, plane.at),
-          .out_stride = stride,
-          .out_rows = routing.export_rows(),
-          .row_bytes = plane.bytes()};
-}
-
 void Steps::send_tokens(Operation& operation, const Selection& selection, const Outbox& outbox,
                         Stream stream) const {
   Routing& routing = *operation.making;
-  Kernels& kernels = context_.kernels;
   const Work& work = operation.work;
-  const bool alone = routing.shape.ranks() == 1;
-  if (!alone || context_.options.static_shapes) {
+  if (routing.shape.ranks() > 1 || context_.options.static_shapes) {
     routing.exports = context_.options.allocator({routing.tokens, routing.export_width()}, kInt32);
   }
-  RouteArgs route{};
-  route.shape = context_.shape;
-  route.tokens = routing.tokens;
-  route.ids = choices(selection.ids);
-  route.weights = choices(selection.weights);
-  route.experts = context_.shape.placement.experts;
-  route.scratch = work.scratch;
-  route.slots = work.slots;
-  route.counts = work.counts;
-  route.first_bad = outbox.first_bad;
-  if (routing.seating) {
-    if (routing.seating->has_copies()) kernels.route(route, stream);
-    route.shape = routing.device_shape();
-    route.first_copy = routing.seating->first_copy();
-    route.copies = routing.seating->copies();
+  SendArgs args = sending(operation, outbox.rows);
+  args.route = routing_arguments(operation, selection, outbox);
+  args.routes = context_.options.static_shapes;
+  if (!args.routes) route(operation, args.route, outbox, stream);
+  if (operation.quantises || operation.padded) args.own = work.own_rows;
+
+  Payload& payload = operation.payload;
+  if (operation.quantises) {
+    Payload input;
+    input.add(selection.x);
+    args.quantises = true;
+    args.power_of_two = selection.power_of_two;
+    args.scales_at = payload.planes[1].at;
+    args.planes = planes_of(operation, input.planes, nullptr);
+  } else {
+    args.planes = planes_of(operation, payload.planes, nullptr);
   }
-  route.legs = routing.by_legs ? legs(routing) : nullptr;
-  route.leg_rows = work.leg_rows;
-  route.exports = alone ? nullptr : as<std::int32_t>(routing.exports);
-  route.posted_slots = routing.by_legs ? nullptr : outbox.slots;
-  route.posted_counts = outbox.counts;
-  kernels.route(route, stream);
+  if (args.routes || args.own != nullptr || args.outbox != nullptr) {
+    context_.kernels.send(args, stream);
+  }
+  if (args.own == nullptr) return;
+  for (Plane& plane : payload.planes) {
+    plane.data = args.own + plane.at;
+    plane.stride = payload.stride;
+  }
+}
+
+RouteArgs Steps::routing_arguments(const Operation& operation, const Selection& selection,
+                                   const Outbox& outbox) const {
+  const Routing& routing = *operation.routing;
+  RouteArgs args{};
+  args.shape = context_.shape;
+  args.tokens = routing.tokens;
+  args.ids = choices(selection.ids);
+  args.weights = choices(selection.weights);
+  args.merges_repeats = operation.padded.has_value();
+  args.experts = context_.shape.placement.experts;
+  args.scratch = operation.work.scratch;
+  args.slots = operation.work.slots;
+  args.counts = operation.work.counts;
+  args.exports = routing.shape.ranks() == 1 ? nullptr : as<std::int32_t>(routing.exports);
+  args.first_bad = outbox.first_bad;
+  return args;
+}
+
+void Steps::route(const Operation& operation, RouteArgs args, const Outbox& outbox,
+                  Stream stream) const {
+  const Routing& routing = *operation.routing;
+  if (routing.seating) {
+    if (routing.seating->has_copies()) context_.kernels.route(args, stream);
+    args.shape = routing.device_shape();
+    args.first_copy = routing.seating->first_copy();
+    args.copies = routing.seating->copies();
+  }
+  args.legs = routing.by_legs ? legs(routing) : nullptr;
+  args.leg_rows = operation.work.leg_rows;
+  args.posted_slots = routing.by_legs ? nullptr : outbox.slots;
+  args.posted_counts = outbox.counts;
+  context_.kernels.route(args, stream);
   if (routing.by_legs) {
     const std::int64_t bytes = routing.shape.top_k * std::int64_t{sizeof(Slot)};
-    const Plane slots{kUInt8, bytes, reinterpret_cast<std::byte*>(work.slots), bytes, 0};
-    kernels.spread(exporting(routing, slots, reinterpret_cast<std::byte*>(outbox.slots), bytes),
-                   stream);
+    const Plane slots{kUInt8, bytes, reinterpret_cast<std::byte*>(args.slots), bytes, 0};
+    SendArgs send = sending(operation, reinterpret_cast<std::byte*>(outbox.slots));
+    send.planes = planes_of(operation, {&slots, 1}, nullptr);
+    send.planes.sent_stride = bytes;
+    context_.kernels.send(send, stream);
   }
-
-  if (!operation.quantises) {
-    send_rows(operation, outbox, stream);
-    return;
-  }
-  Cargo& cargo = operation.cargo;
-  Cargo input;
-  input.add(selection.x);
-  kernels.quantise({exporting(routing, input.planes[0], outbox.rows, cargo.stride),
-                    selection.x.dtype, selection.power_of_two, cargo.planes[1].at, work.quantised},
-                   stream);
-  for (Plane& plane : cargo.planes) {
-    plane.data = work.quantised + plane.at;
-    plane.stride = cargo.stride;
-  }
+  // The hosts can trade the counts while the rows are written.
+  context_.backend().record(*outbox.routed, stream);
 }
 
 void Steps::send_rows(const Operation& operation, const Outbox& outbox, Stream stream) const {
   if (context_.shape.ranks() == 1) return;
-  for (const Plane& plane : operation.cargo.planes) {
-    context_.kernels.spread(
-        exporting(*operation.routing, plane, outbox.rows, operation.cargo.stride), stream);
-  }
+  SendArgs args = sending(operation, outbox.rows);
+  args.totals = operation.routing->parts().totals;
+  args.route.shape = context_.shape;
+  each_launch(operation, nullptr, [&](const Planes& planes, std::size_t /*first*/) {
+    args.planes = planes;
+    context_.kernels.send(args, stream);
+  });
 }
 
-SumArgs Steps::summing(const Operation& operation, const Plane& plane, const Peer* peers) {
-  SumArgs args{};
-  args.sources = sources(operation, plane, peers);
-  args.width = operation.routing->shape.top_k;
-  args.weighted = operation.weighted && plane.at == 0;
-  args.dtype = plane.dtype;
-  args.out_stride = operation.cargo.stride;
-  args.row_bytes = plane.bytes();
-  return args;
-}
-
-void Steps::send_replies(const Operation& operation, const Outbox& outbox, Stream stream) const {
-  const Routing& routing = *operation.routing;
-  for (const Plane& plane : operation.cargo.planes) {
-    SumArgs args = summing(operation, plane, nullptr);
-    args.terms = routing.parts().replies;
-    args.width = routing.shape.reply_width();
-    args.out = offset(outbox.rows, plane.at);
-    args.out_rows = routing.census.replies_out;
-    args.live = outbox.live;
-    args.run = outbox.run;
+void Steps::sum_into(const Operation& operation, SumArgs args, const Peer* peers, std::byte* out,
+                     Stream stream) const {
+  each_launch(operation, peers, [&](const Planes& planes, std::size_t first) {
+    args.planes = planes;
+    args.weighted = operation.weighted && first == 0;
+    for (PlaneArgs& plane : std::span(args.planes.items, planes.count)) {
+      plane.out = out != nullptr ? out + plane.at : nullptr;
+      plane.out_stride = planes.sent_stride;
+    }
     context_.kernels.sum(args, stream);
+  });
+}
+
+void Steps::send_replies(Operation& operation, const Outbox& outbox, Stream stream) const {
+  const Routing& routing = *operation.routing;
+  SumArgs args{};
+  args.terms = routing.parts().replies;
+  args.width = routing.shape.reply_width();
+  args.lists = routing.census.replies_out;
+  args.live = outbox.live;
+  args.run = outbox.run;
+  args.signals = operation.signals;
+  if (const auto& late = operation.late_weights) {
+    operation.totals = outbox.weighted_terms;
+    args.late = {routing.tokens,         routing.shape.top_k,    choices(late->ids),
+                 choices(late->weights), routing.parts().totals, outbox.weighted_terms};
   }
+  sum_into(operation, args, nullptr, outbox.rows, stream);
 }
 
 void Steps::add_relays(const Operation& operation, const Peer* peers, std::byte* out,
                        Stream stream) const {
-  for (const Plane& plane : operation.cargo.planes) {
-    SumArgs args = summing(operation, plane, peers);
-    args.terms = operation.routing->parts().relays;
-    args.out = out + plane.at;
-    args.out_rows = operation.routing->census.relays;
-    context_.kernels.sum(args, stream);
-  }
+  SumArgs args{};
+  args.terms = operation.routing->parts().relays;
+  args.width = operation.routing->shape.top_k;
+  args.lists = operation.routing->census.relays;
+  sum_into(operation, args, peers, out, stream);
 }
 
 void Steps::add_totals(Operation& operation, const Peer* peers, Stream stream) const {
   const Routing& routing = *operation.routing;
-  for (const Plane& plane : operation.cargo.planes) {
-    const Tensor& out = operation.outcome.planes.emplace_back(
+  auto& results = operation.outcome.planes;
+  for (const Plane& plane : operation.payload.planes) {
+    results.push_back(
         operation.extra && plane.at == 0
             ? Tensor{*operation.extra, nullptr}
             : context_.options.allocator({routing.tokens, plane.columns}, plane.dtype));
-    SumArgs args = summing(operation, plane, peers);
-    args.terms = routing.parts().totals;
-    args.out = as<std::byte>(out);
-    args.out_stride = out.strides[0] * plane.dtype.bytes();
-    args.out_rows = routing.tokens;
-    args.broken = operation.broken;
-    context_.kernels.sum(args, stream);
   }
+  SumArgs args{};
+  args.terms = operation.totals != nullptr ? operation.totals : routing.parts().totals;
+  args.width = routing.shape.top_k;
+  args.lists = routing.tokens;
+  args.signals = operation.signals;
+  each_launch(operation, peers, [&](const Planes& planes, std::size_t first) {
+    args.planes = into(planes, std::span(results).subspan(first));
+    args.weighted = operation.weighted && first == 0;
+    context_.kernels.sum(args, stream);
+  });
+  operation.received = true;
 }
 
-void Steps::resolve(Operation& operation, Stream stream) const {
-  const Routing& routing = *operation.routing;
+void Steps::allocate_batch(Operation& operation) const {
   const Allocator& allocate = context_.options.allocator;
-  const int local = routing.shape.local();
+  const std::int64_t rows = operation.routing->census.rows;
+  const auto& padded = operation.padded;
   Outcome& out = operation.outcome;
+  if (operation.making || operation.extra) out.weights = allocate({rows}, kFloat32);
+  if (padded) {
+    out.planes = {{padded->rows, nullptr}};
+    if (padded->scales) out.planes.push_back({*padded->scales, nullptr});
+  } else {
+    for (const Plane& plane : operation.payload.planes) {
+      out.planes.push_back(allocate({rows, plane.columns}, plane.dtype));
+    }
+  }
+  if (!operation.making) return;
+  const int local = operation.routing->shape.local();
   out.routing = operation.routing;
   out.offsets = allocate({local + 1}, kInt32);
-  out.counts = allocate({local}, kInt32);
-  out.weights = allocate({routing.census.rows}, kFloat32);
-  if (operation.with_slots) out.slots = allocate({routing.census.rows}, kInt32);
-  const Lists lists = routing.parts();
-  const bool summed = routing.relayed && !routing.shape.invariant;
-  const ResolveArgs args{.shape = routing.device_shape(),
-                         .arrivals = routing.arrivals(),
-                         .tokens = routing.tokens,
-                         .tables = routing.tables(),
-                         .legs = legs(routing),
-                         .neighbours = context_.hosts().neighbours(routing.shape.rank),
-                         .leg_rows = summed ? operation.work.leg_rows : nullptr,
-                         .targets = lists.targets,
-                         .replies = lists.replies,
-                         .relays = lists.relays,
-                         .totals = lists.totals,
-                         .weights = lists.weights,
-                         .batch_weights = as<float>(out.weights),
-                         .batch_slots = as<std::int32_t>(out.slots),
-                         .batch_offsets = as<std::int32_t>(out.offsets),
-                         .batch_counts = as<std::int32_t>(out.counts)};
-  context_.kernels.resolve(args, resolve_items(args, local), stream);
+  out.counts = padded ? Tensor{padded->counts, nullptr} : allocate({local}, kInt32);
+  if (operation.with_slots) out.slots = allocate({rows}, kInt32);
 }
 
 void Steps::receive_rows(Operation& operation, const Peer* peers, Stream stream) const {
+  allocate_batch(operation);
   const Routing& routing = *operation.routing;
-  const Allocator& allocate = context_.options.allocator;
-  const std::int64_t rows = routing.census.rows;
+  const Outcome& out = operation.outcome;
   const Lists lists = routing.parts();
-  Outcome& out = operation.outcome;
-  const auto& others = operation.extra;
-  if (others) out.weights = allocate({rows}, kFloat32);
-  for (const Plane& plane : operation.cargo.planes) {
-    const Tensor& result = out.planes.emplace_back(allocate({rows, plane.columns}, plane.dtype));
-    const SpreadArgs args{.sources = sources(operation, plane, peers),
-                          .ranks = routing.shape.ranks(),
-                          .arrivals = routing.arrivals(),
-                          .targets = lists.targets,
-                          .width = routing.shape.top_k,
-                          .out = as<std::byte>(result),
-                          .out_stride = plane.bytes(),
-                          .out_rows = rows,
-                          .row_bytes = plane.bytes()};
-    if (operation.weighted && plane.at == 0) {
-      context_.kernels.weigh(
-          {args, plane.dtype, lists.weights, others ? as<std::byte>(*others) : nullptr,
-           others ? others->strides[0] * plane.dtype.bytes() : 0, as<float>(out.weights)},
-          stream);
-    } else {
-      context_.kernels.spread(args, stream);
-    }
-    const Tables tables = routing.tables();
-    const int local = routing.shape.local();
-    float* weights = plane.at == 0 ? as<float>(out.weights) : nullptr;
-    if (routing.census.padded) {
-      context_.kernels.pad({local, tables.offsets, tables.counts, args.out, plane.bytes(), weights},
-                           stream);
-    }
-    if (operation.zeroes_tail && context_.options.static_shapes) {
-      context_.kernels.pad(
-          {1, tables.offsets + local, nullptr, args.out, plane.bytes(), weights, rows}, stream);
-    }
+  const bool summed = routing.relayed && !routing.shape.invariant;
+  ReceiveArgs args{};
+  args.lists = {.shape = routing.device_shape(),
+                .arrivals = routing.arrivals(),
+                .tokens = routing.tokens,
+                .tables = routing.tables(),
+                .legs = legs(routing),
+                .neighbours = context_.hosts().neighbours(routing.shape.rank),
+                .leg_rows = summed ? operation.work.leg_rows : nullptr,
+                .targets = lists.targets,
+                .replies = lists.replies,
+                .relays = lists.relays,
+                .totals = lists.totals,
+                .weights = lists.weights,
+                .batch_weights = as<float>(out.weights),
+                .batch_slots = as<std::int32_t>(out.slots),
+                .batch_offsets = as<std::int32_t>(out.offsets),
+                .batch_counts = as<std::int32_t>(out.counts)};
+  args.rows = routing.census.rows;
+  args.zeroes_padding = routing.census.padded;
+  args.zeroes_tail = operation.zeroes_tail && context_.options.static_shapes;
+  args.signals = operation.signals;
+  if (const auto& others = operation.extra) {
+    args.others = as<std::byte>(*others);
+    args.other_stride = others->strides[0] * others->dtype.bytes();
   }
+  if (const auto& padded = operation.padded) {
+    args.padded = {static_cast<int>(context_.tuning.expert_rows),
+                   padded->scales && padded->scales->dtype == kInt32,
+                   padded->running_counts ? choices(*padded->running_counts) : Choices{}};
+  }
+  each_launch(operation, peers, [&](const Planes& planes, std::size_t first) {
+    args.planes = into(planes, std::span(out.planes).subspan(first));
+    args.resolves = operation.making && first == 0;
+    args.weighted = operation.weighted && first == 0;
+    args.row_values = first == 0 ? as<float>(out.weights) : nullptr;
+    context_.kernels.receive(args, stream);
+  });
+  operation.received = true;
 }
 
 }  // namespace tokenferry::ep

@@ -25,25 +25,26 @@ class Steps {
   void send_tokens(Operation& operation, const Selection& selection, const Outbox& outbox,
                    Stream stream) const;
   void send_rows(const Operation& operation, const Outbox& outbox, Stream stream) const;
-  void send_replies(const Operation& operation, const Outbox& outbox, Stream stream) const;
+  void send_replies(Operation& operation, const Outbox& outbox, Stream stream) const;
 
   /// Between hosts: adds up this host's replies for the ranks whose tokens this one passed on.
   void add_relays(const Operation& operation, const Peer* peers, std::byte* out,
                   Stream stream) const;
 
   // At the finish. They allocate and fill the outcome.
-  void resolve(Operation& operation, Stream stream) const;
   void receive_rows(Operation& operation, const Peer* peers, Stream stream) const;
   void add_totals(Operation& operation, const Peer* peers, Stream stream) const;
 
  private:
   [[nodiscard]] const std::int32_t* legs(const Routing& routing) const;
-  /// For the rows of a plane from this rank's tokens into the outbox.
-  [[nodiscard]] static SpreadArgs exporting(const Routing& routing, const Plane& plane,
-                                            std::byte* rows, std::int64_t stride);
-  /// For a plane's sums, without their lists and their place.
-  [[nodiscard]] static SumArgs summing(const Operation& operation, const Plane& plane,
-                                       const Peer* peers);
+  [[nodiscard]] RouteArgs routing_arguments(const Operation& operation, const Selection& selection,
+                                            const Outbox& outbox) const;
+  /// Where the host needs the counts.
+  void route(const Operation& operation, RouteArgs args, const Outbox& outbox, Stream stream) const;
+  /// Writes sums as rows that are sent.
+  void sum_into(const Operation& operation, SumArgs args, const Peer* peers, std::byte* out,
+                Stream stream) const;
+  void allocate_batch(Operation& operation) const;
 
   const Context& context_;
   device::Memory legs_;  // The `leg_table`.

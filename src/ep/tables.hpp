@@ -77,6 +77,7 @@ struct Tables {
   /// [ranks whose replies this one relays, neighbours]: where those start in what it reads there.
   std::int32_t* relay_bases;
 
+  Tables() = default;
   Tables(const Shape& shape, std::byte* block)
       : peers(reinterpret_cast<Peer*>(block)),
         first_rows(reinterpret_cast<std::int32_t*>(peers + shape.ranks())),
@@ -89,21 +90,6 @@ struct Tables {
     const std::int64_t ranks = shape.ranks();
     const std::int64_t numbers = ((ranks + 2) * shape.local()) + 1 + ranks + relay_bases;
     return (ranks * std::int64_t{sizeof(Peer)}) + (numbers * std::int64_t{sizeof(std::int32_t)});
-  }
-};
-
-/// Rows by (rank, index): this rank's from the caller's tensor, the others' from what they sent.
-struct Sources {
-  int rank;
-  const std::byte* own;
-  std::int64_t own_stride;
-  const Peer* peers;
-  std::int64_t peer_stride;
-  std::int64_t peer_offset;  ///< Of this tensor's part, within a row that was sent.
-
-  [[nodiscard]] TF_HOST_DEVICE const std::byte* row(int from, std::int64_t index) const {
-    return from == rank ? own + (index * own_stride)
-                        : peers[from].rows + (index * peer_stride) + peer_offset;
   }
 };
 

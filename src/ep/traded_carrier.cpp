@@ -26,7 +26,6 @@ TradedCarrier::TradedCarrier(const Context& context, std::unique_ptr<Crossing> c
     : context_(context),
       harbour_("ExpertGroup", context.fabric),
       crossing_(std::move(crossing)),
-      routed_(context.backend().make_event()),
       peers_(context.backend().allocate(context.shape.ranks() * std::int64_t{sizeof(Peer)})),
       counts_(context.shape.placement.experts),
       notes_(context.shape.ranks()) {}
@@ -42,7 +41,7 @@ Outbox TradedCarrier::open(Operation& operation, Stream stream) {
     refuse(operation.name, "only a group with static=True can be captured in a CUDA graph");
   }
   const Routing& routing = *operation.routing;
-  const std::int64_t stride = operation.cargo.stride;
+  const std::int64_t stride = operation.payload.stride;
   const std::int64_t rows =
       operation.outward() ? routing.tokens : routing.census.homeward.local_rows;
   bool by_copies = harbour_.prefers_copies(rows * stride, operation.deferred);
@@ -59,6 +58,7 @@ Outbox TradedCarrier::open(Operation& operation, Stream stream) {
   if (std::cmp_equal(berth.index, places_.size())) places_.emplace_back().berth = &berth;
   Place& place = places_[berth.index];
   if (!place.report) {
+    place.routed = context_.backend().make_event();
     place.report = context_.backend().allocate_pinned(std::int64_t{sizeof(BadId)} +
                                                       note_bytes(context_.shape));
     std::fill_n(reinterpret_cast<std::byte*>(place.note()), note_bytes(context_.shape),
@@ -75,7 +75,7 @@ Outbox TradedCarrier::open(Operation& operation, Stream stream) {
         Work::in(harbour_.reserve(place.work, Work::in(nullptr, sizes).bytes, stream), sizes);
   }
   return {place.outbox.rows, reinterpret_cast<Slot*>(place.outbox.header),
-          reinterpret_cast<std::int32_t*>(place.note() + 1), place.first_bad()};
+          reinterpret_cast<std::int32_t*>(place.note() + 1), place.first_bad(), &place.routed};
 }
 
 void TradedCarrier::check_ids(const Operation& operation, const Place& place) const {
@@ -89,9 +89,13 @@ void TradedCarrier::depart(Operation& operation, Stream stream) {
   device::Backend& backend = context_.backend();
   if (operation.making && (!operation.deferred || !backend.queues())) {
     // The host must wait for the counts anyway, so a bad id can stop the call before it begins.
-    backend.record(routed_, stream);
-    backend.finish(routed_, context_.fabric.device_timeout());
-    check_ids(operation, place);
+    backend.finish(place.routed, context_.fabric.device_timeout());
+    try {
+      check_ids(operation, place);
+    } catch (const InvalidArgument&) {
+      backend.finish(stream, context_.fabric.device_timeout());  // A kernel still reads the rows.
+      throw;
+    }
   }
   harbour_.depart(*place.berth, stream);
   copied_calls_ += place.berth->letter.by_copies ? 1 : 0;
@@ -148,7 +152,7 @@ void TradedCarrier::account_for(const Operation& operation, Place& place) {
   account.received.resize(notes_.size());
   const auto count = [&](const Run& run) {
     if (run.rank != routing.shape.rank)
-      account.received[run.rank] += run.rows * operation.cargo.stride;
+      account.received[run.rank] += run.rows * operation.payload.stride;
   };
   if (operation.outward()) {
     // What has landed in this rank's own window is among the landings.
@@ -176,11 +180,11 @@ void TradedCarrier::account_for(const Operation& operation, Place& place) {
 void TradedCarrier::post(const Operation& operation, Place& place) {
   const Routing& routing = *operation.routing;
   fabric::Berth& berth = *place.berth;
-  if (operation.making) context_.backend().finish(berth.packed, context_.fabric.device_timeout());
+  if (operation.making) context_.backend().finish(place.routed, context_.fabric.device_timeout());
   Note& note = *place.note();
   note = {.batch = operation.making ? batches_ + 1 : routing.batch,
           .seating = routing.seating ? routing.seating->fingerprint() : 0,
-          .format = operation.cargo.format,
+          .format = operation.payload.format,
           .call = operation.call,
           .weighted = static_cast<std::uint8_t>(operation.weighted),
           .by_legs = static_cast<std::uint8_t>(routing.by_legs),
@@ -193,7 +197,7 @@ void TradedCarrier::post(const Operation& operation, Place& place) {
   if (operation.making) {
     rows = leg_rows_before(routing.shape, note, context_.hosts().neighbours(routing.shape.rank));
   }
-  harbour_.ship(berth, rows * operation.cargo.stride);
+  harbour_.ship(berth, rows * operation.payload.stride);
 
   // A collective needs one size from all ranks, even from those that have made another call.
   const std::int64_t size = crossing_ ? note_bytes(context_.shape)
@@ -242,7 +246,7 @@ void TradedCarrier::find_sources(const Operation& operation, Place& place) {
     const Run& run = operation.routing->census.outward.sources[origin(step)];
     const Hold hold = run.rank == origin(step) ? Hold::own : Hold::relayed;
     for (const auto& [region, bytes] : {std::pair(Region::header, slots_bytes(operation)),
-                                        std::pair(Region::rows, operation.cargo.stride)}) {
+                                        std::pair(Region::rows, operation.payload.stride)}) {
       ranges.push_back({run.rank, hold, region, run.first * bytes, run.rows * bytes});
     }
   }
@@ -259,7 +263,7 @@ void TradedCarrier::find_replies(const Operation& operation, Place& place) {
   const Homeward& home = operation.routing->census.homeward;
   const plan::Hosts& hosts = context_.hosts();
   const int self = context_.shape.rank;
-  const std::int64_t stride = operation.cargo.stride;
+  const std::int64_t stride = operation.payload.stride;
   std::vector<Range> ranges;
   ranges.reserve(home.fetches.size());
   for (const Run& run : home.fetches) {

@@ -44,6 +44,7 @@ class TradedCarrier final : public Carrier {
   struct Place : Passage {
     device::Scratch work;
     device::Memory report;  // Pinned: the first bad id, then this rank's note and its counts.
+    device::Event routed;
     std::int64_t task = 0;
 
     [[nodiscard]] BadId* first_bad() const { return reinterpret_cast<BadId*>(report.get()); }
@@ -66,7 +67,6 @@ class TradedCarrier final : public Carrier {
   fabric::Harbour harbour_;
   std::unique_ptr<Crossing> crossing_;
   std::deque<Place> places_;
-  device::Event routed_;
   device::Memory peers_;
   std::int64_t last_task_ = 0;
   std::int64_t replies_sent_ = 0;

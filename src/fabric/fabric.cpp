@@ -52,7 +52,7 @@ Fabric::Fabric(const Meeting& meeting, int rank, std::shared_ptr<device::Backend
 }
 
 Fabric::~Fabric() {
-  beacons_.reset();
+  flags_.reset();
   mailboxes_.let_go();
   if (kind_ != Window::Kind::device || !apart_) return;
   // Ranks mostly close together, so a short wait mostly frees the windows at once.
@@ -75,10 +75,31 @@ Windows Fabric::share(const char* operation, Window::Kind kind, std::int64_t byt
   return windows;
 }
 
-void Fabric::light_beacons(const char* operation) {
-  beacons_ =
-      std::make_unique<Beacons>(*backend_, share(operation, Window::Kind::host, sizeof(FlagPage)),
-                                rank_, mailboxes_, [this](const PeerLost& why) { leave(why); });
+void Fabric::share_flags(const char* operation) {
+  flags_ = std::make_unique<SignalFlags>(
+      *backend_, share(operation, Window::Kind::host, sizeof(FlagPage)), rank_, mailboxes_,
+      [this](const PeerLost& why) { leave(why); });
+}
+
+void Fabric::await(const char* operation, const std::function<bool(int)>& done) {
+  const Deadline deadline(patience().timeout);
+  std::vector<int> late = hosts_.around(rank_);
+  std::erase(late, rank_);
+  for (std::erase_if(late, done); !late.empty();) {
+    bool hopeless = false;
+    if (deadline.waited() < 2ms) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(100us);
+      patience().interrupt();
+      // In this order: a rank may do its part and go at once, which is no loss.
+      hopeless = deadline.passed() || std::ranges::any_of(late, [&](int rank) {
+                   return mailboxes_.gone(rank) && !done(rank);
+                 });
+    }
+    std::erase_if(late, done);
+    if (hopeless && !late.empty()) throw mailboxes_.loss(operation, late);
+  }
 }
 
 std::shared_ptr<Window> Fabric::map(const char* operation, int rank, const Window::Handle& handle) {
@@ -99,7 +120,7 @@ void Fabric::leave(const PeerLost& why) {
 
 void Fabric::end(const PeerLost& why) {
   leave(why);
-  if (beacons_) beacons_->release();
+  if (flags_) flags_->release();
 }
 
 void Fabric::end_on_failure(const char* operation) {
@@ -113,7 +134,7 @@ void Fabric::end_on_failure(const char* operation) {
 }
 
 void Fabric::check(const char* operation) {
-  if (beacons_) beacons_->notice_forced();
+  if (flags_) flags_->notice_losses();
   health_.check(operation);
 }
 

@@ -1,13 +1,14 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "fabric/beacons.hpp"
 #include "fabric/handshake.hpp"
 #include "fabric/health.hpp"
 #include "fabric/mailboxes.hpp"
+#include "fabric/signal_flags.hpp"
 
 namespace tokenferry::fabric {
 
@@ -40,10 +41,13 @@ class Fabric {
   }
   /// Makes a window, and maps the others'. The result is by rank.
   Windows share(const char* operation, Window::Kind kind, std::int64_t bytes);
-  void light_beacons(const char* operation);
+  void share_flags(const char* operation);
 
-  /// Null until they are lit.
-  [[nodiscard]] Beacons* beacons() const { return beacons_.get(); }
+  /// Holds the host until `done` is true of every other rank of this host, or one of them is lost.
+  void await(const char* operation, const std::function<bool(int)>& done);
+
+  /// Null until they are shared.
+  [[nodiscard]] SignalFlags* flags() const { return flags_.get(); }
   std::shared_ptr<Window> map(const char* operation, int rank, const Window::Handle& handle);
   /// Keeps a window of this rank until no peer maps it.
   void retire(std::shared_ptr<Window> window) { retired_.push_back(std::move(window)); }
@@ -67,7 +71,7 @@ class Fabric {
   Mailboxes mailboxes_;
   bool apart_;  // Whether any peer that maps this rank's windows is another process.
   Windows retired_;
-  std::unique_ptr<Beacons> beacons_;
+  std::unique_ptr<SignalFlags> flags_;
 };
 
 }  // namespace tokenferry::fabric

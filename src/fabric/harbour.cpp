@@ -28,7 +28,7 @@ Harbour::Harbour(const char* operation, Fabric& fabric)
       copy_bytes_(environment::copy_bytes()),
       outbound_(backend_.make_stream()),
       inbound_(backend_.make_stream()) {
-  if (backend_.queues() && fabric.has_neighbours()) fabric.light_beacons(operation);
+  if (backend_.queues() && fabric.has_neighbours()) fabric.share_flags(operation);
 }
 
 Harbour::~Harbour() {
@@ -111,7 +111,7 @@ void Harbour::depart(Berth& berth, Stream stream) {
   berth.number = ++exchanges_;
   berth.open = true;
   berth.read = !fabric_.has_neighbours();
-  if (auto* beacons = fabric_.beacons()) beacons->signal(kPacked, berth.number, stream);
+  if (auto* flags = fabric_.flags()) flags->signal(kPacked, berth.number, stream);
   backend_.record(berth.packed, stream);
 }
 
@@ -128,7 +128,7 @@ void Harbour::ship(Berth& berth, std::int64_t row_bytes) {
   for (std::int64_t at = 0; at < row_bytes; at += piece) {
     backend_.copy_one({rows + at, berth.staging.data() + at, std::min(piece, row_bytes - at)},
                       stream);
-    fabric_.beacons()->signal(kShipped, ++pieces_, stream);
+    fabric_.flags()->signal(kShipped, ++pieces_, stream);
   }
   backend_.record(berth.shipped, stream);
 }
@@ -203,7 +203,7 @@ std::vector<const std::byte*> Harbour::fetch(Berth& berth, std::span<const Range
     places.back() = copied(range) ? to : from;
     if (!copied(range)) continue;
     if (range.hold == Hold::own && !contains(berth.awaited, range.rank)) {
-      fabric_.beacons()->await(range.rank, kPacked, berth.number, inbound(berth));
+      fabric_.flags()->await(range.rank, kPacked, berth.number, inbound(berth));
       berth.awaited.push_back(range.rank);
     }
     copy_in(berth, range, {to, from, range.bytes});
@@ -222,8 +222,8 @@ void Harbour::copy_in(const Berth& berth, const Range& range, const device::Copy
   for (std::int64_t done = 0; done < whole.bytes;) {
     const std::int64_t pieces = ((range.at + done) / letter.piece_bytes) + 1;
     const std::int64_t end = std::min(whole.bytes, (pieces * letter.piece_bytes) - range.at);
-    fabric_.beacons()->await(range.rank, kShipped,
-                             letter.first_piece + static_cast<std::uint32_t>(pieces), stream);
+    fabric_.flags()->await(range.rank, kShipped,
+                           letter.first_piece + static_cast<std::uint32_t>(pieces), stream);
     backend_.copy_one({static_cast<std::byte*>(whole.to) + done,
                        static_cast<const std::byte*>(whole.from) + done, end - done},
                       stream);
@@ -232,11 +232,11 @@ void Harbour::copy_in(const Berth& berth, const Range& range, const device::Copy
 }
 
 void Harbour::await_neighbours(Berth& berth, Stream stream) {
-  auto* beacons = fabric_.beacons();
-  if (beacons == nullptr) return;
+  auto* flags = fabric_.flags();
+  if (flags == nullptr) return;
   for (const int rank : fabric_.hosts().around(fabric_.rank())) {
     if (rank == fabric_.rank() || contains(berth.awaited, rank)) continue;
-    beacons->await(rank, kPacked, berth.number, stream);
+    flags->await(rank, kPacked, berth.number, stream);
     berth.awaited.push_back(rank);
   }
 }

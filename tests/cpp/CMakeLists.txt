@@ -3,12 +3,17 @@ find_package(GTest REQUIRED)
 add_executable(tokenferry_tests
   core/floats_test.cpp
   core/thread_pool_test.cpp
+  device/cuda_backend_test.cpp
   device/host_memory_test.cpp
   device/vectors_test.cpp
+  ep/counts_test.cpp
   ep/exchange_test.cpp
   ep/faults_test.cpp
   ep/fused_test.cpp
+  ep/padded_test.cpp
+  ep/processes_test.cpp
   ep/rig.cpp
+  ep/static_test.cpp
   fabric/fabric_test.cpp
   fabric/network_test.cpp
   kv/chunk_keys_test.cpp

@@ -3,78 +3,71 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <span>
 
 #include "core/thread_pool.hpp"
 #include "device/cpu/vectors.hpp"
+#include "ep/cpu/routing.hpp"
 #include "ep/resolve.hpp"
 
 namespace tokenferry::ep {
 namespace {
 
-/// The bins that a token has counted itself into.
-class Seen {
- public:
-  bool first_time(int bin) {
-    if (std::find(bins_.data(), end_, bin) != end_) return false;
-    *end_++ = bin;
-    return true;
-  }
+constexpr std::byte kNan{0xff};  // In every floating type.
 
- private:
-  std::array<int, kMaxTopK> bins_{};
-  int* end_ = bins_.data();
-};
+std::span<const PlaneArgs> each(const Planes& planes) {
+  return {planes.items, static_cast<std::size_t>(planes.count)};
+}
 
-void route_token(const RouteArgs& args, std::int64_t token) {
-  const Shape& shape = args.shape;
-  Seen owners;
-  Seen legs;
-  bool leaves = false;
-  for (int k = 0; k < shape.top_k; ++k) {
-    const std::int64_t position = (token * shape.top_k) + k;
-    const std::int64_t id = args.ids.id(token, k);
-    const int bin = bin_of(args, position, id);
-    Slot slot{-1, -1, -1, 0.0F};
-    int leg_row = -1;
-    if (bin == shape.bad_bin()) {
-      if (args.counts[bin]++ == 0) *args.first_bad = {position, id};
-    } else if (bin >= 0) {
-      slot = {bin, args.counts[bin]++, -1, args.weights.weight(token, k)};
-      const int owner = shape.placement.owner(bin);
-      if (shape.invariant || owners.first_time(owner)) {
-        slot.reply = args.counts[shape.reply_bin(owner)]++;
-      }
-      leaves = leaves || owner != shape.rank;
-      const int leg = args.legs != nullptr ? args.legs[owner] : -1;
-      if (leg >= 0 && legs.first_time(leg)) leg_row = args.counts[shape.leg_bin(leg)]++;
-    }
-    args.slots[position] = slot;
-    if (args.legs != nullptr) args.leg_rows[position] = leg_row;
-  }
-  if (args.legs == nullptr && args.exports != nullptr) {
-    args.exports[token] = leaves ? static_cast<std::int32_t>(token) : -1;
+void each_peer(const Signals& signals, void (Signals::*step)(int) const) {
+  for (int leg = 0; signals.on() && leg < signals.ranks - 1; ++leg)
+    (signals.*step)(signals.peer(leg));
+}
+
+void signal_sent(const Signals& signals) {
+  if (signals.on()) signals.count_call();
+  each_peer(signals, &Signals::signal_sent);
+}
+
+void compare_calls(const Signals& signals) {
+  each_peer(signals, &Signals::compare);
+  if (signals.on()) signals.conclude();
+}
+
+void fill_rows(const PlaneArgs& plane, std::int64_t first, std::int64_t end, std::byte value) {
+  for (auto row = first; row < end; ++row) {
+    std::fill_n(plane.out + (row * plane.out_stride), plane.bytes, value);
   }
 }
 
-/// The rows that one arrival goes to.
+/// Lists of the rows to which each of `count` rows is copied.
+struct Copies {
+  std::int64_t count;
+  const std::int32_t* targets;
+  int width;
+  std::byte* out;
+  std::int64_t out_stride;
+
+  /// The first list from `number` on that has a target, or `end`.
+  [[nodiscard]] std::int64_t wanted_from(std::int64_t number, std::int64_t end) const {
+    while (number < end && targets[number * width] < 0) ++number;
+    return number;
+  }
+};
+
+/// One of those lists.
 struct Targets {
   std::array<std::byte*, kMaxTopK> to{};
   const std::int32_t* rows = nullptr;
   int count = 0;
 
-  void read(const SpreadArgs& args, std::int64_t number) {
-    rows = args.targets + (number * args.width);
-    for (count = 0; count < args.width && rows[count] >= 0; ++count) {
-      to[count] = args.out + (rows[count] * args.out_stride);
+  void read(const Copies& copies, std::int64_t number) {
+    rows = copies.targets + (number * copies.width);
+    for (count = 0; count < copies.width && rows[count] >= 0; ++count) {
+      to[count] = copies.out + (rows[count] * copies.out_stride);
     }
   }
 };
-
-/// The first arrival from `number` on that has a target, or `end`.
-std::int64_t wanted_from(const SpreadArgs& args, std::int64_t number, std::int64_t end) {
-  while (number < end && args.targets[number * args.width] < 0) ++number;
-  return number;
-}
 
 /// A list of terms, with the rows found.
 struct Addends {
@@ -83,12 +76,13 @@ struct Addends {
   int count = 0;
 
   /// Empty from `end` on.
-  void read(const SumArgs& args, std::int64_t index, std::int64_t end) {
+  void read(const SumArgs& args, const PlaneArgs& plane, std::int64_t index, std::int64_t end) {
     const Term* terms = args.terms + (index * args.width);
     const bool listed = index < end && args.wanted(index);
+    const bool weighted = args.weighted && &plane == args.planes.items;
     for (count = 0; listed && count < args.width && terms[count].row >= 0; ++count) {
-      rows[count] = args.sources.row(terms[count].rank, terms[count].row);
-      weights[count] = args.weighted ? terms[count].weight : 1.0F;
+      rows[count] = args.planes.row(plane, terms[count].rank, terms[count].row);
+      weights[count] = weighted ? terms[count].weight : 1.0F;
     }
   }
 };
@@ -107,44 +101,84 @@ class CpuKernels final : public Kernels {
     std::memcpy(words.to, words.from, words.bytes);
   }
 
-  void route(const RouteArgs& args, Stream /*stream*/) override {
-    std::fill_n(args.counts, args.shape.bins(), 0);
-    for (std::int64_t token = 0; token < args.tokens; ++token) route_token(args, token);
-    for (std::int64_t token = 0; args.legs != nullptr && token < args.tokens; ++token) {
-      list_exports(args, token);
+  void route(const RouteArgs& args, Stream /*stream*/) override { cpu::route(args); }
+
+  // The CPU's windows are in host memory, so the outbox serves all peers.
+  void send(const SendArgs& args, Stream /*stream*/) override {
+    if (args.routes) {
+      RouteArgs route = args.route;
+      if (args.signals.on()) {
+        route.posted_counts = args.signals.links[args.signals.peer(0)].counts;
+        route.posted_slots = args.signals.links[args.signals.peer(0)].slots;
+      }
+      cpu::route(route);
     }
-    args.counts[args.shape.tokens_bin()] = static_cast<std::int32_t>(args.tokens);
-    if (args.posted_counts != nullptr)
-      std::copy_n(args.counts, args.shape.bins(), args.posted_counts);
-    if (args.posted_slots != nullptr) {
-      std::copy_n(args.slots, args.tokens * args.shape.top_k, args.posted_slots);
+    const std::int64_t stride = args.planes.sent_stride;
+    if (args.own != nullptr) {
+      send_own_copies(args);
+    } else if (args.outbox != nullptr) {
+      for (const PlaneArgs& plane : each(args.planes)) {
+        copy({args.tokens, args.exports, args.width, args.outbox + plane.at, stride}, plane.bytes,
+             args.outbox_rows, [&](auto token) { return plane.data + (token * plane.stride); });
+      }
     }
+    signal_sent(args.signals);
   }
 
-  void resolve(const ResolveArgs& args, std::int64_t items, Stream /*stream*/) override {
-    threads_.for_ranges(items, 64 * std::int64_t{args.shape.top_k}, [&](auto begin, auto end) {
-      for (auto item = begin; item < end; ++item) resolve_item(args, item);
-    });
+  void lay_out(const LayoutArgs& args, Stream /*stream*/) override {
+    compare_calls(args.signals);
+    if (args.lays_out) cpu::lay_out(args);
+    if (args.releases) each_peer(args.signals, &Signals::signal_read);
   }
 
-  void pad(const PadArgs& args, Stream /*stream*/) override {
-    for (int expert = 0; expert < args.experts; ++expert) {
-      const std::int64_t first = args.first(expert);
-      const std::int64_t rows = args.length(expert);
-      std::fill_n(args.rows + (first * args.row_bytes), rows * args.row_bytes, std::byte{0});
-      if (args.weights != nullptr) std::fill_n(args.weights + first, rows, 0.0F);
+  void receive(const ReceiveArgs& args, Stream /*stream*/) override {
+    const ResolveArgs& lists = args.lists;
+    if (args.resolves) resolve(args);
+    const bool failed = !args.resolves && args.signals.failed();
+    for (int i = 0; i < args.planes.count && !failed; ++i) {
+      const PlaneArgs& plane = args.planes.items[i];
+      const Copies copies{lists.arrivals, lists.targets, lists.shape.top_k, plane.out,
+                          plane.out_stride};
+      if (args.transposes(i)) {
+        transpose_scales(args, copies);
+      } else if (args.weighted && i == 0) {
+        weigh(args, copies);
+      } else {
+        copy(copies, plane.bytes, args.rows,
+             [&](auto number) { return args.source(plane, number); });
+      }
     }
+    const std::int32_t* offsets = lists.tables.offsets;
+    const int experts = lists.shape.local();
+    for (int expert = 0; args.zeroes_padding && expert < experts; ++expert) {
+      fill(args, offsets[expert] + lists.tables.counts[expert], offsets[expert + 1], {});
+    }
+    if (args.zeroes_tail) fill(args, offsets[experts], args.rows, {});
+    if (failed) fill(args, 0, args.rows, kNan);
+    each_peer(args.signals, &Signals::signal_read);
   }
 
-  void spread(const SpreadArgs& args, Stream /*stream*/) override {
-    const auto stores = device::stores_for(args.out_rows * args.row_bytes);
-    threads_.for_ranges(args.arrivals, args.row_bytes * args.width, [&](auto begin, auto end) {
+  void sum(const SumArgs& args, Stream /*stream*/) override {
+    const bool sends = args.live != nullptr;
+    for (std::int64_t i = 0; i < args.late.tokens * args.late.top_k; ++i) args.late.apply(i);
+    if (!sends) compare_calls(args.signals);
+    for (const PlaneArgs& plane : each(args.planes)) {
+      !sends&& args.signals.failed() ? fill_rows(plane, 0, args.lists, kNan) : add(args, plane);
+    }
+    sends ? signal_sent(args.signals) : each_peer(args.signals, &Signals::signal_read);
+  }
+
+ private:
+  template <class Source>
+  void copy(const Copies& copies, std::int64_t bytes, std::int64_t out_rows, const Source& source) {
+    const auto stores = device::stores_for(out_rows * bytes);
+    threads_.for_ranges(copies.count, bytes * copies.width, [&](auto begin, auto end) {
       Targets targets;
-      for (auto number = wanted_from(args, begin, end); number < end;) {
-        targets.read(args, number);
-        const auto next = wanted_from(args, number + 1, end);
-        vectors_.copy({args.source(number), targets.to.data(), targets.count, args.row_bytes,
-                       next < end ? args.source(next) : nullptr},
+      for (auto number = copies.wanted_from(begin, end); number < end;) {
+        targets.read(copies, number);
+        const auto next = copies.wanted_from(number + 1, end);
+        vectors_.copy({source(number), targets.to.data(), targets.count, bytes,
+                       next < end ? source(next) : nullptr},
                       stores);
         number = next;
       }
@@ -152,26 +186,76 @@ class CpuKernels final : public Kernels {
     });
   }
 
-  void weigh(const WeighArgs& args, Stream /*stream*/) override {
-    const SpreadArgs& rows = args.rows;
-    const auto stores = device::stores_for(rows.out_rows * rows.row_bytes);
+  void send_own_copies(const SendArgs& args) {
+    const PlaneArgs& plane = args.planes.items[0];
+    const std::int64_t stride = args.planes.sent_stride;
+    const Copies copies{args.tokens, args.exports, args.width, args.outbox, stride};
+    const auto stores = device::stores_for(args.outbox_rows * stride);
+    const auto plain = +[](std::uint32_t largest) { return fp8_scale(largest, false); };
+    const auto rounded = +[](std::uint32_t largest) { return fp8_scale(largest, true); };
+    threads_.for_ranges(args.tokens, 4 * plane.bytes, [&](auto begin, auto end) {
+      Targets targets;
+      for (auto token = begin; token < end; ++token) {
+        std::byte* own = args.own + (token * stride);
+        const std::byte* from = plane.data + (token * plane.stride);
+        if (args.quantises) {
+          vectors_.quantise(plane.dtype, {from, plane.bytes / plane.dtype.bytes(), own,
+                                          reinterpret_cast<float*>(own + args.scales_at),
+                                          args.power_of_two ? rounded : plain});
+        } else {
+          std::memcpy(own, from, plane.bytes);
+        }
+        targets.read(copies, token);
+        if (targets.count == 0) continue;
+        vectors_.copy({own, targets.to.data(), targets.count, stride, nullptr}, stores);
+      }
+      vectors_.fence();
+    });
+  }
+
+  void resolve(const ReceiveArgs& args) {
+    const ResolveArgs& lists = args.lists;
+    threads_.for_ranges(lists.arrivals, 64 * std::int64_t{lists.shape.top_k},
+                        [&](auto begin, auto end) {
+                          for (auto number = begin; number < end; ++number)
+                            resolve_arrival(lists, number);
+                        });
+    for (int expert = 0; expert <= lists.shape.local(); ++expert) describe_expert(lists, expert);
+    for (int expert = 0; expert < lists.shape.local(); ++expert) args.add_running_count(expert);
+  }
+
+  static void transpose_scales(const ReceiveArgs& args, const Copies& copies) {
+    for (std::int64_t number = 0; number < copies.count; ++number) {
+      const std::int32_t* rows = copies.targets + (number * copies.width);
+      for (int j = 0; j < copies.width && rows[j] >= 0; ++j) {
+        const std::byte* scales = args.source(args.planes.items[1], number);
+        for (int word = 0; word < args.scale_words(); ++word) {
+          args.write_scale_word(scales, rows[j], word);
+        }
+      }
+    }
+  }
+
+  void weigh(const ReceiveArgs& args, const Copies& copies) {
+    const PlaneArgs& plane = args.planes.items[0];
+    const auto stores = device::stores_for(args.rows * plane.bytes);
     const auto other = [&](std::int32_t row) {
       return args.others != nullptr && row >= 0 ? args.others + (row * args.other_stride) : nullptr;
     };
-    threads_.for_ranges(rows.arrivals, rows.row_bytes * rows.width, [&](auto begin, auto end) {
+    threads_.for_ranges(copies.count, plane.bytes * copies.width, [&](auto begin, auto end) {
       Targets targets;
-      for (auto number = wanted_from(rows, begin, end); number < end;) {
-        targets.read(rows, number);
-        const auto next = wanted_from(rows, number + 1, end);
-        const std::int32_t after = next < end ? rows.targets[next * rows.width] : -1;
+      for (auto number = copies.wanted_from(begin, end); number < end;) {
+        targets.read(copies, number);
+        const auto next = copies.wanted_from(number + 1, end);
+        const std::int32_t after = next < end ? copies.targets[next * copies.width] : -1;
         for (int i = 0; i < targets.count; ++i) {
           const std::int32_t row = targets.rows[i];
           const float dot = vectors_.scale(
-              args.dtype,
-              {rows.source(number), args.weights[row], targets.to[i], rows.row_bytes, other(row),
-               other(i + 1 < targets.count ? targets.rows[i + 1] : after)},
+              plane.dtype,
+              {args.source(plane, number), args.lists.weights[row], targets.to[i], plane.bytes,
+               other(row), other(i + 1 < targets.count ? targets.rows[i + 1] : after)},
               stores);
-          if (args.others != nullptr) args.dots[row] = dot;
+          if (args.others != nullptr) args.row_values[row] = dot;
         }
         number = next;
       }
@@ -179,51 +263,31 @@ class CpuKernels final : public Kernels {
     });
   }
 
-  void quantise(const QuantiseArgs& args, Stream /*stream*/) override {
-    const SpreadArgs& rows = args.rows;
-    const auto stores = device::stores_for(rows.out_rows * rows.out_stride);
-    const auto plain = +[](std::uint32_t largest) { return fp8_scale(largest, false); };
-    const auto rounded = +[](std::uint32_t largest) { return fp8_scale(largest, true); };
-    threads_.for_ranges(rows.arrivals, 4 * rows.row_bytes, [&](auto begin, auto end) {
-      Targets targets;
-      for (auto token = begin; token < end; ++token) {
-        std::byte* own = args.own + (token * rows.out_stride);
-        vectors_.quantise(args.dtype, {rows.source(token), rows.row_bytes / args.dtype.bytes(), own,
-                                       reinterpret_cast<float*>(own + args.scales_at),
-                                       args.power_of_two ? rounded : plain});
-        targets.read(rows, token);
-        if (targets.count == 0) continue;
-        vectors_.copy({own, targets.to.data(), targets.count, rows.out_stride, nullptr}, stores);
-      }
-      vectors_.fence();
-    });
+  static void fill(const ReceiveArgs& args, std::int64_t first, std::int64_t end, std::byte value) {
+    for (const PlaneArgs& plane : each(args.planes)) fill_rows(plane, first, end, value);
+    if (args.row_values == nullptr) return;
+    std::fill_n(reinterpret_cast<std::byte*>(args.row_values + first), (end - first) * 4, value);
   }
 
-  void sum(const SumArgs& args, Stream /*stream*/) override {
-    const auto stores = device::stores_for(args.out_rows * args.row_bytes);
-    threads_.for_ranges(args.out_rows, args.row_bytes * args.width, [&](auto begin, auto end) {
+  void add(const SumArgs& args, const PlaneArgs& plane) {
+    const auto stores = device::stores_for(args.lists * plane.bytes);
+    threads_.for_ranges(args.lists, plane.bytes * args.width, [&](auto begin, auto end) {
       std::array<Addends, 2> lists;
-      lists[begin % 2].read(args, begin, end);
+      lists[begin % 2].read(args, plane, begin, end);
       for (auto index = begin; index < end; ++index) {
         const Addends& now = lists[index % 2];
         Addends& next = lists[(index + 1) % 2];
-        next.read(args, index + 1, end);
+        next.read(args, plane, index + 1, end);
         if (!args.wanted(index)) continue;
-        vectors_.sum(
-            args.dtype,
-            {now.rows.data(), now.weights.data(), now.count, args.out + (index * args.out_stride),
-             args.row_bytes, next.rows.data(), next.count},
-            stores);
+        vectors_.sum(plane.dtype,
+                     {now.rows.data(), now.weights.data(), now.count, args.out(plane, index),
+                      plane.bytes, next.rows.data(), next.count},
+                     stores);
       }
       vectors_.fence();
     });
   }
 
-  void run(const Raise& block, Stream /*stream*/) override { device::run_block(block); }
-  void run(const Await& block, Stream /*stream*/) override { device::run_block(block); }
-  void run(const Tally& block, Stream /*stream*/) override { device::run_block(block); }
-
- private:
   ThreadPool threads_;
   device::Vectors vectors_;
 };

@@ -55,7 +55,7 @@ class Reporter {
     if (!operation.account) return;
     observe::Exchange& account = *operation.account;
     std::int64_t row_bytes = 0;
-    for (const Plane& plane : operation.cargo.planes) row_bytes += plane.bytes();
+    for (const Plane& plane : operation.payload.planes) row_bytes += plane.bytes();
     account.received.resize(itinerary.shape.ranks());
     for (const Hop& hop : (operation.outward() ? itinerary.out : itinerary.back).hops) {
       for (int rank = 0; rank < itinerary.shape.ranks(); ++rank) {

@@ -78,9 +78,9 @@ std::shared_ptr<Errand> Router::dispatch(const DispatchRequest& request) const {
   errand->parts = request.parts;
   errand->routing = errand->making = errand->itinerary = std::make_shared<Itinerary>();
   if (request.fp8) {
-    errand->cargo = Cargo::fp8(options_.hidden);
+    errand->payload = Payload::fp8(options_.hidden);
   } else {
-    errand->cargo.add(request.x);
+    errand->payload.add(request.x);
   }
   Routing& routing = *errand->making;
   routing.group = identity_;
@@ -105,7 +105,7 @@ std::shared_ptr<Errand> Router::follow(Call call, const Followup& request) const
   errand->call = call;
   errand->weighted = request.weighted;
   errand->routing = request.routing;
-  for (const TensorView& plane : request.planes) errand->cargo.add(plane);
+  for (const TensorView& plane : request.planes) errand->payload.add(plane);
   reporter_.start(*errand);
   return errand;
 }
@@ -167,7 +167,7 @@ void Router::agree(Errand& errand) {
   errand.note.resize(size);
   note_of(errand) = {.batch = errand.making ? batches_ + 1 : routing.batch,
                      .seating = routing.seating ? routing.seating->fingerprint() : 0,
-                     .format = errand.cargo.format,
+                     .format = errand.payload.format,
                      .call = errand.call,
                      .weighted = static_cast<std::uint8_t>(errand.weighted),
                      .by_legs = 1,
@@ -287,7 +287,10 @@ void Router::plan(Errand& errand, Notes notes) {
                          .batch_slots = batch_slots.data(),
                          .batch_offsets = tables.offsets,
                          .batch_counts = tables.counts};
-  kernels_->resolve(args, resolve_items(args, shape.local()), {});
+  ReceiveArgs lists_only{};
+  lists_only.lists = args;
+  lists_only.resolves = true;
+  kernels_->receive(lists_only, {});
   list_itinerary({hosts_, notes, args, errand.by_legs, mover_.piece_terms}, itinerary);
 
   if (errand.account) record_slots(itinerary, notes, options_.num_experts, *errand.account);

@@ -121,6 +121,39 @@ TEST_P(GpuFaults, StreamsThatWaitForAStuckDeviceAreReleased) {
   }
 }
 
+TEST(GpuMemory, ARankThatCannotGrowItsWindowTellsItsPeersAtOnce) {
+  run_ranks(2, [&](ThreadRank& self) {
+    auto options = small();
+    options.hidden = 4096;
+    Rig rig(Path::gpu_peers, options, self);
+    std::mt19937 random(1);
+    Tokens few(options, 2, random);
+    Tokens many(options, 400, random);
+    rig.combine(few.dispatch(rig));
+    rig->check();
+    if (self.rank() == 0) rig.gpu().limit_memory(0);
+    expect_error<Error>(self.rank() == 0 ? "out of memory" : "rank 0 failed in mid-call",
+                        [&] { many.dispatch(rig); });
+    rig.synchronize();
+    self.meet();  // Rank 0 is still there.
+  });
+}
+
+TEST_P(GpuFaults, BuffersGrowWhileAnotherThreadCaptures) {
+  const stand_in::Gpu gpu;
+  gpu.capture(gpu.new_stream(), [&] {
+    run_ranks(2, [&](ThreadRank& self) {
+      Rig rig(GetParam(), small(), self);
+      std::mt19937 random(1);
+      for (const int count : {2, 400}) {
+        Tokens tokens(small(), count, random);
+        rig.combine(tokens.dispatch(rig));
+        expect_usable(rig);
+      }
+    });
+  });
+}
+
 TEST_P(GpuFaults, OnlyAStaticGroupCanBeCaptured) {
   run_ranks(1, [&](ThreadRank& self) {
     Rig rig(GetParam(), small(), self);

@@ -74,7 +74,7 @@ struct End {
 class NetworkOn : public ::testing::TestWithParam<Hardware> {};
 
 /// What one rank sends another: sizes that differ by pair, and that end inside segments and units.
-std::vector<std::pair<Bytes, DType>> cargo(int from, int to) {
+std::vector<std::pair<Bytes, DType>> payload(int from, int to) {
   if (from == to || (from == 2 && to == 0)) return {};
   const unsigned seed = (3 * from) + to;
   return {{values(37, seed, kFloat32), kFloat32},
@@ -83,7 +83,7 @@ std::vector<std::pair<Bytes, DType>> cargo(int from, int to) {
           {values(4096, seed, kFloat16), kFloat16}};
 }
 
-void trade_cargo(const ThreadRank& self, const End& end, bool pack) {
+void trade_payload(const ThreadRank& self, const End& end, bool pack) {
   const Stream stream{end.stream.get()};
   std::deque<DeviceBytes> held;
   std::vector<Outgoing> outgoing;
@@ -91,7 +91,7 @@ void trade_cargo(const ThreadRank& self, const End& end, bool pack) {
   std::vector<Bytes> expected;
   const int skew = self.rank() == 1 ? 2 : 0;
   for (int peer = 0; peer < self.size(); ++peer) {
-    for (const auto& [bytes, dtype] : cargo(self.rank(), peer)) {
+    for (const auto& [bytes, dtype] : payload(self.rank(), peer)) {
       // A piece holds its values only once the stream has run.
       std::byte* data = held.emplace_back(bytes.size() + 16).data() + skew;
       if (!bytes.empty())
@@ -100,7 +100,7 @@ void trade_cargo(const ThreadRank& self, const End& end, bool pack) {
             stream);
       outgoing.push_back({peer, data, std::ssize(bytes), dtype});
     }
-    for (const auto& [bytes, dtype] : cargo(peer, self.rank())) {
+    for (const auto& [bytes, dtype] : payload(peer, self.rank())) {
       DeviceBytes& place = held.emplace_back(bytes.size() + 16, std::byte{0xee});
       incoming.push_back({peer, place.data() + skew, std::ssize(bytes), dtype});
       std::ranges::copy(bytes, expected.emplace_back(place.begin(), place.end()).begin() + skew);
@@ -118,7 +118,7 @@ TEST_P(NetworkOn, DeliversPiecesAndNotesExactly) {
       const End end(self, self.rank() == 0 ? Hardware::cpu : GetParam(), member(sealed));
       EXPECT_EQ(end.network->sealed(), sealed);
       for (const bool pack : {false, true}) {
-        trade_cargo(self, end, pack);
+        trade_payload(self, end, pack);
         const int before = self.started;
         Bytes all(3 * 1001);
         end.network->all_gather("dispatch", values(1001, self.rank()), all);

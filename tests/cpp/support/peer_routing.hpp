@@ -95,7 +95,7 @@ class PeerRouting {
                                nullptr,
                                nullptr,
                                nullptr};
-    for (std::int64_t item = 0; item < args.arrivals; ++item) resolve_item(args, item);
+    for (std::int64_t item = 0; item < args.arrivals; ++item) resolve_arrival(args, item);
     const auto fetched = census.replies_in - census.homeward.landed_rows;
     for (const auto* lists : {&replies, &relays}) {
       for (const ep::Term& term : *lists) {

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tokenferry import _native
 from tokenferry._engines import Engine
 from tokenferry._ranks import position
 from tokenferry.errors import InvalidArgument
@@ -40,12 +41,20 @@ class Groups:
         legs = min(self.ranks, MOST_LEGS)
         return self._get(operation, device, dtype, hidden, self.ranks, legs, _MOST_TOKENS)
 
-    def by_slot(
-        self, operation: str, x: torch.Tensor, num_experts: int, slots: int, room: int
-    ) -> Engine:
-        """Each of up to `slots` rows goes to one expert. On one host an expert has `room` rows."""
-        fixed = room if len(self.hosts) == 1 else 0
-        return self._get(operation, x.device, x.dtype, x.shape[1], num_experts, 1, slots, fixed)
+    def padded(
+        self, operation: str, x: torch.Tensor, num_experts: int, top_k: int, tokens: int
+    ) -> _native.ExpertGroup | None:
+        """Each expert has a row for every token of every rank. None where the engine cannot."""
+        if len(self.hosts) > 1 or top_k > MOST_LEGS:
+            return None
+        sizes = (x.shape[1], num_experts, top_k, tokens, self.ranks * tokens)
+        native = self._get(operation, x.device, x.dtype, *sizes)
+        assert isinstance(native, _native.ExpertGroup)
+        return native
+
+    def by_slot(self, operation: str, x: torch.Tensor, num_experts: int, slots: int) -> Engine:
+        """Each of up to `slots` rows goes to one expert."""
+        return self._get(operation, x.device, x.dtype, x.shape[1], num_experts, 1, slots)
 
     def check(self) -> None:
         self.require_open("check")
@@ -81,6 +90,7 @@ class Groups:
             "top_k": top_k,
             "max_tokens": max_tokens,
             "static": expert_rows > 0,
+            "invariant": expert_rows > 0,  # Rows return singly, to be weighted at home.
             "_setup": _Setup(expert_rows=expert_rows),
         }
         key = tuple(options.values())

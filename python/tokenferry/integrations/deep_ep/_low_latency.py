@@ -1,24 +1,115 @@
-"""Low-latency mode: each local expert has a fixed run of rows.
+"""Low-latency mode: each local expert has a fixed run of rows, and weights come only at combine."""
 
-The engine takes weights at dispatch, and DeepEP's callers give them only at combine. So each slot
-travels as a token of its own, and its row comes back unweighted and is added up at home.
-"""
-
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
+from tokenferry import _native
 from tokenferry._calls import unit_stride
-from tokenferry._engines import Engine, Route
+from tokenferry._engines import Engine
 from tokenferry.integrations.deep_ep._groups import Groups
 
 Finish = Callable[[], None]
 
 
-class Trip:
-    """One dispatch and its way back: the `handle`. It keeps none of the rows that arrive."""
+@dataclass(frozen=True, slots=True)
+class Padded:
+    """What a dispatch fills."""
 
-    route: Route
+    rows: torch.Tensor
+    """[local experts, rows of each, hidden]"""
+    scales: torch.Tensor | None
+    """[local experts, columns, rows of each], which DeepGEMM reads as column-major. As int32, a
+    word holds the exponents of four scales (UE8M0)."""
+    counts: torch.Tensor
+    running_counts: torch.Tensor | None
+
+
+class LowLatencyHandle(ABC):
+    """One dispatch and its way back. It keeps none of the rows that arrive."""
+
+    def __init__(
+        self, owner: Groups, x: torch.Tensor, ids: torch.Tensor, shape: tuple[int, int, int]
+    ) -> None:
+        """`shape` is that of `Padded.rows`."""
+        self.owner = owner
+        self.shape = shape
+        self.dtype, self.device = x.dtype, x.device
+        self.tokens, self.top_k = ids.shape
+        self.staged: torch.Tensor | None = None
+        self.route: _native.Route | None = None
+        """Set once the dispatch is finished."""
+
+    @abstractmethod
+    def dispatch(
+        self, x: torch.Tensor, ids: torch.Tensor, out: Padded, power_of_two: bool
+    ) -> Finish: ...
+
+    @abstractmethod
+    def combine(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        out: torch.Tensor,
+    ) -> Finish: ...
+
+
+class PaddedHandle(LowLatencyHandle):
+    """On one host, where the engine's kernels do all of it."""
+
+    def __init__(
+        self,
+        owner: Groups,
+        native: _native.ExpertGroup,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        shape: tuple[int, int, int],
+    ) -> None:
+        super().__init__(owner, x, ids, shape)
+        self._native = native
+
+    def dispatch(
+        self, x: torch.Tensor, ids: torch.Tensor, out: Padded, power_of_two: bool
+    ) -> Finish:
+        batch = (
+            out.rows.flatten(0, 1),
+            None if out.scales is None else out.scales.flatten(0, 1),
+            out.counts[None],
+            None if out.running_counts is None else out.running_counts[None],
+        )
+        call = self._native.dispatch_padded(unit_stride(x), ids, batch, power_of_two)
+
+        def finish() -> None:
+            self.route = self._native.finish(call).route
+
+        return finish
+
+    def combine(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        out: torch.Tensor,
+    ) -> Finish:
+        assert self.route is not None
+        sums = out if out.stride(1) == 1 else out.new_empty(out.shape)
+        rows = unit_stride(x.flatten(0, 1))
+        call = self._native.combine_padded(self.route, rows, ids, weights, sums)
+
+        def finish() -> None:
+            self._native.finish(call)
+            if sums is not out:
+                out.copy_(sums)
+
+        return finish
+
+
+class SlotHandle(LowLatencyHandle):
+    """Anywhere else. Each slot travels as a token of its own, PyTorch's operators pad the rows, and
+    the rows that come back are weighted at home."""
 
     def __init__(
         self,
@@ -28,95 +119,62 @@ class Trip:
         ids: torch.Tensor,
         shape: tuple[int, int, int],
     ) -> None:
-        """`shape` is (local experts, rows of each, hidden)."""
-        self.owner = owner
-        self.native = native
-        self.fixed = len(owner.hosts) == 1
-        self.shape = shape
-        self.dtype, self.device = x.dtype, x.device
-        self.tokens, self.top_k = ids.shape
-        self.staged: torch.Tensor | None = None
-        self._places: torch.Tensor | None = None
+        super().__init__(owner, x, ids, shape)
+        self._native = native
+
+    def dispatch(
+        self, x: torch.Tensor, ids: torch.Tensor, out: Padded, power_of_two: bool
+    ) -> Finish:
         # A repeated id travels once, so that no expert gets more rows than there are tokens.
         same = (ids[:, :, None] == ids[:, None, :]) & (ids >= 0)[:, :, None]
         repeats = same.tril(-1).any(2)
         self._carried_by = same & ~repeats[:, None, :]
-        self._outbound: tuple[torch.Tensor, ...] = (
-            x.detach().repeat_interleave(self.top_k, 0),
-            ids.masked_fill(repeats, -1).reshape(-1, 1),
-        )
-
-    @property
-    def arrived(self) -> bool:
-        return hasattr(self, "route")
-
-    def dispatch(
-        self, share: Callable[..., None], fp8: bool, power_of_two: bool, packed: bool, beside: bool
-    ) -> tuple[list[torch.Tensor], torch.Tensor, Finish]:
-        """Returns the rows (and scales) and the counts, which are filled once it is finished."""
-        (x, ids), self._outbound = self._outbound, ()
-        share(x, ids)
-        inputs = (unit_stride(x), None, ids, torch.ones_like(ids, dtype=torch.float32))
-        call = self.native.dispatch(inputs, fp8, power_of_two, deferred=beside)
-        local, room, hidden = self.shape
-        scales = []
-        if fp8:
-            # Column-major in the last two dimensions, as DeepGEMM reads them.
-            columns = hidden // 512 if packed else -(-hidden // 128)
-            kind = torch.int32 if packed else torch.float32
-            scales = [x.new_empty((local, columns, room), dtype=kind).mT]
-        if self.fixed:
-            out = self.native.finish(call)
-            self.route = out.route
-            if fp8:
-                scales[0].copy_(_stored(out.planes[1], packed).unflatten(0, (local, room)))
-            return [out.planes[0].view(self.shape), *scales], out.counts, lambda: None
-
-        rows = x.new_empty(self.shape, dtype=torch.float8_e4m3fn if fp8 else x.dtype)
-        counts = x.new_empty(local, dtype=torch.int32)
+        ids = ids.masked_fill(repeats, -1).reshape(-1, 1)
+        x = unit_stride(x.repeat_interleave(self.top_k, 0))
+        inputs = (x, None, ids, torch.ones_like(ids, dtype=torch.float32))
+        call = self._native.dispatch(inputs, out.scales is not None, power_of_two, deferred=True)
 
         def finish() -> None:
-            out = self.native.finish(call)
-            self.route = out.route
-            total = len(out.planes[0])
-            experts = torch.repeat_interleave(out.counts.long(), output_size=total)
-            within = torch.arange(total, device=self.device) - out.offsets[experts]
+            got = self._native.finish(call)
+            self.route = got.route
+            total = len(got.planes[0])
+            experts = torch.repeat_interleave(got.counts.long(), output_size=total)
+            within = torch.arange(total, device=self.device) - got.offsets[experts]
             self._places = torch.stack([experts, within])
             # PyTorch cannot index FP8.
-            rows.view(torch.uint8)[experts, within] = out.planes[0].view(torch.uint8)
-            if fp8:
-                scales[0][experts, within] = _stored(out.planes[1], packed)
-            counts.copy_(out.counts)
+            out.rows.view(torch.uint8)[experts, within] = got.planes[0].view(torch.uint8)
+            if out.scales is not None:
+                out.scales.mT[experts, within] = _stored(got.planes[1], out.scales.dtype)
+            out.counts.copy_(got.counts)
+            if out.running_counts is not None:
+                out.running_counts.add_(got.counts)
 
-        return [rows, *scales], counts, finish
-
-    def slot_weights(self, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """[tokens, top_k, 1]: the weight of each row that comes back."""
-        counted = self._carried_by & (ids >= 0)[:, :, None]
-        return torch.where(counted, weights.detach().float()[:, :, None], 0).sum(1)[:, :, None]
+        return finish
 
     def combine(
         self,
-        share: Callable[..., None],
         x: torch.Tensor,
+        ids: torch.Tensor,
         weights: torch.Tensor,
         out: torch.Tensor,
-        beside: bool,
     ) -> Finish:
-        share(self, self._places, x, weights, out)
-        rows = x.flatten(0, 1) if self._places is None else x[self._places.unbind()]
-        call = self.native.combine(self.route, (unit_stride(rows),), deferred=beside)
+        counted = self._carried_by & (ids >= 0)[:, :, None]
+        weights = torch.where(counted, weights.float()[:, :, None], 0).sum(1)[:, :, None]
+        if x.is_cuda:  # The dispatch may have been finished on the side stream.
+            self._places.record_stream(torch.cuda.current_stream(x.device))
+        call = self._native.combine(self.route, (x[self._places.unbind()],), deferred=True)
 
         def finish() -> None:
-            back = self.native.finish(call).planes[0].unflatten(0, (self.tokens, self.top_k))
+            if x.is_cuda:
+                weights.record_stream(torch.cuda.current_stream(x.device))
+            back = self._native.finish(call).planes[0].unflatten(0, (self.tokens, self.top_k))
             out.copy_((back * weights).sum(1))
 
         return finish
 
 
-def _stored(scales: torch.Tensor, packed: bool) -> torch.Tensor:
-    """UE8M0 is the exponent of each scale, four to a word."""
-    if not packed:
+def _stored(scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype == torch.float32:
         return scales
     exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
     return exponents.flatten().view(torch.int32).view(len(scales), scales.shape[1] // 4)

@@ -9,7 +9,13 @@ from tokenferry.errors import InvalidArgument
 from tokenferry.experts import Rows
 from tokenferry.integrations.deep_ep import _checks
 from tokenferry.integrations.deep_ep._groups import Groups
-from tokenferry.integrations.deep_ep._low_latency import Finish, Trip
+from tokenferry.integrations.deep_ep._low_latency import (
+    Finish,
+    LowLatencyHandle,
+    Padded,
+    PaddedHandle,
+    SlotHandle,
+)
 from tokenferry.integrations.deep_ep._streams import EventOverlap, Streams
 
 Hook = Callable[[], None] | None
@@ -33,7 +39,7 @@ class LowLatencyCalls:
         async_finish: bool = False,
         return_recv_hook: bool = False,
         **others: object,
-    ) -> tuple[Rows, torch.Tensor, Trip, EventOverlap, Hook]:
+    ) -> tuple[Rows, torch.Tensor, LowLatencyHandle, EventOverlap, Hook]:
         """Returns rows [local experts, ranks * most tokens, hidden] (with `use_fp8`, a pair with
         their scales), how many of each expert's are valid, the handle, the event and the hook."""
         name, groups = "low_latency_dispatch", self._groups
@@ -59,36 +65,37 @@ class LowLatencyCalls:
                 f"{name}: use_ue8m0 needs round_scale=True and rows of a multiple of 512 values,"
                 f" got round_scale={round_scale} and {hidden}"
             )
-        room = groups.ranks * most
-        native = groups.by_slot(name, x, num_experts, most * topk_idx.shape[1], room)
-        if not x.is_cuda or len(groups.hosts) > 1:
+        room, top_k = groups.ranks * most, topk_idx.shape[1]
+        shape = (local, room, hidden)
+        handle: LowLatencyHandle
+        if padded := groups.padded(name, x, num_experts, top_k, most):
+            handle = PaddedHandle(groups, padded, x, topk_idx, shape)
+        else:
+            by_slot = groups.by_slot(name, x, num_experts, most * top_k)
+            handle = SlotHandle(groups, by_slot, x, topk_idx, shape)
+        if not (x.is_cuda and padded):
             _checks.ids_in_range(name, topk_idx, num_experts)
 
+        scales = None
+        if use_fp8:
+            columns = hidden // 512 if use_ue8m0 else -(-hidden // 128)
+            kind = torch.int32 if use_ue8m0 else torch.float32
+            scales = x.new_empty((local, columns, room), dtype=kind)
+        rows = x.new_empty(shape, dtype=torch.float8_e4m3fn if use_fp8 else x.dtype)
+        out = Padded(rows, scales, x.new_empty(local, dtype=torch.int32), totals)
+
         # On the caller's stream, which is then free to overwrite the inputs.
-        trip = Trip(groups, native, x, topk_idx, (local, room, hidden))
-        late = return_recv_hook and not trip.fixed
-        beside = bool(async_finish or return_recv_hook)
-        with self._streams.run(x.device, None, beside and not late) as (share, event):
-            formats = (bool(use_fp8), bool(round_scale), bool(use_ue8m0))
-            planes, counts, receive = trip.dispatch(share, *formats, beside)
-            share(*planes, counts, totals)
-
-            def finish() -> None:
-                receive()
-                if totals is not None:
-                    totals.add_(counts)
-
-            if not late:
-                finish()
-        rows = (planes[0], planes[1]) if use_fp8 else planes[0]
-        return rows, counts, trip, *_waits(event, finish if late else None, return_recv_hook)
+        finish = handle.dispatch(x.detach(), topk_idx, out, bool(round_scale))
+        used = (rows, scales, out.counts, totals)
+        waits = self._finish(x.device, finish, used, async_finish, return_recv_hook)
+        return rows if scales is None else (rows, scales.mT), out.counts, handle, *waits
 
     def low_latency_combine(
         self,
         x: torch.Tensor,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
-        handle: Trip,
+        handle: LowLatencyHandle,
         use_logfmt: bool = False,
         zero_copy: bool = False,
         async_finish: bool = False,
@@ -107,55 +114,61 @@ class LowLatencyCalls:
             **others,
         )
         _one_way_to_wait(name, async_finish, return_recv_hook)
-        trip = self._own_trip(name, handle)
-        if not trip.arrived:
+        self._require_own(name, handle)
+        if handle.route is None:
             raise InvalidArgument(f"{name}: handle is not ready; call its dispatch's hook first")
         if zero_copy:
-            if trip.staged is None:
+            if handle.staged is None:
                 raise InvalidArgument(
                     f"{name}: zero_copy needs get_next_low_latency_combine_buffer(handle) first"
                 )
-            x = trip.staged
-        device, slots, sums = trip.device, (trip.tokens, trip.top_k), (trip.tokens, trip.shape[2])
-        _checks.tensor(name, "x", x, trip.shape, [trip.dtype], device)
+            x = handle.staged
+        device, slots, sums = (
+            handle.device,
+            (handle.tokens, handle.top_k),
+            (handle.tokens, handle.shape[2]),
+        )
+        _checks.tensor(name, "x", x, handle.shape, [handle.dtype], device)
         _checks.tensor(name, "topk_idx", topk_idx, slots, _checks.IDS, device)
         _checks.tensor(name, "topk_weights", topk_weights, slots, _checks.ROWS, device)
         y = x.new_empty(sums) if out is None else out
-        _checks.tensor(name, "out", y, sums, [trip.dtype], device)
+        _checks.tensor(name, "out", y, sums, [handle.dtype], device)
 
-        weights = trip.slot_weights(topk_idx, topk_weights)
-        late = return_recv_hook and not trip.fixed
-        beside = bool(async_finish or return_recv_hook)
-        with self._streams.run(device, None, beside and not late) as (share, event):
-            finish = trip.combine(share, x, weights, y, beside)
-            if not late:
-                finish()
-        return y, *_waits(event, finish if late else None, return_recv_hook)
+        finish = handle.combine(x.detach(), topk_idx, topk_weights.detach(), y)
+        return y, *self._finish(device, finish, (x, y), async_finish, return_recv_hook)
 
-    def get_next_low_latency_combine_buffer(self, handle: Trip) -> torch.Tensor:
+    def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
         """Where the experts write their rows, for a combine with `zero_copy=True`."""
-        trip = self._own_trip("get_next_low_latency_combine_buffer", handle)
-        if trip.staged is None:
-            trip.staged = torch.empty(trip.shape, dtype=trip.dtype, device=trip.device)
-        return trip.staged
+        self._require_own("get_next_low_latency_combine_buffer", handle)
+        if handle.staged is None:
+            handle.staged = torch.empty(handle.shape, dtype=handle.dtype, device=handle.device)
+        return handle.staged
 
-    def _own_trip(self, operation: str, handle: object) -> Trip:
+    def _require_own(self, operation: str, handle: object) -> None:
         self._groups.require_open(operation)
-        if not isinstance(handle, Trip) or handle.owner is not self._groups:
+        if not isinstance(handle, LowLatencyHandle) or handle.owner is not self._groups:
             raise InvalidArgument(
                 f"{operation}: handle must come from this buffer's low_latency_dispatch"
             )
-        return handle
+
+    def _finish(
+        self,
+        device: torch.device,
+        finish: Finish,
+        used: tuple[torch.Tensor | None, ...],
+        async_finish: bool,
+        hooked: bool,
+    ) -> tuple[EventOverlap, Hook]:
+        """Leaves `finish` to the hook, so that nothing runs until then, or else queues it. On one
+        host's CPUs nothing would travel meanwhile."""
+        if hooked and (device.type == "cuda" or len(self._groups.hosts) > 1):
+            return EventOverlap(), cache(torch.no_grad()(finish))
+        with self._streams.run(device, None, bool(async_finish)) as (share, event):
+            share(*used, finish)
+            finish()
+        return event, (lambda: None) if hooked else None
 
 
 def _one_way_to_wait(operation: str, async_finish: bool, return_recv_hook: bool) -> None:
     if async_finish and return_recv_hook:
         raise InvalidArgument(f"{operation}: async_finish and return_recv_hook exclude each other")
-
-
-def _waits(event: EventOverlap, rest: Finish | None, hooked: bool) -> tuple[EventOverlap, Hook]:
-    """On one host the whole call is queued already, and a hook only joins the streams. Between
-    hosts the `rest` makes the host wait, so it is left to the hook."""
-    if not hooked:
-        return event, None
-    return EventOverlap(), event.current_stream_wait if rest is None else cache(rest)

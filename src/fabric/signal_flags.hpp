@@ -16,31 +16,30 @@ namespace tokenferry::fabric {
 
 /// The flags of a host's ranks, and the deadline that a device's wait for one lacks: a watchdog
 /// thread ends the group when an awaited rank is gone or late, and releases the wait.
-class Beacons {
+class SignalFlags {
  public:
   using End = std::function<void(const PeerLost&)>;
 
   /// `pages` has a zeroed FlagPage in host memory for each rank of this host, and null for others.
-  Beacons(device::Backend& backend, std::vector<std::shared_ptr<Window>> pages, int rank,
-          const Mailboxes& mailboxes, End end);
-  Beacons(const Beacons&) = delete;
-  Beacons& operator=(const Beacons&) = delete;
+  SignalFlags(device::Backend& backend, std::vector<std::shared_ptr<Window>> pages, int rank,
+              const Mailboxes& mailboxes, End end);
+  SignalFlags(const SignalFlags&) = delete;
+  SignalFlags& operator=(const SignalFlags&) = delete;
   /// The device must have passed all its waits.
-  ~Beacons();
+  ~SignalFlags();
 
   void signal(int flag, std::uint32_t count, Stream stream);
   /// `rank` must have queued the signal already, so that only its loss can make this wait last.
   void await(int rank, int flag, std::uint32_t count, Stream stream);
-  /// Holds the host until all ranks' `flag` has reached `count`, or the group has ended.
-  void await_all(int flag, std::uint32_t count);
 
   /// The address for kernels.
   [[nodiscard]] FlagPage* on_device(int rank) const;
 
   /// Releases this rank's waiting kernels, now and from now on.
   void release();
-  /// Ends the group if a peer has released waits, which this rank's streams then passed too.
-  void notice_forced();
+  /// Ends the group if a peer has released waits, which this rank's streams then passed too, or
+  /// a kernel has given up on a peer.
+  void notice_losses();
 
  private:
   /// What is known of one flag of one peer.
@@ -52,6 +51,7 @@ class Beacons {
 
   [[nodiscard]] FlagPage& page(int rank) const;
   void inspect(int rank, int flag);
+  void notice_kernels_loss();
   void watch();
 
   device::Backend& backend_;
@@ -63,6 +63,7 @@ class Beacons {
   std::mutex mutex_;
   std::condition_variable stop_;
   bool stopping_ = false;
+  std::atomic<bool> told_ = false;
   std::thread watchdog_;  // Last, so that it starts once the rest exists.
 };
 

@@ -7,14 +7,15 @@
 
 namespace tokenferry::ep {
 
-/// The carrier of a group with fixed shapes. No host learns a size, so every buffer is made at once
-/// for the worst case, and kernels move the rows.
+/// The exchange of a group with fixed shapes. No host learns a size, so every buffer is made at
+/// once for the worst case, and kernels move the rows and the signals (`signals.hpp`).
 ///
-/// A rank has one window for the way out and one for the way back. It fills one once all ranks have
-/// read its last contents, and reads the others' once they are filled.
-class FixedCarrier final : public Carrier {
+/// A rank has one window. Peers write their flags and their replies into it, and their counts,
+/// slots and rows too if it is in device memory. In host memory a rank writes those once, into its
+/// own window, since a copy for each peer would cross its link each time.
+class StaticExchange final : public Carrier {
  public:
-  explicit FixedCarrier(const Context& context);
+  explicit StaticExchange(const Context& context);
 
   /// The sizes of every dispatch.
   static Census census(const Context& context);
@@ -24,7 +25,7 @@ class FixedCarrier final : public Carrier {
   }
   [[nodiscard]] int parts(std::int64_t /*tokens*/) const override { return 1; }
   Outbox open(Operation& operation, Stream stream) override;
-  void depart(Operation& operation, Stream stream) override;
+  void depart(Operation& /*operation*/, Stream /*stream*/) override {}
   bool settled(const Operation& /*operation*/) override { return false; }
   void arrive(Operation& operation, Stream stream) override;
   const Peer* steer(Operation& operation, Stream stream) override;
@@ -36,28 +37,35 @@ class FixedCarrier final : public Carrier {
   void close() override { context_.backend().finish_all(); }
 
  private:
-  /// What lives on the device besides the windows.
+  /// What lives on the device besides the window.
   struct State {
     std::array<Peer*, 2> peers;  // For each way. Replies have one place only for one stride.
-    fabric::FlagPage** pages;
-    std::uint32_t* epochs;
-    std::int32_t* present;
+    Link* links;
+    Progress* progress;
     std::int32_t* totals;
-    std::int32_t* broken;
+    Term* weighted_terms;  // They follow the `bytes`, and need no first value.
     std::int64_t bytes;
   };
 
   [[nodiscard]] State state_in(std::byte* block) const;
+  /// Where `from` writes for `to`.
+  [[nodiscard]] Link link(int from, int to) const;
   void write_state();
-  void await(const Operation& operation, int flags, Stream stream);
-  void raise(const Operation& operation, int flags, Stream stream);
+  /// On the CPU, where no kernel waits.
+  void await(const Operation& operation, bool (Signals::*done)(int) const);
   [[nodiscard]] Faults& faults() const { return *reinterpret_cast<Faults*>(faults_.get()); }
 
   const Context& context_;
-  std::int64_t stride_;    // The widest row that can be sent.
-  std::int64_t slots_at_;  // In the outward window, after the counts.
+  bool one_copy_;
+  std::int64_t stride_;  // The widest row that can be sent.
+  // A section holds one rank's counts, slots and rows.
+  std::int64_t slots_at_;
   std::int64_t rows_at_;
-  std::array<fabric::Windows, 2> windows_;
+  std::int64_t section_bytes_;
+  // A window holds the flags, the sections and the replies.
+  std::int64_t sections_at_;
+  std::int64_t replies_at_;
+  fabric::Windows windows_;
   device::Memory work_memory_;
   device::Memory state_memory_;
   device::Memory faults_;

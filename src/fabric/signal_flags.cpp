@@ -1,4 +1,4 @@
-#include "fabric/beacons.hpp"
+#include "fabric/signal_flags.hpp"
 
 #include <cstdio>
 #include <utility>
@@ -7,8 +7,8 @@ namespace tokenferry::fabric {
 
 using namespace std::chrono_literals;
 
-Beacons::Beacons(device::Backend& backend, std::vector<std::shared_ptr<Window>> pages, int rank,
-                 const Mailboxes& mailboxes, End end)
+SignalFlags::SignalFlags(device::Backend& backend, std::vector<std::shared_ptr<Window>> pages,
+                         int rank, const Mailboxes& mailboxes, End end)
     : backend_(backend),
       pages_(std::move(pages)),
       rank_(rank),
@@ -17,7 +17,7 @@ Beacons::Beacons(device::Backend& backend, std::vector<std::shared_ptr<Window>> 
       watches_(pages_.size()),
       watchdog_([this] { watch(); }) {}
 
-Beacons::~Beacons() {
+SignalFlags::~SignalFlags() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
@@ -26,19 +26,19 @@ Beacons::~Beacons() {
   watchdog_.join();
 }
 
-FlagPage& Beacons::page(int rank) const {
+FlagPage& SignalFlags::page(int rank) const {
   return *reinterpret_cast<FlagPage*>(pages_[rank]->host_data());
 }
 
-FlagPage* Beacons::on_device(int rank) const {
+FlagPage* SignalFlags::on_device(int rank) const {
   return reinterpret_cast<FlagPage*>(pages_[rank]->data());
 }
 
-void Beacons::signal(int flag, std::uint32_t count, Stream stream) {
+void SignalFlags::signal(int flag, std::uint32_t count, Stream stream) {
   backend_.signal(&on_device(rank_)->flags[flag].count, count, stream);
 }
 
-void Beacons::await(int rank, int flag, std::uint32_t count, Stream stream) {
+void SignalFlags::await(int rank, int flag, std::uint32_t count, Stream stream) {
   // Raised even for a flag that is there, or it would fall half the range behind and seem ahead.
   auto& awaited = watches_[rank][flag].awaited;
   for (auto old = awaited.load(); !reached(old, count);) {
@@ -48,37 +48,33 @@ void Beacons::await(int rank, int flag, std::uint32_t count, Stream stream) {
   backend_.await(&on_device(rank)->flags[flag].count, count, stream);
 }
 
-void Beacons::await_all(int flag, std::uint32_t count) {
-  publish(page(rank_).flags[flag].awaited, count);
-  const Patience& patience = mailboxes_.patience();
-  const Deadline deadline(patience.timeout);
-  for (const int rank : mailboxes_.members()) {
-    while (!reached(observe(page(rank).flags[flag].count), count)) {
-      if (observe(page(rank_).ended) != 0) return;
-      if (deadline.waited() < 2ms) {
-        std::this_thread::yield();
-      } else {
-        std::this_thread::sleep_for(100us);
-        patience.interrupt();
-      }
-    }
-  }
-}
+void SignalFlags::release() { publish(page(rank_).ended, 1); }
 
-void Beacons::release() { publish(page(rank_).ended, 1); }
-
-void Beacons::notice_forced() {
+void SignalFlags::notice_losses() {
   for (const int rank : mailboxes_.members()) {
     if (observe(page(rank).forced) == 0) continue;
     end_(rank == rank_ ? PeerLost("the other ranks gave up waiting for this one", {})
                        : mailboxes_.loss("exchange", {rank}));
   }
+  notice_kernels_loss();
 }
 
-void Beacons::inspect(int rank, int flag) {
+void SignalFlags::notice_kernels_loss() {
+  const auto lost = static_cast<int>(observe(page(rank_).lost)) - 1;
+  if (lost < 0 || observe(page(rank_).ended) != 0) return;
+  const PeerLost why = mailboxes_.loss("exchange", {lost});
+  // A program that only replays graphs makes no call that could raise.
+  if (!told_.exchange(true)) {
+    std::fprintf(stderr, "tokenferry: rank %d: %s; results are NaN from now on\n", rank_,
+                 why.what());
+  }
+  end_(why);
+  release();
+}
+
+void SignalFlags::inspect(int rank, int flag) {
   Watch& watch = watches_[rank][flag];
-  const bool by_kernels = flag >= kReady;
-  const auto awaited = by_kernels ? observe(page(rank_).flags[flag].awaited) : watch.awaited.load();
+  const auto awaited = watch.awaited.load();
   const auto count = [&] { return observe(page(rank).flags[flag].count); };
   const auto now = Deadline::Clock::now();
   const std::uint32_t seen = count();
@@ -88,26 +84,22 @@ void Beacons::inspect(int rank, int flag) {
                     now - watch.since > mailboxes_.patience().timeout || mailboxes_.gone(rank);
   // A second look: a rank may raise its last flag and go at once, which is no loss.
   if (!lost || reached(count(), awaited)) return;
-  const PeerLost why = mailboxes_.loss("exchange", {rank});
-  // A program that only replays graphs makes no call that could raise.
-  if (by_kernels && backend_.queues() && observe(page(rank_).ended) == 0) {
-    std::fprintf(stderr, "tokenferry: rank %d: %s; results are NaN from now on\n", rank_,
-                 why.what());
-  }
-  end_(why);
+  end_(mailboxes_.loss("exchange", {rank}));
   release();
-  if (by_kernels) return;
   // A stream looks at the flag alone. The mark comes first, for the others that it releases.
   publish(page(rank).forced, 1);
   publish(page(rank).flags[flag].count, awaited);
 }
 
-void Beacons::watch() {
+void SignalFlags::watch() {
   std::unique_lock lock(mutex_);
   while (!stop_.wait_for(lock, 20ms, [this] { return stopping_; })) {
     for (const int rank : mailboxes_.members()) {
-      for (int flag = 0; flag < kFlags && rank != rank_; ++flag) inspect(rank, flag);
+      if (rank == rank_) continue;
+      if (mailboxes_.gone(rank)) publish(page(rank_).gone[rank], 1);
+      for (int flag = 0; flag < kFlags; ++flag) inspect(rank, flag);
     }
+    notice_kernels_loss();
   }
 }
 

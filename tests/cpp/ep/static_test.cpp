@@ -1,0 +1,143 @@
+// What only a static exchange does: its signals, and its layout on the device.
+#include <cmath>
+
+#include "ep/reference.hpp"
+#include "support/expect.hpp"
+
+namespace tokenferry::ep {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::expect_error;
+using testing::run_ranks;
+using testing::ThreadRank;
+
+ExpertGroupOptions few_tokens() {
+  return {.num_experts = 6, .hidden = 16, .top_k = 2, .max_tokens = 5, .static_shapes = true};
+}
+
+bool all_nan(const Tensor& rows) {
+  for (std::int64_t at = 0; at < rows.elements(); ++at) {
+    if (!std::isnan(read_element(rows.dtype, rows.data, at))) return false;
+  }
+  return rows.elements() > 0;
+}
+
+void expect_round_trip(Rig& rig, Scenario& scenario, int rank) {
+  const Outcome batch = scenario.calls[0][rank].dispatch(rig);
+  rig.synchronize();
+  check_and_run_experts(scenario, scenario.calls[0], rank, batch);
+  const Tensor y = rig.combine(batch);
+  rig->check();
+  check_sums(scenario, scenario.calls[0][rank], rank, true, y);
+}
+
+Scenario one_call(const ExpertGroupOptions& options, int ranks) {
+  std::mt19937 random(1);
+  Scenario scenario{options, ranks};
+  scenario.calls.resize(1);
+  for (int rank = 0; rank < ranks; ++rank) {
+    scenario.calls[0].emplace_back(options, options.max_tokens - rank, random);
+  }
+  return scenario;
+}
+
+class Static : public ::testing::TestWithParam<Path> {};
+
+TEST_P(Static, EveryKindOfDisagreementGivesNanAndAnErrorOnAllRanks) {
+  Scenario scenario = one_call(few_tokens(), 3);
+  run_ranks(3, [&](ThreadRank& self) {
+    Rig rig(GetParam(), few_tokens(), self);
+    Tokens& tokens = scenario.calls[0][self.rank()];
+    const bool odd = self.rank() == 1;
+    const std::array batches{tokens.dispatch(rig), tokens.dispatch(rig)};
+    const auto expect_refused = [&](const std::string& words, const Tensor& result) {
+      self.meet();
+      expect_error<InvalidArgument>(words, [&] { rig->check(); });
+      EXPECT_TRUE(all_nan(result)) << words;
+      self.meet();
+    };
+    expect_refused("(of the batch from call 2)", rig.combine(batches[odd ? 1 : 0]));
+    expect_refused("weighted=False", rig.combine(batches[0], odd));
+
+    const Followup backward{batches[odd ? 1 : 0].routing, {tokens.request(rig).x}, true};
+    expect_refused("the backward pass of combine",
+                   rig->finish(rig->scatter(backward, {}), {}).planes[0]);
+
+    auto request = tokens.request(rig);
+    request.fp8 = odd;
+    const Outcome mixed = rig->finish(rig->dispatch(request, {}), {});
+    const Outcome rows = odd ? batches[0] : mixed;
+    const auto sums = rig->combine({mixed.routing, {rows.planes[0]}, true}, {});
+    expect_refused("the same wire_dtype", rig->finish(sums, {}).planes[0]);
+
+    odd ? void(tokens.dispatch(rig)) : void(rig.combine(batches[0]));
+    expect_error<InvalidArgument>("called dispatch", [&] { rig->check(); });
+    self.meet();
+    expect_round_trip(rig, scenario, self.rank());
+  });
+}
+
+TEST_P(Static, CallsThatNobodyWaitsForReleaseThePeers) {
+  Scenario scenario = one_call(few_tokens(), 3);
+  run_ranks(3, [&](ThreadRank& self) {
+    Rig rig(GetParam(), few_tokens(), self);
+    Tokens& tokens = scenario.calls[0][self.rank()];
+    const Outcome batch = tokens.dispatch(rig);
+    for (int round = 0; round < 6; ++round) {
+      const std::array calls{rig->dispatch(tokens.request(rig), {{}, true}),
+                             rig->combine({batch.routing, {batch.planes[0]}}, {{}, true})};
+      if (round % 3 == self.rank()) rig->finish(calls[round % 2], {});
+    }
+    expect_round_trip(rig, scenario, self.rank());
+  });
+}
+
+TEST_P(Static, RoutesMoreTokensThanOneBlockTakes) {
+  const ExpertGroupOptions options{.num_experts = 70,
+                                   .hidden = 2,
+                                   .top_k = 17,
+                                   .max_tokens = 150,
+                                   .expert_alignment = 3,
+                                   .static_shapes = true};
+  Scenario scenario = one_call(options, 2);
+  run_ranks(2, [&](ThreadRank& self) {
+    Rig rig(GetParam(), options, self);
+    expect_round_trip(rig, scenario, self.rank());
+  });
+}
+
+TEST_P(Static, AllRanksLearnOfOneWithoutRoom) {
+  auto options = few_tokens();
+  options.max_rows = 20;
+  Scenario scenario = one_call(options, 3);
+  run_ranks(3, [&](ThreadRank& self) {
+    Rig rig(GetParam(), options, self);
+    Tokens crowded = scenario.calls[0][self.rank()];
+    std::ranges::fill(crowded.ids, 5);
+    rig.combine(crowded.dispatch(rig));
+    expect_error<InvalidArgument>("rank 2 would have got 24", [&] { rig->check(); });
+    expect_round_trip(rig, scenario, self.rank());
+  });
+}
+
+TEST_P(Static, ARankThatIsLateIsNamedAtTheTimeout) {
+  Scenario scenario = one_call(few_tokens(), 2);
+  run_ranks(2, [&](ThreadRank& self) {
+    auto options = few_tokens();
+    options.timeout = self.rank() == 0 ? 2s : 100s;
+    Rig rig(GetParam(), options, self);
+    const auto round_trip = [&] {
+      rig.combine(scenario.calls[0][self.rank()].dispatch(rig));
+      rig->check();
+    };
+    if (self.rank() == 0) expect_error<PeerLost>("rank 1 did not arrive within 2 s", round_trip);
+    self.meet();
+    if (self.rank() == 1) expect_error<PeerLost>("rank 0 gave up waiting", round_trip);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Paths, Static, every_path(), path_name);
+
+}  // namespace
+}  // namespace tokenferry::ep
