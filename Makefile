@@ -10,12 +10,17 @@ SHELL := /bin/bash
 DEMO_MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 CPP = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: test demo build test-slow lint format sanitize fuzz kv-sample bench gpu-check \
+.PHONY: test cuda-check demo build test-slow lint format sanitize fuzz kv-sample bench gpu-check \
   gpu-sanitize clean
 
 test: build
-	ctest --test-dir build/python --verbose --no-tests=error
+	ctest --test-dir build/python --verbose --no-tests=error --tests-regex host
+	test ! -d build/python/tests/cpp/CMakeFiles/cuda_under_test.dir || scripts/cuda-check.py build/python
 	pytest
+
+# Runs the compiled CUDA code without a GPU, and prints its counts. Needs nvcc 13.
+cuda-check: build
+	scripts/cuda-check.py build/python
 
 demo: build
 	tokenferry run --model $(DEMO_MODEL) --ranks 2 --context examples/harbour.txt \

@@ -11,7 +11,7 @@ sed -i 's/ -mtls-dialect=gnu2//' build/tidy/compile_commands.json
 
 skip=(-false)
 grep -q kernels.cu build/tidy/compile_commands.json ||
-  skip=(-path 'src/device/cuda/backend.cpp' -o -path 'src/device/cuda/context.cpp')
+  skip=(\( -path '*/cuda/*' -o -path '*/stand_in/*' \) -not -name absent.cpp)
 find tests bindings examples src -name '*.cpp' -not \( "${skip[@]}" \) -print0 |
   xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build/tidy --quiet \
     --extra-arg-before={-Xclang,-analyzer-config,-Xclang,mode=shallow}

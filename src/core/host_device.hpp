@@ -9,13 +9,6 @@
 #define TF_HOST_DEVICE inline
 #endif
 
-// A register array stays in registers only while every index into it is a constant.
-#ifdef __CUDA_ARCH__
-#define TF_UNROLL _Pragma("unroll")
-#else
-#define TF_UNROLL
-#endif
-
 namespace tokenferry {
 
 TF_HOST_DEVICE constexpr std::int64_t divide_up(std::int64_t value, std::int64_t step) {

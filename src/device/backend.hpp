@@ -75,7 +75,7 @@ class Backend {
   /// The copies run in any order. More than one need a stream from `make_stream`.
   virtual void copy(std::span<const Copy> copies, Stream stream) = 0;
 
-  // A flag is a word of pinned memory that counts up, and wraps. Neither call holds an SM.
+  // A flag is a word of pinned or device memory that counts up, and wraps. Neither call holds an SM.
   /// Sets the flag once all that is queued before has become visible to other devices.
   virtual void signal(std::uint32_t* flag, std::uint32_t value, Stream stream) = 0;
   /// Holds the stream, with no deadline, until the flag has reached `value`. On the CPU it has.

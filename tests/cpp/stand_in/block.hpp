@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <random>
 #include <type_traits>
@@ -117,7 +118,7 @@ Value from_bits(std::uint64_t bits) {
 template <class Value>
 std::uint64_t to_bits(Value value) {
   if constexpr (std::is_same_v<Value, float>) {
-    return value == value ? std::bit_cast<std::uint32_t>(value) : 0x7fffffff;
+    return std::isnan(value) ? 0x7fffffff : std::bit_cast<std::uint32_t>(value);
   } else {
     return static_cast<std::uint64_t>(value);  // NOLINT(bugprone-signed-char-misuse)
   }
