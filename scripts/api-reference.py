@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints docs/api.md, from the signatures and docstrings of what the packages' `__all__` list.
+"""Prints docs/reference/api.md, from the signatures and docstrings of each `__all__`.
 
 It reads the source and imports nothing, so it needs neither a build nor vLLM."""
 
@@ -99,7 +99,7 @@ def describe(node: Definition) -> Iterator[str]:
         yield from prose(node)
         return
     if node.name in FOREIGN:
-        yield f"See [{FOREIGN[node.name]}]({FOREIGN[node.name]})."
+        yield f"See [{FOREIGN[node.name]}](../guides/{FOREIGN[node.name]})."
         return
     for method in node.body:
         made = isinstance(method, ast.FunctionDef) and method.name == "__init__"

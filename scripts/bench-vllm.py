@@ -246,7 +246,7 @@ class Bench:
     def _prompt(self, length: int) -> list[int]:
         """Prose, behind a few random tokens that make it new."""
         if not self._text:
-            text = "\n".join(path.read_text() for path in sorted(DOCS.glob("*.md")))
+            text = "\n".join(path.read_text() for path in sorted(DOCS.rglob("*.md")))
             answer = self.running[0].server.call("/tokenize", body={"prompt": text})
             self._text = json.loads(answer)["tokens"]
         prose = np.resize(np.roll(self._text, self._random.integers(len(self._text))), length - 8)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Draws docs/overlap.png from a run of two CPU ranks, each on a test host with a shaped link.
+"""Draws docs/images/overlap.png from two CPU ranks, each on a test host with a shaped link.
 
 It needs the test dependencies, iproute2 and the right to make network namespaces.
 """
@@ -28,7 +28,7 @@ def measure(rank: int, shape: Shape) -> tuple[overlap.Applied, dict[str, timelin
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=ROOT / "docs/overlap.png")
+    parser.add_argument("--out", type=Path, default=ROOT / "docs/images/overlap.png")
     parser.add_argument("--tokens", type=int, default=768, help="of a rank")
     parser.add_argument("--mbit", type=int, default=250, help="the rate at which each host sends")
     options = parser.parse_args()

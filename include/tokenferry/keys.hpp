@@ -7,9 +7,10 @@
 
 #include "tokenferry/errors.hpp"
 
-// Key files; docs/keys.md is the manual. Only its owner can read a file that is written here. A
-// call that takes `administrator` throws AccessDenied if that file has another role. A call that
-// changes a file replaces it in one step, under a lock, so calls from several processes all count.
+// Key files; docs/guides/keys.md is the manual. Only its owner can read a file that is written
+// here. A call that takes `administrator` throws AccessDenied if that file has another role. A call
+// that changes a file replaces it in one step, under a lock, so calls from several processes all
+// count.
 namespace tokenferry {
 
 enum class KeyRole : std::uint8_t { administrator, worker, auditor };

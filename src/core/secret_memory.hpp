@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-// Where keys live. docs/security.md says what this does and does not keep from a dump.
+// Where keys live. docs/guides/security.md says what this does and does not keep from a dump.
 namespace tokenferry {
 
 /// Memory on a cache line's bound that core dumps leave out, and that is locked against swapping

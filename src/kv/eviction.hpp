@@ -78,7 +78,8 @@ class Eviction {
   void remove(Entry& entry);
 
   /// Bits 0 to 7 count the chunk's lookups, and bits 8 to 62 are its place in the order of last
-  /// use. Disks keep it, so docs/formats.md fixes the encoding. `restore` takes any value.
+  /// use. Disks keep it, so docs/reference/formats.md fixes the encoding. `restore` takes any
+  /// value.
   [[nodiscard]] std::uint64_t standing(const Entry& entry) const;
   /// Fills an empty policy with idle chunks, each listed after the one before it.
   void restore(std::span<const Restored> chunks);

@@ -13,7 +13,7 @@
 #include "core/check.hpp"
 #include "record/key_ring.hpp"
 
-// The lines and the files of an audit log; docs/formats.md is the specification.
+// The lines and the files of an audit log; docs/reference/formats.md is the specification.
 namespace tokenferry::observe {
 
 inline constexpr std::size_t kLongestAuditLine = std::size_t{1} << 20;

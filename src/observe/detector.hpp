@@ -12,8 +12,8 @@
 
 namespace tokenferry::observe {
 
-/// Holds each tenant, peer and link against its own history; docs/observe.md has the rules. It
-/// reads no clock, and its memory is bounded.
+/// Holds each tenant, peer and link against its own history; docs/guides/observe.md has the rules.
+/// It reads no clock, and its memory is bounded.
 class Detector final : public Sink {
  public:
   static constexpr std::size_t kMostSubjects = 4096;

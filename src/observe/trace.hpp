@@ -11,7 +11,7 @@
 
 namespace tokenferry::observe {
 
-/// Writes Chrome's trace format; docs/formats.md has the events.
+/// Writes Chrome's trace format; docs/reference/formats.md has the events.
 class Trace final : public Sink {
  public:
   /// Replaces the file, unless another observer is writing it.

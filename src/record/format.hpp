@@ -5,8 +5,9 @@
 #include "core/host_device.hpp"
 
 // A record is a header, an entry for each segment, and the segments. Each segment is packed and
-// sealed on its own, so that a GPU block or a CPU thread can open it alone. docs/formats.md is the
-// specification. The arrays are plain because kernels use these structs.
+// sealed on its own, so that a GPU block or a CPU thread can open it alone.
+// docs/reference/formats.md is the specification. The arrays are plain because kernels use these
+// structs.
 namespace tokenferry::record {
 
 inline constexpr std::uint8_t kVersion = 1;

@@ -18,7 +18,7 @@ struct TenantKeys {
   std::map<std::uint32_t, SecretKey> sealing;  ///< By id. The highest seals, and all open.
 };
 
-/// The keys of a key file; docs/formats.md has its format.
+/// The keys of a key file; docs/reference/formats.md has its format.
 class KeyRing {
  public:
   using Tenants = std::vector<std::string>;

@@ -1,4 +1,4 @@
-"""The key file, read by docs/formats.md alone."""
+"""The key file, read by docs/reference/formats.md alone."""
 
 import hashlib
 import hmac

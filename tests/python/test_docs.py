@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def test_the_api_reference_is_that_of_the_docstrings():
     printed = subprocess.check_output(
         [sys.executable, ROOT / "scripts/api-reference.py"], text=True
     )
-    assert printed == (ROOT / "docs/api.md").read_text(), "run scripts/api-reference.py"
+    assert printed == (ROOT / "docs/reference/api.md").read_text(), "run scripts/api-reference.py"
 
 
 def anchors(page):

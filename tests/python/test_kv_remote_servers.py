@@ -17,7 +17,7 @@ from tiered import Engine, prompt
 
 from tokenferry import AccessDenied, InvalidArgument
 
-MANUAL = Path(__file__).parents[2] / "docs" / "tiers.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/tiers.md"
 PLAIN = {"seal": False, "pack": False}
 
 

@@ -1,4 +1,4 @@
-"""The runbook of docs/security.md, with the commands that it prints."""
+"""The runbook of docs/guides/security.md, with the commands that it prints."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from tiered import Engine, prompt
 import tokenferry
 from tokenferry import AccessDenied, ExpertGroup, IntegrityError, observe
 
-MANUAL = Path(__file__).parents[2] / "docs/security.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/security.md"
 TOKENS = prompt(0, 3)
 
 

@@ -1,4 +1,4 @@
-"""The file in which `tokenferry tune` keeps its winners. docs/formats.md describes it."""
+"""The file in which `tokenferry tune` keeps its winners. docs/reference/formats.md describes it."""
 
 import fcntl
 import json

@@ -1,4 +1,4 @@
-"""Reads the traces of `tokenferry.observe`. docs/formats.md specifies them."""
+"""Reads the traces of `tokenferry.observe`. docs/reference/formats.md specifies them."""
 
 from array import array
 from collections import Counter, defaultdict

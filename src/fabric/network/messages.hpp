@@ -10,8 +10,8 @@
 #include "record/secret_key.hpp"
 #include "tokenferry/collective.hpp"
 
-// A message is a record without its header, which both ends can make. docs/formats.md is the
-// specification.
+// A message is a record without its header, which both ends can make. docs/reference/formats.md is
+// the specification.
 namespace tokenferry::fabric {
 
 /// One direction between two ranks. Both ends count its messages, so none carries its number.

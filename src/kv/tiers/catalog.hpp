@@ -15,7 +15,7 @@ namespace tokenferry::kv {
 
 /// The disk tier's index file: a header, then a slot for each chunk, whose number is the chunk's
 /// tag. A slot is written in place and lies within one sector, so the file needs no log and no
-/// compaction. docs/formats.md is the specification. Any thread may call it.
+/// compaction. docs/reference/formats.md is the specification. Any thread may call it.
 class Catalog {
  public:
   static constexpr std::int64_t kSlotBytes = 64;

@@ -13,7 +13,7 @@
 #include "kv/pool.hpp"
 
 // A parcel is a chunk as the lower tiers hold it: a table, then the records in the order of their
-// layers. docs/formats.md is the specification.
+// layers. docs/reference/formats.md is the specification.
 namespace tokenferry::kv {
 
 using ByteView = std::span<const std::byte>;

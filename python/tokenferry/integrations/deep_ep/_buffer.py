@@ -16,7 +16,7 @@ Maybe = torch.Tensor | None
 
 
 class Buffer(Hints, LowLatencyCalls):
-    """Takes DeepEP's arguments and gives its results; docs/deep_ep.md lists the differences.
+    """Takes DeepEP's arguments and gives its results; docs/guides/deep_ep.md lists the differences.
 
     Making one, and every dispatch and combine, is collective. `group` must outlive the buffer.
     """
