@@ -9,16 +9,16 @@ from tokenferry.planning.placement import balance
 
 if TYPE_CHECKING:
     from tokenferry._observe.observer import Alert, Observer, observe
-    from tokenferry.batch import Batch, Handle
     from tokenferry.credentials import Credentials
-    from tokenferry.experts import ExpertGroup
-    from tokenferry.kv import KVStore, Quota
-    from tokenferry.transfer import Hit, Transfer
+    from tokenferry.experts._batch import Batch, Handle
+    from tokenferry.experts._group import ExpertGroup
+    from tokenferry.kv._store import KVStore, Quota
+    from tokenferry.kv._transfer import Hit, Transfer
 else:
     # These import PyTorch, which takes seconds, and the planner does without it.
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for module in ("_observe.observer", "experts", "kv"):
+            for module in ("_observe.observer", "credentials", "experts", "kv"):
                 if found := getattr(import_module(f"tokenferry.{module}"), name, None):
                     globals()[name] = found
                     return found

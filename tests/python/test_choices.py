@@ -10,9 +10,9 @@ import pytest
 import torch
 from ranks import own_hosts, run_ranks
 
-from tokenferry import Error, ExpertGroup, InvalidArgument, _choices, _native
-from tokenferry._ranks import Ranks
-from tokenferry.experts import _Setup
+from tokenferry import Error, ExpertGroup, InvalidArgument, _native
+from tokenferry.experts import _choices, _Setup
+from tokenferry.experts._ranks import Ranks
 from tokenferry.planning import topology, tuning
 from tokenferry.planning.choices import Choice, Setting, combined, pack_from, relay_from
 

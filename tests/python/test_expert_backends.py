@@ -18,12 +18,12 @@ from ep_scenarios import FP8, OPTIONS
 from ranks import run_ranks
 
 from tokenferry import Credentials, Error, ExpertGroup, InvalidArgument, PeerLost, _native, observe
-from tokenferry._engines import _warn_once, choose_backend
-from tokenferry._torch_experts import carriers
-from tokenferry._torch_experts.device import Device
-from tokenferry._torch_experts.rows import Rows
+from tokenferry._backends import _warn_once, choose_backend
 from tokenferry.cli.certs import certs
 from tokenferry.experts import _Setup
+from tokenferry.experts._torch import carriers
+from tokenferry.experts._torch.device import Device
+from tokenferry.experts._torch.rows import Rows
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ ALLOCATIONS = [
     (returning_gradients, "torch.where"),
     (sending_gradients, "torch.Tensor.contiguous"),
 ]
-DOWNLOAD = (dispatching, "tokenferry._torch_experts.device.Device.download")
+DOWNLOAD = (dispatching, "tokenferry.experts._torch.device.Device.download")
 
 
 def rank_zero_lacks_memory(rank, device):

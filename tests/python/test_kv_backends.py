@@ -16,7 +16,7 @@ from test_sealing import map_new_pool, pools
 from tiered import Engine, prompt
 
 from tokenferry import Error, IntegrityError, InvalidArgument, KVStore
-from tokenferry._torch_kv.link import Link
+from tokenferry.kv._torch.link import Link
 
 FORMS = [{"pack": pack, "seal": seal} for pack in (False, True) for seal in (False, True)]
 PLAIN, SEALED = FORMS[0], FORMS[-1]

@@ -9,7 +9,7 @@ from ranks import own_hosts, run_ranks
 from usage import open_files
 
 from tokenferry import PeerLost
-from tokenferry._ranks import Ranks
+from tokenferry.experts._ranks import Ranks
 
 
 def connected(group=None, timeout=60):

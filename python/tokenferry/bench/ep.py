@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tokenferry import _native
-from tokenferry._engines import choose_backend
+from tokenferry._backends import choose_backend
 from tokenferry.bench import ep_baselines, floor
 from tokenferry.bench.timing import Candidates, Stage, Timing, require_memory
 from tokenferry.credentials import Credentials

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from tokenferry.batch import Batch, Handle
 from tokenferry.bench.layer_experts import Experts
 from tokenferry.errors import Error
 from tokenferry.experts import ExpertGroup, _Setup
+from tokenferry.experts._batch import Batch, Handle
 
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch.nn import functional
 
-from tokenferry.batch import Batch
+from tokenferry.experts._batch import Batch
 
 _BLOCK_ROWS = 512
 

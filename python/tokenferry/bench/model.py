@@ -13,12 +13,12 @@ from torch import nn
 from torch.nn import functional
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-from tokenferry.batch import Batch, Origin
 from tokenferry.bench.ep import RankStage
 from tokenferry.bench.ep_baselines import torch_round_trip
 from tokenferry.bench.timing import Timing
 from tokenferry.credentials import Credentials
 from tokenferry.errors import Error, InvalidArgument
+from tokenferry.experts._batch import Batch, Origin
 from tokenferry.integrations.transformers import spread_experts
 from tokenferry.integrations.transformers._experts import Experts
 

@@ -7,12 +7,12 @@ from functools import partial
 
 import torch
 
-from tokenferry.batch import Batch
 from tokenferry.bench import layer
 from tokenferry.bench.layer import Party, require_close
 from tokenferry.bench.layer_experts import CpuExperts, Experts
 from tokenferry.bench.peers import Team
 from tokenferry.bench.timing import Candidates, Timing, require_memory
+from tokenferry.experts._batch import Batch
 
 # Experts are sized from a few rounds, and must still outlast the exchange in the timed ones.
 _MARGIN = 1.15

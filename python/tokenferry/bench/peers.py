@@ -10,12 +10,12 @@ from typing import TypeVar
 
 import torch
 
-from tokenferry._links import variable
-from tokenferry._ranks import Ranks, position
 from tokenferry.bench.ep import RankStage
 from tokenferry.bench.layer import Party, Shape
 from tokenferry.bench.timing import Stage
 from tokenferry.errors import PeerLost
+from tokenferry.experts._links import variable
+from tokenferry.experts._ranks import Ranks, position
 
 T = TypeVar("T")
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from tokenferry._links import Parts
-from tokenferry.batch import Batch
 from tokenferry.bench import layer
 from tokenferry.bench.clock import Stamp, between, stamp
 from tokenferry.bench.layer import Party
 from tokenferry.bench.peers import Team
 from tokenferry.bench.timing import synchronize
+from tokenferry.experts._batch import Batch
+from tokenferry.experts._links import Parts
 
 _RUNS = 5
 

@@ -7,13 +7,12 @@ from itertools import pairwise
 
 import torch
 
-from tokenferry import _choices
-from tokenferry._ranks import Ranks
 from tokenferry.bench.ep import Inputs, RankStage, Shape, check_round_trip, round_trip
 from tokenferry.bench.timing import Timing
 from tokenferry.credentials import Credentials
 from tokenferry.errors import Error
-from tokenferry.experts import ExpertGroup, _Setup
+from tokenferry.experts import ExpertGroup, _choices, _Setup
+from tokenferry.experts._ranks import Ranks
 from tokenferry.planning import tuning
 from tokenferry.planning.choices import Choice, choice_for, without_repeats
 

@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tokenferry import _native
-from tokenferry._engines import choose_backend
+from tokenferry._backends import choose_backend
 from tokenferry.cli import prompting
 from tokenferry.cli.launch import Rank
 from tokenferry.errors import Error, InvalidArgument

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenferry._arguments import size as parse_size
-from tokenferry._engines import choose_backend
+from tokenferry._backends import choose_backend
 from tokenferry.bench import contention, short_loads
 from tokenferry.bench import kv as kv_bench
 from tokenferry.bench import sample as kv_sample

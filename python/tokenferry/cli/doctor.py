@@ -13,7 +13,7 @@ import torch
 import typer
 
 from tokenferry import _ascend, _native
-from tokenferry._engines import fallback_warning
+from tokenferry._backends import fallback_warning
 from tokenferry.cli import bug_report, examination, exposure, launch, minimums, output
 from tokenferry.cli.bench_hosts import default_ranks
 from tokenferry.errors import Error

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tokenferry._engines import choose_backend
-from tokenferry._ranks import Ranks
+from tokenferry._backends import choose_backend
 from tokenferry.cli import self_test_experts, self_test_kv
+from tokenferry.experts._ranks import Ranks
 
 _REPORT_BYTES = 600
 

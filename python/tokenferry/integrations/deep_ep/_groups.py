@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 
 from tokenferry import _native
-from tokenferry._engines import Engine
-from tokenferry._ranks import position
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import ExpertGroup, _Setup
+from tokenferry.experts._engine import Engine
+from tokenferry.experts._ranks import position
 from tokenferry.integrations.deep_ep._streams import capturing
 
 # A limit only: no memory is sized by it.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from tokenferry import _native
-from tokenferry._calls import unit_stride
-from tokenferry._engines import Engine
+from tokenferry.experts._calls import unit_stride
+from tokenferry.experts._engine import Engine
 from tokenferry.integrations.deep_ep._groups import Groups
 
 Finish = Callable[[], None]

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from tokenferry._calls import unit_stride
-from tokenferry._engines import Engine, Route
 from tokenferry.errors import InvalidArgument
+from tokenferry.experts._calls import unit_stride
+from tokenferry.experts._engine import Engine, Route
 from tokenferry.integrations.deep_ep import _checks
 from tokenferry.integrations.deep_ep._groups import MOST_LEGS, Groups
 

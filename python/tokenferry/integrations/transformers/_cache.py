@@ -19,9 +19,9 @@ from transformers.cache_utils import (
 )
 
 from tokenferry._arguments import integer, size, typed
-from tokenferry._sequences import integers
 from tokenferry.errors import IntegrityError, InvalidArgument
 from tokenferry.kv import KVStore, Transfer
+from tokenferry.kv._sequences import integers
 
 
 class _Layer(CacheLayerMixin):

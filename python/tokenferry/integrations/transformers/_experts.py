@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tokenferry.batch import Batch
 from tokenferry.errors import InvalidArgument
+from tokenferry.experts._batch import Batch
 
 
 class Experts:

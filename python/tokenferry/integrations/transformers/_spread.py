@@ -11,11 +11,11 @@ from torch import nn
 
 from tokenferry import _native
 from tokenferry._arguments import typed
-from tokenferry._ranks import Ranks, position
-from tokenferry.batch import Batch
 from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import ExpertGroup
+from tokenferry.experts._batch import Batch
+from tokenferry.experts._ranks import Ranks, position
 from tokenferry.integrations.transformers._experts import Experts
 from tokenferry.integrations.transformers._keepalive import Keepalive
 from tokenferry.integrations.transformers._shared import SharedExpert

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from tokenferry._arguments import typed
-from tokenferry._links import GlooLink, NcclLink
 from tokenferry.errors import InvalidArgument, PeerLost
+from tokenferry.experts._links import GlooLink, NcclLink
 
 
 class Ranks:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tokenferry import _native
-from tokenferry._ranks import Ranks
-from tokenferry._torch_experts.carriers import DeviceCarrier, HostCarrier
-from tokenferry._torch_experts.device import Device, Event
-from tokenferry._torch_experts.rows import Route, Rows
+from tokenferry.experts._ranks import Ranks
+from tokenferry.experts._torch.carriers import DeviceCarrier, HostCarrier
+from tokenferry.experts._torch.device import Device, Event
+from tokenferry.experts._torch.rows import Route, Rows
 
 
 @dataclass(frozen=True, slots=True)

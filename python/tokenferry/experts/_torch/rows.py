@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenferry import _native
-from tokenferry._torch_experts.device import Device
+from tokenferry.experts._torch.device import Device
 
 SCALED_RUN = 128
 _LARGEST_FP8 = 448.0

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tokenferry import _links
-from tokenferry._ranks import Ranks
-from tokenferry._torch_experts.device import Device, poll
 from tokenferry.errors import PeerLost
+from tokenferry.experts import _links
+from tokenferry.experts._ranks import Ranks
+from tokenferry.experts._torch.device import Device, poll
 
 _CCU_SCHEDULED = 6
 """The `hccl_op_expansion_mode` that HCCL calls CCU_SCHED."""

@@ -12,21 +12,23 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from tokenferry import _native, _operators
+from tokenferry import _native
 from tokenferry._arguments import integer, typed
-from tokenferry._calls import Calls, Seats, Tokens
-from tokenferry._choices import check_algorithm, choose
-from tokenferry._engines import Engine, choose_backend, usable_device
+from tokenferry._backends import choose_backend, usable_device
 from tokenferry._forks import disown
 from tokenferry._observe.environment import observe_if_asked
-from tokenferry._pipeline import Pipeline, choose_parts
-from tokenferry._placements import Placements
-from tokenferry._ranks import Ranks
-from tokenferry._starts import AbandonOnFailure
-from tokenferry._torch_experts import TorchGroup
-from tokenferry.batch import Batch, Handle
 from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
+from tokenferry.experts import _operators
+from tokenferry.experts._batch import Batch, Handle
+from tokenferry.experts._calls import Calls, Seats, Tokens
+from tokenferry.experts._choices import check_algorithm, choose
+from tokenferry.experts._engine import Engine
+from tokenferry.experts._pipeline import Pipeline, choose_parts
+from tokenferry.experts._placements import Placements
+from tokenferry.experts._ranks import Ranks
+from tokenferry.experts._starts import AbandonOnFailure
+from tokenferry.experts._torch import TorchGroup
 
 T = TypeVar("T")
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]

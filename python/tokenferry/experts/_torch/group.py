@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenferry import _ascend, _choices, _native
-from tokenferry._ranks import Ranks
-from tokenferry._starts import AbandonOnFailure
-from tokenferry._torch_experts.carriers import DeviceCarrier
-from tokenferry._torch_experts.courier import Courier, Trip
-from tokenferry._torch_experts.device import Device, blank
-from tokenferry._torch_experts.exchange import Exchange, Landed, Load
-from tokenferry._torch_experts.rows import SCALED_RUN, Route, Rows
+from tokenferry import _ascend, _native
 from tokenferry.errors import InvalidArgument
+from tokenferry.experts import _choices
+from tokenferry.experts._ranks import Ranks
+from tokenferry.experts._starts import AbandonOnFailure
+from tokenferry.experts._torch.carriers import DeviceCarrier
+from tokenferry.experts._torch.courier import Courier, Trip
+from tokenferry.experts._torch.device import Device, blank
+from tokenferry.experts._torch.exchange import Exchange, Landed, Load
+from tokenferry.experts._torch.rows import SCALED_RUN, Route, Rows
 
 Outline = tuple[Tensor, Sequence[int]]
 

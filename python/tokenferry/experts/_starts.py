@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from tokenferry._engines import Engine
 from tokenferry.errors import InvalidArgument, PeerLost
+from tokenferry.experts._engine import Engine
 
 
 class AbandonOnFailure:

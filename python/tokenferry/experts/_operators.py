@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from tokenferry import _native
-from tokenferry._calls import Calls, Tokens
-from tokenferry._gradients import Gradients
-from tokenferry._starts import AbandonOnFailure, by_slot, unit_stride
-from tokenferry.batch import Batch, Origin
 from tokenferry.errors import Error
+from tokenferry.experts._batch import Batch, Origin
+from tokenferry.experts._calls import Calls, Tokens
+from tokenferry.experts._gradients import Gradients
+from tokenferry.experts._starts import AbandonOnFailure, by_slot, unit_stride
 
 groups: WeakValueDictionary[int, Calls] = WeakValueDictionary()
 

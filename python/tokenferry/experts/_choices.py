@@ -12,10 +12,10 @@ import time
 import torch
 
 from tokenferry import _ascend, _native
-from tokenferry._engines import Engine
-from tokenferry._links import NcclLink
-from tokenferry._ranks import Ranks
 from tokenferry.errors import InvalidArgument, PeerLost
+from tokenferry.experts._engine import Engine
+from tokenferry.experts._links import NcclLink
+from tokenferry.experts._ranks import Ranks
 from tokenferry.planning import topology as topologies
 from tokenferry.planning import tuning
 from tokenferry.planning.accelerators import device_name

@@ -17,9 +17,9 @@ from weakref import WeakValueDictionary, ref
 import torch
 from torch.autograd.function import once_differentiable
 
-from tokenferry._engines import Engine, Outcome, Route
-from tokenferry._starts import AbandonOnFailure, by_slot, unit_stride
 from tokenferry.errors import Error
+from tokenferry.experts._engine import Engine, Outcome, Route
+from tokenferry.experts._starts import AbandonOnFailure, by_slot, unit_stride
 
 Gradients = tuple[torch.Tensor | None, ...]
 

@@ -10,8 +10,8 @@ import torch
 
 from tokenferry import _native
 from tokenferry._native import Order, OrderKind
-from tokenferry._torch_kv.link import Event, Link
-from tokenferry._torch_kv.rows import Rows, Spare
+from tokenferry.kv._torch.link import Event, Link
+from tokenferry.kv._torch.rows import Rows, Spare
 
 # Pieces that may be queued ahead of the device: enough to ride out a wait for the GIL, few enough
 # that a cancel takes milliseconds.

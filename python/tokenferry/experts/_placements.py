@@ -3,9 +3,9 @@
 from typing import Any
 
 from tokenferry._arguments import integer
-from tokenferry._calls import Seats
-from tokenferry._engines import Engine
 from tokenferry.errors import InvalidArgument
+from tokenferry.experts._calls import Seats
+from tokenferry.experts._engine import Engine
 
 # More than any model has layers, and few enough that rebalancing for ever holds no more memory.
 _MOST_KEPT = 512

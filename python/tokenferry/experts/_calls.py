@@ -7,8 +7,10 @@ from typing import TypeVar
 import torch
 
 from tokenferry import _native
-from tokenferry._engines import Engine, Outcome
-from tokenferry._gradients import (
+from tokenferry.errors import InvalidArgument
+from tokenferry.experts._batch import Batch, Origin
+from tokenferry.experts._engine import Engine, Outcome
+from tokenferry.experts._gradients import (
     CombineLink,
     DispatchLink,
     Order,
@@ -16,9 +18,7 @@ from tokenferry._gradients import (
     checkpoint_region,
     repeat_up_to_here,
 )
-from tokenferry._starts import AbandonOnFailure, unit_stride
-from tokenferry.batch import Batch, Origin
-from tokenferry.errors import InvalidArgument
+from tokenferry.experts._starts import AbandonOnFailure, unit_stride
 
 T = TypeVar("T")
 

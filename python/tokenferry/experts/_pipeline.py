@@ -7,11 +7,11 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from tokenferry._calls import Calls, Seats, Tokens
-from tokenferry._engines import Engine
-from tokenferry._starts import is_matrix
-from tokenferry.batch import Batch
 from tokenferry.errors import InvalidArgument
+from tokenferry.experts._batch import Batch
+from tokenferry.experts._calls import Calls, Seats, Tokens
+from tokenferry.experts._engine import Engine
+from tokenferry.experts._starts import is_matrix
 
 
 @dataclass(slots=True)

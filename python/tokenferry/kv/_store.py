@@ -15,17 +15,17 @@ from numpy.typing import NDArray
 
 from tokenferry import _native
 from tokenferry._arguments import integer, path, size, typed, utf8
-from tokenferry._engines import choose_backend
+from tokenferry._backends import choose_backend
 from tokenferry._observe import observer
 from tokenferry._observe.environment import observe_if_asked
-from tokenferry._pages import Layers, PageBinding, Snapshot
-from tokenferry._sequences import integers
-from tokenferry._torch_kv.crew import Crew
 from tokenferry.errors import AccessDenied, Error, InvalidArgument
-from tokenferry.transfer import Hit, Transfer
+from tokenferry.kv._pages import Layers, PageBinding, Snapshot
+from tokenferry.kv._sequences import integers
+from tokenferry.kv._torch.crew import Crew
+from tokenferry.kv._transfer import Hit, Transfer
 
 if TYPE_CHECKING:
-    from tokenferry._remote import Remote
+    from tokenferry.kv._remote import Remote
 
 _Integers: TypeAlias = Sequence[int] | NDArray[np.integer] | torch.Tensor
 _Pages: TypeAlias = Sequence[torch.Tensor | Sequence[torch.Tensor]]
@@ -290,7 +290,7 @@ def _set_quotas(options: _native.KVStoreOptions, quotas: Mapping[str, Quota]) ->
 
 
 def _connect(url: str, options: _native.KVStoreOptions) -> "Remote":
-    from tokenferry._remote import Remote  # Its client is optional.
+    from tokenferry.kv._remote import Remote  # Its client is optional.
 
     try:
         remote = Remote(typed("KVStore", "remote", url, str), options.seal)

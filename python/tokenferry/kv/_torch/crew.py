@@ -5,10 +5,10 @@ import threading
 import torch
 
 from tokenferry import _native
-from tokenferry._torch_kv.link import Link
-from tokenferry._torch_kv.porter import Porter
-from tokenferry._torch_kv.rows import Rows
 from tokenferry.errors import InvalidArgument
+from tokenferry.kv._torch.link import Link
+from tokenferry.kv._torch.porter import Porter
+from tokenferry.kv._torch.rows import Rows
 
 
 class Crew:

@@ -1,0 +1,6 @@
+"""KV cache offload: saves pages to host memory and the tiers below it, and restores them."""
+
+from tokenferry.kv._store import KVStore, Quota
+from tokenferry.kv._transfer import Hit, Transfer
+
+__all__ = ["Hit", "KVStore", "Quota", "Transfer"]
