@@ -22,8 +22,8 @@ FORMS = [{"pack": pack, "seal": seal} for pack in (False, True) for seal in (Fal
 PLAIN, SEALED = FORMS[0], FORMS[-1]
 
 
-def porters():
-    return sum(thread.name == "tokenferry-porter" for thread in threading.enumerate())
+def copiers():
+    return sum(thread.name == "tokenferry-copier" for thread in threading.enumerate())
 
 
 def test_auto_is_native_where_that_can_run(device):
@@ -45,10 +45,10 @@ def test_auto_is_native_where_that_can_run(device):
 )
 def test_a_refused_store_leaves_no_thread(pages, backend, words):
     gc.collect()
-    before = porters()
+    before = copiers()
     with pytest.raises(InvalidArgument, match=f"KVStore: .*{words}"):
         KVStore(pages, model="m", capacity="1MiB", backend=backend)
-    assert porters() == before
+    assert copiers() == before
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
@@ -230,16 +230,16 @@ def test_a_fault_of_the_device_fails_one_transfer(lazy, monkeypatch, operator):
 
 def test_a_store_may_be_collected_on_its_own_thread(lazy, monkeypatch):
     gc.collect()
-    before, dropped = porters(), threading.Event()
+    before, dropped = copiers(), threading.Event()
     owner = [Engine(backend="torch")]
     monkeypatch.setattr(lazy_device, "fault", lambda name: dropped.wait() and owner.clear())
     save = owner[0].start_save(prompt(0, 2))
     dropped.set()
     save.wait()
     deadline = time.monotonic() + 10
-    while porters() > before and time.monotonic() < deadline:
+    while copiers() > before and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert porters() == before
+    assert copiers() == before
 
 
 ENDS_WITHOUT_CLOSING = """
@@ -286,7 +286,7 @@ def on_mock_npus(rank):
             load = store.load(store.lookup(range(4)), [9, 11, 6, 8])
             load.wait_layer(1)
             load.wait()
-            copy_streams[chip] = len({id(porter._copies) for porter in store._crew._porters})
+            copy_streams[chip] = len({id(copier._copies) for copier in store._driver._copiers})
         values[:, [9, 11, 6, 8]] = values[:, [3, 1, 2, 0]]
         assert torch.equal(memory.cpu(), values)
         assert not mock_npu.registered

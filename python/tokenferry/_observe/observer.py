@@ -6,26 +6,35 @@ import logging
 import multiprocessing.util
 import os
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal, Protocol, Self
 from weakref import WeakKeyDictionary
 
 from tokenferry import _native
 from tokenferry._arguments import integer, path, size, typed
 from tokenferry._forks import disown
+from tokenferry._workers import Workers
 from tokenferry.errors import Error, InvalidArgument
 
 if TYPE_CHECKING:
     from tokenferry._observe.metrics import Exporter
-    from tokenferry.kv import KVStore
 
 _File = str | os.PathLike[str] | None
 _log = logging.getLogger("tokenferry")
 
-stores: "WeakKeyDictionary[KVStore, int]" = WeakKeyDictionary()
+
+class _Store(Protocol):
+    """What an observer needs of a KVStore. The store imports this module, and not the reverse."""
+
+    _native: "_native.KVStore"
+
+    def flush(self) -> bool: ...
+    def stats(self) -> dict[str, int]: ...
+
+
+stores: WeakKeyDictionary[_Store, int] = WeakKeyDictionary()
 """Each store of the process, with its number in the metrics."""
 running: "list[Observer]" = []
 
@@ -54,7 +63,7 @@ class Observer:
         self._exporter = exporter
         self._native = _native.Observer(options)
         self._on_alert = on_alert
-        self._alerts = threading.Thread(target=self._tell, name="tokenferry-alerts", daemon=True)
+        self._alerts = Workers("tokenferry-alerts", self._tell)
         self._alerts.start()
         if exporter is not None:
             exporter.source = self._native
@@ -79,8 +88,7 @@ class Observer:
         finally:
             if self._exporter is not None:
                 self._exporter.close()
-            if self._alerts is not threading.current_thread():
-                self._alerts.join(5)
+            self._alerts.join(5)
 
     def __enter__(self) -> Self:
         return self

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tokenferry import _native
+from tokenferry._workers import Workers
 from tokenferry.errors import AccessDenied, Error, InvalidArgument
 
 try:
@@ -50,10 +51,8 @@ class Remote:
         self._connecting = threading.Lock()
         self._clients: dict[tuple[bool, int], _Client] = {}
         self._cluster = False
-        self._threads = [
-            threading.Thread(target=work, name="tokenferry-remote", daemon=True)
-            for work in [self._beat, *[self._serve] * self.queue.threads()]
-        ]
+        loops = [self._beat, *[self._serve] * self.queue.threads()]
+        self._workers = Workers("tokenferry-remote", *loops)
         self._reached = False
         try:
             self.client()
@@ -68,14 +67,11 @@ class Remote:
         """For when the store is made, and so the size of a chunk is known."""
         if self._reached:
             self._check_writes(self.queue.largest_value)
-        for thread in self._threads:
-            thread.start()
+        self._workers.start()
 
     def close(self) -> None:
         self.queue.close()
-        for thread in self._threads:
-            if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(self._timeout / len(self._threads))
+        self._workers.join(self._timeout / (self.queue.threads() + 1))
         self._close_clients()
 
     def client(self) -> _Client:

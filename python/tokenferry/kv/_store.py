@@ -21,7 +21,7 @@ from tokenferry._observe.environment import observe_if_asked
 from tokenferry.errors import AccessDenied, Error, InvalidArgument
 from tokenferry.kv._pages import Layers, PageBinding, Snapshot
 from tokenferry.kv._sequences import integers
-from tokenferry.kv._torch.crew import Crew
+from tokenferry.kv._torch.backend import TorchBackend
 from tokenferry.kv._transfer import Hit, Transfer
 
 if TYPE_CHECKING:
@@ -120,27 +120,27 @@ class KVStore:
         self._tiered = disk is not None or remote is not None
         self._remote = None if remote is None else _connect(remote, options)
         movers = 2 + self._tiered + short_loads_pass
-        self._crew = Crew(device, movers) if self._backend == "torch" else None
-        describe = _as_they_are if self._crew is None else self._crew.describe
+        self._driver = TorchBackend(device, movers) if self._backend == "torch" else None
+        describe = _as_they_are if self._driver is None else self._driver.describe
         try:
-            if self._crew is not None:
-                options.set_porters(self._crew.native)
+            if self._driver is not None:
+                options.set_porters(self._driver.native)
             self._native = _native.KVStore(describe(operation, layers), options)
             self._pages = PageBinding(self._native, snapshot, describe)
         except BaseException:
-            if self._crew is not None:
-                self._crew.close()
+            if self._driver is not None:
+                self._driver.close()
             raise
         if self._remote is not None:
             try:
                 self._remote.start()
             except BaseException:
-                _close(self._native, self._pages, self._remote, self._crew)
+                _close(self._native, self._pages, self._remote, self._driver)
                 raise
-        if self._tiered or self._crew is not None:
+        if self._tiered or self._driver is not None:
             # A store that is dropped, or still open at exit, finishes its writes first.
             # Unlike weakref's, this also runs in a forked worker, and never for a parent's store.
-            parts = (self._native, self._pages, self._remote, self._crew)
+            parts = (self._native, self._pages, self._remote, self._driver)
             Finalize(self, _close_dropped, parts, exitpriority=1)
         observer.stores[self] = next(_numbers)
         self._log()
@@ -180,7 +180,7 @@ class KVStore:
                 self._ready("save"),
             ),
             self._pages,
-            self._crew,
+            self._driver,
         )
 
     def lookup(self, tokens: _Integers, *, tenant: str = "default", extra: _Extra = b"") -> Hit:
@@ -216,7 +216,7 @@ class KVStore:
                 self._ready("load"),
             ),
             self._pages,
-            self._crew,
+            self._driver,
         )
 
     def flush(self) -> bool:
@@ -251,20 +251,20 @@ class KVStore:
         `loaded_chunks` and `errors`; the disk also `chunks`, `bytes` and `evicted_chunks`."""
         self._log()
         stats = self._native.stats()
-        if self._crew is not None and self._crew.link.pool_is_pinned:
+        if self._driver is not None and self._driver.link.pool_is_pinned:
             stats["pinned"] = 1
         return stats
 
     def close(self) -> None:
         """Waits for all transfers, flushes and frees the pool."""
-        _close(self._native, self._pages, self._remote, self._crew)
+        _close(self._native, self._pages, self._remote, self._driver)
 
     def _ready(self, operation: str) -> object:
         """Prepares for a transfer. The torch back end gets the event behind which it starts."""
-        if self._crew is not None:
-            self._crew.link.refuse_capture(operation)
+        if self._driver is not None:
+            self._driver.link.refuse_capture(operation)
         self._pages.follow(operation)
-        return None if self._crew is None else self._crew.link.mark()
+        return None if self._driver is None else self._driver.link.mark()
 
     def _log(self) -> None:
         if self._tiered:
@@ -311,23 +311,23 @@ def _as_they_are(operation: str, layers: Layers) -> Sequence[Sequence[object]]:
 
 
 def _close(
-    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", crew: Crew | None
+    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", driver: TorchBackend | None
 ) -> None:
     """After Ctrl-C the transfers go on, so their threads stay until another call."""
     pages.stop_if_moved()
     try:
         store.close()
     except Error:
-        _stop_threads(store, pages, remote, crew)
+        _stop_threads(store, pages, remote, driver)
         raise
-    _stop_threads(store, pages, remote, crew)
+    _stop_threads(store, pages, remote, driver)
 
 
 def _close_dropped(
-    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", crew: Crew | None
+    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", driver: TorchBackend | None
 ) -> None:
-    parts = (store, pages, remote, crew)
-    if crew is not None and crew.is_calling():
+    parts = (store, pages, remote, driver)
+    if driver is not None and driver.workers.is_calling():
         # The collector runs on any thread, and this one would wait for itself.
         threading.Thread(target=_close, args=parts, daemon=False).start()
         return
@@ -342,14 +342,14 @@ def _close_dropped(
 
 
 def _stop_threads(
-    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", crew: Crew | None
+    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", driver: TorchBackend | None
 ) -> None:
     pages.release()
     _log_faults(store)
     if remote is not None:
         remote.close()
-    if crew is not None:
-        crew.close()
+    if driver is not None:
+        driver.close()
 
 
 def _positioned(operation: str, extra: _Extra) -> dict[int, bytes]:

@@ -6,7 +6,7 @@ from typing import Self
 from tokenferry import _native
 from tokenferry._arguments import integer
 from tokenferry.kv._pages import PageBinding
-from tokenferry.kv._torch.crew import Crew
+from tokenferry.kv._torch.backend import TorchBackend
 
 
 class Hit:
@@ -37,8 +37,10 @@ class Transfer:
     After `wait()`, `cancel()` or a true `done()`, the device has left the pages.
     """
 
-    def __init__(self, native: _native.Transfer, pages: PageBinding, crew: Crew | None) -> None:
-        self._native, self._crew = native, crew
+    def __init__(
+        self, native: _native.Transfer, pages: PageBinding, driver: TorchBackend | None
+    ) -> None:
+        self._native, self._driver = native, driver
         self._pages = weakref.ref(pages)  # A transfer does not keep its store open.
 
     def wait_layer(self, layer: int) -> None:
@@ -46,11 +48,11 @@ class Transfer:
         index = integer("wait_layer", "layer", layer)
         if not self._native.done() and index == 0:  # Once is enough, and models have many layers.
             self._stop_if_moved()
-        if self._crew is not None:
-            self._crew.link.refuse_capture("wait_layer")
+        if self._driver is not None:
+            self._driver.link.refuse_capture("wait_layer")
         event = self._native.wait_layer(index)
-        if self._crew is not None:
-            self._crew.link.hold(event)
+        if self._driver is not None:
+            self._driver.link.hold(event)
 
     def wait(self) -> None:
         """Blocks until the transfer has ended, and raises what went wrong in it.

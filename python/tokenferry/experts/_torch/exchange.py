@@ -1,4 +1,4 @@
-"""The part of each call that lies between its start and its finish. The courier runs it."""
+"""The part of each call that lies between its start and its finish. A worker runs it."""
 
 import time
 from dataclasses import dataclass

@@ -16,8 +16,8 @@ from tokenferry.errors import InvalidArgument
 from tokenferry.experts import _choices
 from tokenferry.experts._ranks import Ranks
 from tokenferry.experts._starts import AbandonOnFailure
+from tokenferry.experts._torch.call_queue import CallQueue, Job
 from tokenferry.experts._torch.carriers import DeviceCarrier
-from tokenferry.experts._torch.courier import Courier, Trip
 from tokenferry.experts._torch.device import Device, blank
 from tokenferry.experts._torch.exchange import Exchange, Landed, Load
 from tokenferry.experts._torch.rows import SCALED_RUN, Route, Rows
@@ -38,7 +38,7 @@ class Outcome:
 @dataclass(eq=False)
 class Call:
     errand: _native.Errand
-    trip: Trip
+    job: Job
     land: Callable[[Landed], Outcome]
     """The last step, on the caller's stream."""
 
@@ -79,10 +79,10 @@ class TorchGroup:
             exchange.close(broken=True)
             raise
         self._router.join()
-        self._courier = Courier(
+        self._queue = CallQueue(
             ranks.rank, ranks.size == 1, exchange.cancel, exchange.leave, self._device.enter
         )
-        self._closing = weakref.finalize(self, self._courier.close)
+        self._closing = weakref.finalize(self, self._queue.close)
         self._closing.atexit = False  # tokenferry.experts closes it then, and not in a fork.
         self._open: weakref.WeakSet[Call] = weakref.WeakSet()
         self._lock = threading.RLock()
@@ -186,10 +186,10 @@ class TorchGroup:
             return self._send(load, work, land)
 
     def finish(self, call: Call) -> Outcome:
-        with self._held(call.trip.name):
+        with self._held(call.job.name):
             self._open.discard(call)
             call.errand.finish()
-            landed: Landed = self._courier.receive(call.trip)
+            landed: Landed = self._queue.result(call.job)
             self._device.lend(landed.route.indices, landed.route.factors, *landed.pools)
             outcome = call.land(landed)
             call.errand.finished()
@@ -214,7 +214,7 @@ class TorchGroup:
             return self._router.expert_counts(reset)
 
     def abandon(self, why: str) -> None:
-        self._courier.end(why)
+        self._queue.end(why)
 
     def check(self) -> None:
         with self._usable("check"):
@@ -235,7 +235,7 @@ class TorchGroup:
     def close(self) -> None:
         with self._lock:
             if self._in_call:  # Which a signal handler has interrupted.
-                self._courier.end("close: a signal handler closed the group")
+                self._queue.end("close: a signal handler closed the group")
             else:
                 self._closing()
                 self._device.close()
@@ -256,7 +256,7 @@ class TorchGroup:
     @contextmanager
     def _usable(self, operation: str) -> Iterator[None]:
         with self._held(operation):
-            self._courier.check(operation)
+            self._queue.check(operation)
             yield
 
     @contextmanager
@@ -303,7 +303,7 @@ class TorchGroup:
     def _send(
         self, load: Load, work: Callable[[], Landed], land: Callable[[Landed], Outcome]
     ) -> Call:
-        call = Call(load.errand, self._courier.send(load.errand.name, work), land)
+        call = Call(load.errand, self._queue.submit(load.errand.name, work), land)
         self._router.started(load.errand)
         self._open.add(call)
         return call

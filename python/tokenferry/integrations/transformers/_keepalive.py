@@ -5,8 +5,11 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch.distributed as dist
+
+from tokenferry._workers import Workers
 
 
 class Keepalive:
@@ -41,14 +44,10 @@ class Keepalive:
         self._failure: Exception | None = None
         self._stopped = threading.Event()
         # The thread holds no reference while it sleeps, so a model that is dropped is freed.
-        thread = threading.Thread(
-            target=_run,
-            args=(weakref.ref(self), self._stopped, period),
-            name="tokenferry-keepalive",
-            daemon=True,
-        )
-        thread.start()
-        self.stop = weakref.finalize(self, _stop, thread, self._stopped)
+        loop = partial(_run, weakref.ref(self), self._stopped, period)
+        worker = Workers("tokenferry-keepalive", loop)
+        worker.start()
+        self.stop = weakref.finalize(self, _stop, worker, self._stopped)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copy of a model gets None: nobody holds its `SpreadExperts`, so nobody serves it."""
@@ -103,8 +102,7 @@ def _run(reference: weakref.ref[Keepalive], stopped: threading.Event, sleep: flo
         del keepalive
 
 
-def _stop(thread: threading.Thread, stopped: threading.Event) -> None:
-    if thread.is_alive():  # Not in a forked child.
+def _stop(worker: Workers, stopped: threading.Event) -> None:
+    if worker.running():
         stopped.set()
-        if thread is not threading.current_thread():
-            thread.join()
+        worker.join()

@@ -1,6 +1,5 @@
 """Carries out the orders of one of a store's movers; src/kv/hosted/orders.hpp describes them."""
 
-import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,11 +27,10 @@ class _Slot:
     """Behind the last kernel that read or wrote it."""
 
 
-class Porter(threading.Thread):
+class Copier:
     """Copies go on one stream, and the kernels between a slot and the pages on another."""
 
     def __init__(self, link: Link, orders: _native.Orders) -> None:
-        super().__init__(name="tokenferry-porter", daemon=True)
         self._link, self._orders = link, orders
         self._copies, self._kernels = link.copy_stream(), link.kernel_stream()
         self._slots: list[_Slot] = []

@@ -1,26 +1,25 @@
-"""The threads that drive one store's device."""
-
-import threading
+"""Drives one store's device through PyTorch."""
 
 import torch
 
 from tokenferry import _native
+from tokenferry._workers import Workers
 from tokenferry.errors import InvalidArgument
+from tokenferry.kv._torch.copier import Copier
 from tokenferry.kv._torch.link import Link
-from tokenferry.kv._torch.porter import Porter
 from tokenferry.kv._torch.rows import Rows
 
 
-class Crew:
-    """A porter for each of the engine's movers. The engine needs them from before it is made until
-    it has been closed."""
+class TorchBackend:
+    """A worker thread for each of the engine's movers. The engine needs them from before it is made
+    until it has been closed."""
 
     def __init__(self, device: torch.device, movers: int) -> None:
         self.link = Link(device)
         self.native = _native.Porters(str(device), self.link.numa_node(), movers)
-        self._porters = [Porter(self.link, orders) for orders in self.native.orders]
-        for porter in self._porters:
-            porter.start()
+        self._copiers = [Copier(self.link, orders) for orders in self.native.orders]
+        self.workers = Workers("tokenferry-copier", *(copier.run for copier in self._copiers))
+        self.workers.start()
 
     def describe(self, operation: str, layers: list[list[torch.Tensor]]) -> list[list[Rows]]:
         for index, layer in enumerate(layers):
@@ -35,12 +34,8 @@ class Crew:
             for index, layer in enumerate(layers)
         ]
 
-    def is_calling(self) -> bool:
-        return threading.current_thread() in self._porters
-
     def close(self) -> None:
         for orders in self.native.orders:
             orders.close()
-        porters, self._porters = self._porters, []  # Their buffers go with them.
-        for porter in porters:
-            porter.join(1)  # Any longer only if the device has hung.
+        self._copiers = []  # Their buffers go with them.
+        self.workers.join(1)  # Any longer only if the device has hung.
