@@ -30,7 +30,7 @@ from tokenferry.bench.tune import Tuner
 from tokenferry.cli import bench_model, output, tune
 from tokenferry.cli.bench_shared import describe_hardware, print_times
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python/support"))
 from ranks import own_hosts, run_ranks
 
 CPU = torch.device("cpu")

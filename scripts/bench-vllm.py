@@ -22,11 +22,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tokenferry._text import printable
 from tokenferry.bench.timing import Timing
 from tokenferry.cli import output
 from tokenferry.cli.bench_shared import describe_hardware
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python/support"))
 from vllm_server import ENVIRONMENT, DidNotStart, Process, Server, connector, free_port
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -294,7 +295,7 @@ def report(bench: Bench) -> None:
     header = ("", "Median (quartiles)", "Slower by", "More CPU time")
     output.print_table("Four prompts that never repeat", header, rows)
     for name, reason in bench.absent.items():
-        print(f"{name} did not start: {output.printable(reason)}")
+        print(f"{name} did not start: {printable(reason)}")
 
 
 def main() -> None:

@@ -32,11 +32,11 @@ describe() {
       module=(pip install --quiet --upgrade --no-index --no-build-isolation --no-deps
         --target "$site" -Cbuild-dir=build/gpu/cmake -Ccmake.define.TOKENFERRY_CUDA=ON
         "-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=${CUDAARCHS:-native}" .) ;;
-    tests-experts) limit=130 module=("${tests[@]}" tests/python/test_expert*.py) ;;
-    tests-kv) limit=50 module=("${tests[@]}" tests/python/test_kv*.py) ;;
+    tests-experts) limit=130 module=("${tests[@]}" tests/python/experts) ;;
+    tests-kv) limit=60 module=("${tests[@]}" tests/python/kv) ;;
     tests-other) # The report's tests use no GPU, and import a package that an offline host may lack.
-      limit=80
-      module=("${tests[@]}" --ignore-glob='*/test_'{expert,kv,report}'*.py') ;;
+      limit=70
+      module=("${tests[@]}" --ignore=tests/python/{experts,kv,report}) ;;
     doctor) limit=30 module=(tokenferry doctor --no-benchmark --output "$results/doctor.json") ;;
     bench-ep) limit=30 module=("${ep[@]}" --ranks 1) ;;
     bench-kv) limit=90 module=("${kv[@]}" --seconds 0.5) ;;
@@ -76,7 +76,7 @@ if [ "${2:-}" = sanitize ]; then
   # Without PyTorch's cache each tensor has bounds of its own, but no graph can be captured.
   # Tests with short timeouts are left out, since kernels run many times slower.
   sanitizer=(compute-sanitizer --target-processes all --report-api-errors no --error-exitcode 1)
-  tests=("$python" -m pytest -m 'gpu and not slow' --need-gpu --tb=short tests/python/test_expert*.py)
+  tests=("$python" -m pytest -m 'gpu and not slow' --need-gpu --tb=short tests/python/experts)
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" "${tests[@]}" \
     -k 'not (graph or frozen or lost_rank or memory)'
   exec "${sanitizer[@]}" "${tests[@]}" -k replays_in_a_graph

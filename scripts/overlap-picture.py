@@ -34,7 +34,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.tokens < 1 or options.mbit < 1:
         sys.exit("--tokens and --mbit must be at least 1")
-    sys.path.insert(0, str(ROOT / "tests/python"))
+    sys.path.insert(0, str(ROOT / "tests/python/support"))
     from ranks import run_ranks
 
     shape = Shape(options.tokens, hidden=7168, top_k=8, experts=16)

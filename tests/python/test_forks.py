@@ -2,7 +2,8 @@
 
 import subprocess
 import sys
-from pathlib import Path
+
+from paths import SUPPORT
 
 PROGRAM = """
 import contextlib, os, signal, sys
@@ -84,7 +85,7 @@ print("ended")
 def test_a_child_is_refused_every_object_and_leaves_the_parents_with_blocks(tmp_path):
     done = subprocess.run(
         [sys.executable, "-W", "ignore", "-c", PROGRAM, tmp_path],
-        cwd=Path(__file__).parent,
+        cwd=SUPPORT,
         capture_output=True,
         text=True,
         check=False,

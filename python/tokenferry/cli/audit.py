@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tokenferry import _native
+from tokenferry._text import printable
 from tokenferry.cli import output
 
 app = typer.Typer(help="Check an audit log, and read its pseudonyms.")
@@ -50,7 +51,7 @@ def verify(
         output.print_json({"sound": sound, **counts, "findings": findings})
     else:
         for finding in findings:
-            print(output.printable("{file}:{line}: {kind}: {message}".format_map(finding)))
+            print(printable("{file}:{line}: {kind}: {message}".format_map(finding)))
         print(
             f"{'Sound' if sound else 'NOT sound'}. True entries: {verdict.entries:,};"
             f" files: {verdict.files}; the last number: {verdict.last}"

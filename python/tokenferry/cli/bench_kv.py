@@ -8,6 +8,7 @@ import typer
 
 from tokenferry._arguments import size as parse_size
 from tokenferry._backends import choose_backend
+from tokenferry._text import printable
 from tokenferry.bench import contention, short_loads
 from tokenferry.bench import kv as kv_bench
 from tokenferry.bench import sample as kv_sample
@@ -77,7 +78,7 @@ def kv(
             }
         )
     else:
-        print(output.printable(f"{title}\n"))
+        print(printable(f"{title}\n"))
         for name, case in named.items():
             _print_case(name, case)
         short_name = f"One chunk behind {cases[0].tokens:,} tokens"
@@ -96,7 +97,7 @@ def sample(
     with output.progress() as step:
         layers, _, tokens, channels = choose_sample(file, False, step).values.shape
     held = f"keys and values of {layers} layers, {tokens} tokens of {channels} channels"
-    print(output.printable(f"{file or kv_sample.default_path()}: {held}"))
+    print(printable(f"{file or kv_sample.default_path()}: {held}"))
 
 
 def _print_case(name: str, case: kv_bench.Case) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenferry._arguments import size as parse_size
+from tokenferry._text import printable
 from tokenferry.bench import tiers as tier_bench
 from tokenferry.cli import launch, output
 from tokenferry.cli.bench_shared import (
@@ -69,7 +70,7 @@ def tiers(
             {"hardware": hardware, "sample": values.source, "opening": times} | figures
         )
     else:
-        print(output.printable(f"{title}\n"))
+        print(printable(f"{title}\n"))
         for name, case in cases.items():
             rows = [
                 (*time_cells(label, timing), f"{case.stored_bytes / timing.median / 1e9:.2f}")

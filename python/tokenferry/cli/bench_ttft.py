@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tokenferry._text import printable
 from tokenferry.bench.cache import CHUNK_TOKENS, PAGE_TOKENS
 from tokenferry.cli import launch, output
 from tokenferry.cli.bench_shared import (
@@ -84,7 +85,7 @@ def ttft(
             }
         )
     else:
-        print(output.printable("\n".join([f"Time to first token; {hardware}", *notes, ""])))
+        print(printable("\n".join([f"Time to first token; {hardware}", *notes, ""])))
         for case in cases:
             _print_case(case)
     if plot is not None:

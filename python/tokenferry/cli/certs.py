@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenferry import _native
-from tokenferry.cli import output
+from tokenferry._text import path_text
 
 
 def certs(
@@ -17,5 +17,5 @@ def certs(
     """Write a new certificate authority, and a certificate and key for each name, for a trial."""
     _native.generate_certificates(os.fsencode(folder), [os.fsencode(name) for name in names])
     for name in ["ca", *names]:
-        stem = output.path_text(folder / name)
+        stem = path_text(folder / name)
         print(f"Wrote {stem}.pem and {stem}.key")

@@ -1,9 +1,6 @@
 """`tokenferry doctor`."""
 
-import platform
-import resource
 from dataclasses import asdict
-from importlib import metadata
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -12,12 +9,13 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from tokenferry import _ascend, _native
+from tokenferry import _native
 from tokenferry._backends import fallback_warning
-from tokenferry.cli import bug_report, examination, exposure, launch, minimums, output
+from tokenferry._text import path_text, printable
+from tokenferry.cli import launch, output
 from tokenferry.cli.bench_hosts import default_ranks
+from tokenferry.doctor import bug_report, examination, exposure, inventory, minimums
 from tokenferry.errors import Error
-from tokenferry.planning.accelerators import device_name
 
 
 def doctor(
@@ -55,15 +53,15 @@ def doctor(
     """Show devices, links, versions and limits, test and time each back end that is present, and
     write a file for a bug report."""
     cuda = _native.cuda_info()
-    versions = _versions(cuda)
+    versions = inventory.versions(cuda)
     components = minimums.check(minimums.parse(minimum or [], list(versions)), versions)
     report: dict[str, Any] = {
         "versions": versions,
         "components": [asdict(component) for component in components],
-        "host": _host(),
-        "gpus": [_gpu(gpu) for gpu in cuda.gpus],
+        "host": inventory.host(),
+        "gpus": [inventory.gpu(gpu) for gpu in cuda.gpus],
         "no_gpu_because": cuda.problem or None,
-        "accelerator": _accelerator(),
+        "accelerator": inventory.accelerator(launch.other_accelerator(launch.DeviceChoice.AUTO)),
         "ranks": None,
         "self_tests": [],
         "benchmarks": [],
@@ -86,7 +84,7 @@ def doctor(
         report["ranks"] = rank.count
         step("Starting", shown=False)
         if not saved.problem:
-            show(f"Writing {output.path_text(saved.path)}, which also tells of a crash")
+            show(f"Writing {path_text(saved.path)}, which also tells of a crash")
         for device in dict.fromkeys([torch.device("cpu"), rank.device]):
             examination.examine(device, report, step, benchmark)
         step(None)
@@ -105,7 +103,7 @@ def doctor(
     else:
         _print(report)
         if not saved.problem:
-            print(f"For a bug report, attach {output.path_text(saved.path)}")
+            print(f"For a bug report, attach {path_text(saved.path)}")
     failed = [
         f"the {test['part']} test of the {test['backend']} back end on {test['device']}"
         for test in report["self_tests"]
@@ -115,74 +113,6 @@ def doctor(
     failed += [f"the minimum for {one.name}" for one in components if one.passed is False]
     if failed:
         raise Error(f"doctor: this host fails {', '.join(dict.fromkeys(failed))}")
-
-
-def _versions(cuda: _native.CudaInfo) -> dict[str, str | None]:
-    def installed(name: str) -> str | None:
-        return next((found.version for found in metadata.distributions(name=name)), None)
-
-    def dotted(number: int) -> str | None:
-        return f"{number // 1000}.{number % 1000 // 10}" if number else None
-
-    return {
-        "tokenferry": _native.version(),
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "transformers": installed("transformers"),
-        "torch_npu": installed("torch_npu"),
-        "hip": torch.version.hip,
-        "openssl": _native.openssl_version(),
-        "cuda_runtime": dotted(cuda.runtime_version),
-        "cuda_driver": dotted(cuda.driver_version),
-        "linux": platform.release(),
-    }
-
-
-def _host() -> dict[str, Any]:
-    lockable = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    return {
-        "machine": platform.machine(),
-        "vectors": _native.vector_set(),
-        "threads": _native.threads(),
-        "numa_nodes": len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) or 1,
-        "huge_pages": _read("/sys/kernel/mm/transparent_hugepage/enabled"),
-        "available_bytes": _native.available_host_bytes(),
-        "lockable_bytes": None if lockable == resource.RLIM_INFINITY else lockable,
-        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-    }
-
-
-def _gpu(gpu: _native.GpuInfo) -> dict[str, Any]:
-    folder = f"/sys/bus/pci/devices/{gpu.pci_address}"
-    speed, width = _read(f"{folder}/max_link_speed"), _read(f"{folder}/current_link_width")
-    return {
-        "name": gpu.name,
-        "capability": f"{gpu.major}.{gpu.minor}",
-        "memory_bytes": gpu.memory_bytes,
-        "numa_node": gpu.numa_node if gpu.numa_node >= 0 else None,
-        "host_link": f"{speed} x{width}" if speed else None,
-        "peers": gpu.peers,
-    }
-
-
-def _accelerator() -> dict[str, Any] | None:
-    """The devices that only PyTorch can drive."""
-    if (found := launch.other_accelerator(launch.DeviceChoice.AUTO)) is None:
-        return None
-    device = torch.device(found.type, 0)
-    return {
-        "type": device.type,
-        "name": device_name(device),
-        "count": torch.get_device_module(device).device_count(),
-        "platform": _ascend.platform(device),
-    }
-
-
-def _read(path: str) -> str | None:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return None
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -241,6 +171,6 @@ def _print(report: dict[str, Any]) -> None:
         times = [(row["candidate"], output.duration(row["seconds"])) for row in timed]
         output.print_table(f"{device}: {case}", None, times)
     for error in report["benchmark_errors"]:
-        print("The benchmark FAILED:", output.printable(error))
+        print("The benchmark FAILED:", printable(error))
     for warning in report["warnings"]:
-        print("Warning:", output.printable(" ".join(warning.splitlines())))
+        print("Warning:", printable(" ".join(warning.splitlines())))

@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tokenferry.cli.output import printable
+from tokenferry._text import printable
 
 LAUNCH_FOLDER = "_TOKENFERRY_LAUNCH_FOLDER"
 """The environment variable that tells a rank the folder of the command that started it."""

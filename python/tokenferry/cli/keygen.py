@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from tokenferry import _native
-from tokenferry.cli import keys, output
+from tokenferry._text import path_text
+from tokenferry.cli import keys
 
 
 def keygen(
@@ -16,6 +17,6 @@ def keygen(
 ) -> None:
     """Write a new administrator's key file that only its owner can read."""
     _native.generate_key_file(os.fsencode(file))
-    print(f"Wrote {output.path_text(file)}")
+    print(f"Wrote {path_text(file)}")
     with keys.audited("generate", file, audit_log):
         pass  # The log's key comes from the file, so the log cannot be opened before it exists.

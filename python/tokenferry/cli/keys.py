@@ -10,6 +10,7 @@ import typer
 
 import tokenferry
 from tokenferry import _native
+from tokenferry._text import path_text
 from tokenferry.cli import output
 from tokenferry.errors import AccessDenied, Error, InvalidArgument
 
@@ -36,7 +37,7 @@ def issue(
     with audited("issue auditor" if auditor else "issue worker", administrator, audit_log, tenants):
         _native.issue_key_file(os.fsencode(administrator), os.fsencode(file), tenants or None)
     role = "an auditor" if auditor else f"a worker of {_quoted(tenants or [])}"
-    print(f"Wrote {output.path_text(file)} for {role}")
+    print(f"Wrote {path_text(file)} for {role}")
 
 
 @app.command()
@@ -98,7 +99,7 @@ def show(
     if json:
         output.print_json(facts | {"tenants": tenants, "revoked": revoked})
         return
-    output.print_table(output.path_text(file), None, [(k, str(v)) for k, v in facts.items()])
+    output.print_table(path_text(file), None, [(k, str(v)) for k, v in facts.items()])
     rows = [
         (
             "any other" if tenant["name"] is None else _quoted([tenant["name"]]),

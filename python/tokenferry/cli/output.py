@@ -1,8 +1,6 @@
 """Figures go to standard output, and progress to standard error."""
 
 import json
-import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -14,16 +12,9 @@ from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
+from tokenferry._text import printable
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
-
-
-def printable(text: str) -> str:
-    """Shows control characters, so that a file or a model cannot drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
-
-
-def path_text(path: os.PathLike[str]) -> str:
-    return printable(os.fsencode(path).decode(errors="replace"))
 
 
 def print_json(value: object) -> None:

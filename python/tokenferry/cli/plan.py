@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenferry import _native
+from tokenferry._text import printable
 from tokenferry.cli import output
 from tokenferry.planning import topology as topologies
 from tokenferry.planning import validity
@@ -137,10 +138,10 @@ def _print(title: str, report: dict[str, Any]) -> None:
     ]
     output.print_table(title, ("Algorithm", "Phase", "Time", "Limit", "Network, a rank"), rows)
     offload = report["candidates"][0]["offload"]
-    print(output.printable(f"Chosen: {report['chosen']}" + f", on the {offload}" * bool(offload)))
+    print(printable(f"Chosen: {report['chosen']}" + f", on the {offload}" * bool(offload)))
     for note in report["outside_fitted_range"]:
         print(f"Outside the fitted range, so the times may be far off: {note}")
     if report["constants"]:
-        print(output.printable(report["constants"]))
+        print(printable(report["constants"]))
     for note in report["assumed"]:
-        print(output.printable(f"Assumed: {note}"))
+        print(printable(f"Assumed: {note}"))

@@ -38,7 +38,7 @@ def report(
     description = None if platform is None else topologies.describe(platform)
     files = loading.find(traces)
     if plot is not None:
-        from tokenferry.cli import report_plot  # matplotlib takes a second to import.
+        from tokenferry.report import plot as report_plot  # matplotlib takes a second to import.
 
         report_plot.check_target(plot)
     size = sum(file.stat().st_size * (10 if file.suffix == ".gz" else 1) for file in files)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tokenferry._text import printable
 from tokenferry.cli import launch, output
 from tokenferry.errors import Error
 
@@ -55,7 +56,7 @@ def run(
 
 
 def _print(answer: "Answer") -> None:
-    print(f"\n{output.printable(answer.answer)}\n")
+    print(f"\n{printable(answer.answer)}\n")
     experts = f"{answer.local_experts} of {answer.experts} on rank 0" if answer.experts else "none"
     restored = f"{answer.restored_tokens:,} of {answer.prompt_tokens:,} tokens"
     device = answer.device_name if answer.device != "cpu" else "CPU"

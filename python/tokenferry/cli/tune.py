@@ -7,6 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
+from tokenferry._text import printable
 from tokenferry.bench.ep import RankStage, Shape
 from tokenferry.bench.tune import Case, Tuner
 from tokenferry.cli import bench_hosts, launch, output
@@ -80,7 +81,7 @@ def tune(
         if (offload := tuner.offload_wins(cases)) is not None:
             print(f"Over all of these, HCCL is faster {'on' if offload else 'without'} the CCU.")
         if winners:
-            print(output.printable(f"Kept the winners on each host, here in {tuning.path()}"))
+            print(printable(f"Kept the winners on each host, here in {tuning.path()}"))
         elif len(cluster.hosts) == 1:
             print("Nothing kept: on one host there is one way. Run under torchrun on several.")
         else:

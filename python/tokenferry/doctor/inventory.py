@@ -1,0 +1,80 @@
+"""The versions, limits and devices of this host."""
+
+import platform
+import resource
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tokenferry import _ascend, _native
+from tokenferry.planning.accelerators import device_name
+
+
+def versions(cuda: _native.CudaInfo) -> dict[str, str | None]:
+    def installed(name: str) -> str | None:
+        return next((found.version for found in metadata.distributions(name=name)), None)
+
+    def dotted(number: int) -> str | None:
+        return f"{number // 1000}.{number % 1000 // 10}" if number else None
+
+    return {
+        "tokenferry": _native.version(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "transformers": installed("transformers"),
+        "torch_npu": installed("torch_npu"),
+        "hip": torch.version.hip,
+        "openssl": _native.openssl_version(),
+        "cuda_runtime": dotted(cuda.runtime_version),
+        "cuda_driver": dotted(cuda.driver_version),
+        "linux": platform.release(),
+    }
+
+
+def host() -> dict[str, Any]:
+    lockable = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return {
+        "machine": platform.machine(),
+        "vectors": _native.vector_set(),
+        "threads": _native.threads(),
+        "numa_nodes": len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) or 1,
+        "huge_pages": _read("/sys/kernel/mm/transparent_hugepage/enabled"),
+        "available_bytes": _native.available_host_bytes(),
+        "lockable_bytes": None if lockable == resource.RLIM_INFINITY else lockable,
+        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+    }
+
+
+def gpu(info: _native.GpuInfo) -> dict[str, Any]:
+    folder = f"/sys/bus/pci/devices/{info.pci_address}"
+    speed, width = _read(f"{folder}/max_link_speed"), _read(f"{folder}/current_link_width")
+    return {
+        "name": info.name,
+        "capability": f"{info.major}.{info.minor}",
+        "memory_bytes": info.memory_bytes,
+        "numa_node": info.numa_node if info.numa_node >= 0 else None,
+        "host_link": f"{speed} x{width}" if speed else None,
+        "peers": info.peers,
+    }
+
+
+def accelerator(found: torch.device | None) -> dict[str, Any] | None:
+    """The devices that only PyTorch can drive."""
+    if found is None:
+        return None
+    device = torch.device(found.type, 0)
+    return {
+        "type": device.type,
+        "name": device_name(device),
+        "count": torch.get_device_module(device).device_count(),
+        "platform": _ascend.platform(device),
+    }
+
+
+def _read(path: str) -> str | None:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return None
