@@ -69,7 +69,7 @@ fuzz:
 	clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
 	  -Isrc -Iinclude -Itests/cpp -DTF_TEST_DATA='"tests/data"' tests/cpp/record/parsers_fuzz.cpp \
 	  src/record/*.cpp src/record/cpu/*.cpp src/fabric/network/{messages,cpu/coder}.cpp \
-	  src/ep/{census,inspection,note}.cpp \
+	  src/ep/{dispatch_layout,header,validation}.cpp \
 	  src/core/{secret_memory,thread_pool}.cpp src/device/cpu/backend.cpp -lcrypto -o build/fuzz/parsers
 	build/fuzz/parsers -max_total_time=60 -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/data
 

@@ -2,13 +2,13 @@
 
 #include <memory>
 
-#include "ep/seating.hpp"
+#include "ep/placement_map.hpp"
 
 namespace tokenferry::python {
 
 /// Python holds it for either back end, and cannot look into it.
-struct Seating {
-  std::shared_ptr<const ep::Seating> seating;
+struct PlacementMap {
+  std::shared_ptr<const ep::PlacementMap> placement_map;
 };
 
 }  // namespace tokenferry::python

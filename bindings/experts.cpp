@@ -69,17 +69,19 @@ class Group {
   }
 
   /// `inputs` is (x, scales or None, ids, weights).
-  Call dispatch(const Objects& inputs, DispatchFlags flags, const Seating* seating, bool deferred) {
-    const ep::DispatchRequest request{view_of("dispatch", "x", inputs[0]),
-                                      view_of("dispatch", "topk_ids", inputs[2]),
-                                      view_of("dispatch", "topk_weights", inputs[3]),
-                                      view_if_any("dispatch", "x's scales", inputs[1]),
-                                      flags.fp8,
-                                      flags.power_of_two,
-                                      flags.with_slots,
-                                      flags.zeroes_tail,
-                                      flags.parts,
-                                      seating != nullptr ? seating->seating : nullptr};
+  Call dispatch(const Objects& inputs, DispatchFlags flags, const PlacementMap* placement_map,
+                bool deferred) {
+    const ep::DispatchRequest request{
+        view_of("dispatch", "x", inputs[0]),
+        view_of("dispatch", "topk_ids", inputs[2]),
+        view_of("dispatch", "topk_weights", inputs[3]),
+        view_if_any("dispatch", "x's scales", inputs[1]),
+        flags.fp8,
+        flags.power_of_two,
+        flags.with_slots,
+        flags.zeroes_tail,
+        flags.parts,
+        placement_map != nullptr ? placement_map->placement_map : nullptr};
     const ep::Start start{current_stream(device_), deferred, share(inputs)};
     return {without_gil([&] { return engine_->dispatch(request, start); })};
   }
@@ -180,12 +182,12 @@ void bind_options(nb::module_& module) {
 void bind_results(nb::module_& module) {
   using ep::Outcome;
   const nb::class_<Call> call(module, "Call");
-  const nb::class_<Seating> seating(module, "Seating");
+  const nb::class_<PlacementMap> placement_map(module, "PlacementMap");
   nb::class_<Route>(module, "Route")
       .def_prop_ro("tokens", [](const Route& self) { return self.routing->tokens; })
       .def_prop_ro("group_tokens",
-                   [](const Route& self) { return self.routing->census.group_tokens; })
-      .def_prop_ro("parts", [](const Route& self) { return self.routing->census.parts; })
+                   [](const Route& self) { return self.routing->layout.group_tokens; })
+      .def_prop_ro("parts", [](const Route& self) { return self.routing->layout.parts; })
       .def(
           "tensors",
           [](const Route& self) {
@@ -239,18 +241,20 @@ void bind_experts(nb::module_& module) {
       .def(
           "dispatch",
           [](Group& self, const Objects& inputs, bool fp8, bool power_of_two, bool with_slots,
-             bool zeroes_tail, int parts, const Seating* seating, bool deferred) {
+             bool zeroes_tail, int parts, const PlacementMap* placement_map, bool deferred) {
             return self.dispatch(inputs, {fp8, power_of_two, with_slots, zeroes_tail, parts},
-                                 seating, deferred);
+                                 placement_map, deferred);
           },
           "inputs"_a, "fp8"_a = false, "power_of_two"_a = false, "with_slots"_a = false,
-          "zeroes_tail"_a = false, "parts"_a = 1, "seating"_a = nb::none(), "deferred"_a = false)
+          "zeroes_tail"_a = false, "parts"_a = 1, "placement_map"_a = nb::none(),
+          "deferred"_a = false)
       .def("dispatch_padded", &Group::dispatch_padded)
       .def("combine_padded", &Group::combine_padded)
       .def("finish", &Group::finish)
       .def("restore", &Group::restore)
       .def(
-          "seat", [](Group& self, const Lists& lists) { return Seating{self->seat(lists)}; },
+          "map_placement",
+          [](Group& self, const Lists& lists) { return PlacementMap{self->map_placement(lists)}; },
           no_gil)
       .def(
           "fixed_sizes", [](Group& self) { return self->fixed_sizes(); }, no_gil)

@@ -1,4 +1,4 @@
-#include "ep/hosted/router.hpp"
+#include "ep/torch/router.hpp"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -14,7 +14,7 @@
 #include "collective.hpp"
 #include "core/check.hpp"
 #include "expert_handles.hpp"
-#include "fabric/harbour.hpp"
+#include "fabric/local/local_exchange.hpp"
 #include "torch.hpp"
 
 namespace tokenferry::python {
@@ -50,48 +50,51 @@ void fill(nb::handle tensor, const std::vector<Item>& items) {
 }
 
 template <class Class>
-void add_stretch(nb::class_<Class>& type, const char* name, ep::Stretch Class::* member) {
+void add_slice(nb::class_<Class>& type, const char* name, ep::Slice Class::* member) {
   type.def_prop_ro(name, [member](const Class& self) {
     return nb::slice((self.*member).first, (self.*member).first + (self.*member).count);
   });
 }
 
-void bind_itinerary(nb::module_& module) {
-  using ep::Hop, ep::Itinerary, ep::Piece, ep::Way;
-  nb::class_<Piece> piece(module, "Piece");
-  piece.def_ro("first", &Piece::first).def_ro("lengths", &Piece::lengths);
-  add_stretch(piece, "own", &Piece::own);
-  add_stretch(piece, "arrived", &Piece::arrived);
-  add_stretch(piece, "order", &Piece::order);
-  add_stretch(piece, "weights", &Piece::weights);
-  add_stretch(piece, "places", &Piece::places);
+void bind_gather_plan(nb::module_& module) {
+  using ep::Hop, ep::GatherPlan, ep::SumTile, ep::Direction;
+  nb::class_<SumTile> tile(module, "SumTile");
+  tile.def_ro("first", &SumTile::first).def_ro("lengths", &SumTile::lengths);
+  add_slice(tile, "own", &SumTile::own);
+  add_slice(tile, "arrived", &SumTile::arrived);
+  add_slice(tile, "order", &SumTile::order);
+  add_slice(tile, "weights", &SumTile::weights);
+  add_slice(tile, "positions", &SumTile::positions);
   nb::class_<Hop>(module, "Hop")
       .def_ro("sent", &Hop::sent)
       .def_ro("received", &Hop::received)
-      .def_ro("landing", &Hop::landing)
+      .def_ro("first_row", &Hop::first_row)
       .def_ro("sums", &Hop::sums)
       .def_prop_ro("rows", [](const Hop& self) -> std::optional<nb::slice> {
         if (!self.rows) return std::nullopt;
         return nb::slice(self.rows->first, self.rows->first + self.rows->count);
       });
-  nb::class_<Way>(module, "Way").def_ro("hops", &Way::hops).def_ro("pool_rows", &Way::pool_rows);
-  nb::class_<Itinerary> itinerary(module, "Itinerary");
-  add_stretch(itinerary, "sources", &Itinerary::sources);
-  add_stretch(itinerary, "weights", &Itinerary::weights);
-  add_stretch(itinerary, "slots", &Itinerary::slots);
-  add_stretch(itinerary, "offsets", &Itinerary::offsets);
-  add_stretch(itinerary, "counts", &Itinerary::counts);
-  itinerary.def_ro("out", &Itinerary::out)
-      .def_ro("back", &Itinerary::back)
-      .def_ro("totals", &Itinerary::totals)
-      .def_prop_ro("tokens", [](const Itinerary& self) { return self.tokens; })
-      .def_prop_ro("group_tokens", [](const Itinerary& self) { return self.census.group_tokens; })
-      .def_prop_ro("parts", [](const Itinerary& self) { return self.census.parts; })
-      .def_prop_ro("padded", [](const Itinerary& self) { return self.census.padded; })
-      .def_prop_ro(
-          "sizes",
-          [](const Itinerary& self) { return std::pair(self.indices.size(), self.factors.size()); })
-      .def("fill", [](const Itinerary& self, nb::handle indices, nb::handle factors) {
+  nb::class_<Direction>(module, "Direction")
+      .def_ro("hops", &Direction::hops)
+      .def_ro("pool_rows", &Direction::pool_rows);
+  nb::class_<GatherPlan> gather_plan(module, "GatherPlan");
+  add_slice(gather_plan, "sources", &GatherPlan::sources);
+  add_slice(gather_plan, "weights", &GatherPlan::weights);
+  add_slice(gather_plan, "slots", &GatherPlan::slots);
+  add_slice(gather_plan, "offsets", &GatherPlan::offsets);
+  add_slice(gather_plan, "counts", &GatherPlan::counts);
+  gather_plan.def_ro("out", &GatherPlan::out)
+      .def_ro("back", &GatherPlan::back)
+      .def_ro("totals", &GatherPlan::totals)
+      .def_prop_ro("tokens", [](const GatherPlan& self) { return self.tokens; })
+      .def_prop_ro("group_tokens", [](const GatherPlan& self) { return self.layout.group_tokens; })
+      .def_prop_ro("parts", [](const GatherPlan& self) { return self.layout.parts; })
+      .def_prop_ro("padded", [](const GatherPlan& self) { return self.layout.padded; })
+      .def_prop_ro("sizes",
+                   [](const GatherPlan& self) {
+                     return std::pair(self.indices.size(), self.factors.size());
+                   })
+      .def("fill", [](const GatherPlan& self, nb::handle indices, nb::handle factors) {
         fill(indices, self.indices);
         fill(factors, self.factors);
       });
@@ -103,46 +106,49 @@ struct Recycler {
 };
 
 void bind_calls(nb::class_<ep::Router>& router) {
-  using ep::Errand, ep::Router;
+  using ep::PendingCall, ep::Router;
   const nb::call_guard<nb::gil_scoped_release> no_gil;
   router
       .def(
           "dispatch",
           [](const Router& self, const Outline& x, const std::optional<Outline>& scales,
              const Outline& ids, const Outline& weights, bool fp8, int parts,
-             const Seating* seating) {
+             const PlacementMap* placement_map) {
             return self.dispatch({.x = outlined("dispatch", "x", x),
                                   .ids = outlined("dispatch", "topk_ids", ids),
                                   .weights = outlined("dispatch", "topk_weights", weights),
                                   .scales = outlined("dispatch", "x's scales", scales),
                                   .fp8 = fp8,
                                   .parts = parts,
-                                  .seating = seating != nullptr ? seating->seating : nullptr});
+                                  .placement_map = placement_map != nullptr
+                                                       ? placement_map->placement_map
+                                                       : nullptr});
           },
-          "x"_a, "scales"_a.none(), "ids"_a, "weights"_a, "fp8"_a, "parts"_a, "seating"_a.none())
+          "x"_a, "scales"_a.none(), "ids"_a, "weights"_a, "fp8"_a, "parts"_a,
+          "placement_map"_a.none())
       .def(
           "follow",
-          [](const Router& self, bool sums, const std::shared_ptr<ep::Itinerary>& itinerary,
+          [](const Router& self, bool sums, const std::shared_ptr<ep::GatherPlan>& gather_plan,
              const std::vector<Outline>& planes, bool weighted, const std::optional<Outline>& extra,
              bool any_rows) {
             const char* operation = sums ? "combine" : "dispatch";
             ep::Followup request{
-                itinerary, {}, weighted, outlined(operation, "out", extra), any_rows};
+                gather_plan, {}, weighted, outlined(operation, "out", extra), any_rows};
             for (const Outline& plane : planes) {
               request.planes.push_back(outlined(operation, sums ? "expert_out" : "x", plane));
             }
             return self.follow(sums ? ep::Call::combine : ep::Call::scatter, request);
           },
-          "sums"_a, "itinerary"_a, "planes"_a, "weighted"_a, "extra"_a.none(), "any_rows"_a)
+          "sums"_a, "gather_plan"_a, "planes"_a, "weighted"_a, "extra"_a.none(), "any_rows"_a)
       .def("route",
-           [](const Router& self, Errand& errand, nb::handle ids, nb::handle weights) {
+           [](const Router& self, PendingCall& pending, nb::handle ids, nb::handle weights) {
              const TensorView first = view_of("dispatch", "topk_ids", ids);
              const TensorView second = view_of("dispatch", "topk_weights", weights);
-             without_gil([&] { self.route(errand, first, second); });
+             without_gil([&] { self.route(pending, first, second); });
            })
-      .def("join", [](Router& self) { self.reporter().join(); })
-      .def("leave", [](Router& self, const std::string& cause) { self.reporter().leave(cause); })
-      .def("started", [](Router& self, Errand& errand) { self.reporter().started(errand); })
+      .def("join", [](Router& self) { self.tracer().join(); })
+      .def("leave", [](Router& self, const std::string& cause) { self.tracer().leave(cause); })
+      .def("started", [](Router& self, PendingCall& pending) { self.tracer().started(pending); })
       .def("check_ids", &Router::check_ids)
       .def("agree", &Router::agree, no_gil);
 }
@@ -150,20 +156,21 @@ void bind_calls(nb::class_<ep::Router>& router) {
 }  // namespace
 
 void bind_router(nb::module_& module) {
-  using ep::Errand, ep::Router;
-  bind_itinerary(module);
+  using ep::PendingCall, ep::Router;
+  bind_gather_plan(module);
   module.attr("MOST_OPEN") = fabric::kMostOpen;
-  nb::class_<Errand>(module, "Errand")
-      .def_prop_ro("name", [](const Errand& self) { return self.name; })
+  nb::class_<PendingCall>(module, "PendingCall")
+      .def_prop_ro("name", [](const PendingCall& self) { return self.name; })
       .def(
           "arrived",
-          [](Errand& self, const ep::Itinerary& itinerary, double seconds, std::int64_t bytes) {
-            ep::Reporter::arrived(self, itinerary, Seconds(seconds), bytes);
+          [](PendingCall& self, const ep::GatherPlan& gather_plan, double seconds,
+             std::int64_t bytes) {
+            ep::TorchTracer::arrived(self, gather_plan, Seconds(seconds), bytes);
           },
-          "itinerary"_a, "network_seconds"_a, "network_bytes"_a)
-      .def("finish", [](Errand& self) { ep::Reporter::finish(self); })
-      .def("finished", [](Errand& self) { ep::Reporter::finished(self); })
-      .def_ro("itinerary", &Errand::itinerary);
+          "gather_plan"_a, "network_seconds"_a, "network_bytes"_a)
+      .def("finish", [](PendingCall& self) { ep::TorchTracer::finish(self); })
+      .def("finished", [](PendingCall& self) { ep::TorchTracer::finished(self); })
+      .def_ro("gather_plan", &PendingCall::gather_plan);
   nb::class_<Recycler>(module, "Recycler")
       .def("__init__",
            [](Recycler* self, nb::handle like) { new (self) Recycler{torch_allocator(like)}; })
@@ -183,13 +190,16 @@ void bind_router(nb::module_& module) {
       .def("__init__",
            [](Router* self, ExpertGroupOptions options, const ep::Tuning& tuning, nb::handle blank,
               nb::handle ranks, const std::string& device, bool through_host,
-              std::int64_t piece_terms) {
+              std::int64_t tile_terms) {
              options.dtype = view_of("ExpertGroup", "like", blank).dtype;
              const auto collective = collective_of(ranks);
              const nb::gil_scoped_release released;
-             new (self) Router(options, collective, tuning, {device, through_host, piece_terms});
+             new (self) Router(options, collective, tuning, {device, through_host, tile_terms});
            })
-      .def("seat", [](const Router& self, const Lists& lists) { return Seating{self.seat(lists)}; })
+      .def("map_placement",
+           [](const Router& self, const Lists& lists) {
+             return PlacementMap{self.map_placement(lists)};
+           })
       .def("parts", &Router::parts)
       .def("choose",
            [](Router& self, const Choices& rows) {

@@ -13,24 +13,27 @@ add_library(tokenferry_engine OBJECT
   device/cpu/vectors.cpp
   device/host_memory.cpp
   ep/arguments.cpp
-  ep/census.cpp
   ep/cpu/kernels.cpp
   ep/cpu/routing.cpp
-  ep/crossing.cpp
+  ep/dispatch_layout.cpp
+  ep/dynamic_exchange.cpp
   ep/engine.cpp
   ep/expert_group.cpp
-  ep/hosted/listing.cpp
-  ep/hosted/router.cpp
-  ep/inspection.cpp
-  ep/note.cpp
-  ep/seating.cpp
+  ep/header.cpp
+  ep/network_stage.cpp
+  ep/placement_map.cpp
   ep/static_exchange.cpp
   ep/steps.cpp
-  ep/traded_carrier.cpp
+  ep/torch/plan_builder.cpp
+  ep/torch/router.cpp
+  ep/validation.cpp
   fabric/fabric.cpp
   fabric/handshake.cpp
-  fabric/harbour.cpp
-  fabric/mailboxes.cpp
+  fabric/local/local_exchange.cpp
+  fabric/local/mailboxes.cpp
+  fabric/local/process_watch.cpp
+  fabric/local/signal_flags.cpp
+  fabric/local/window.cpp
   fabric/network/admission.cpp
   fabric/network/certificates.cpp
   fabric/network/cpu/coder.cpp
@@ -38,9 +41,6 @@ add_library(tokenferry_engine OBJECT
   fabric/network/network.cpp
   fabric/network/tls.cpp
   fabric/network/wire.cpp
-  fabric/process_watch.cpp
-  fabric/signal_flags.cpp
-  fabric/window.cpp
   kv/chunk_keys.cpp
   kv/cpu/coder.cpp
   kv/cpu/mover.cpp

@@ -183,7 +183,7 @@ void check_followup(const ExpertGroupOptions& options, const char* operation, Ca
                     const Followup& request) {
   const bool sums = call == Call::combine;
   const std::int64_t tokens = request.routing->tokens;
-  const std::int64_t rows = request.routing->census.rows;
+  const std::int64_t rows = request.routing->layout.rows;
   if (request.planes.empty()) refuse(operation, "there must be rows to send");
   for (const TensorView& plane : request.planes) {
     const bool first = &plane == request.planes.data();

@@ -7,10 +7,10 @@
 #include "core/environment.hpp"
 #include "device/cpu/block_cache.hpp"
 #include "ep/arguments.hpp"
+#include "ep/dynamic_exchange.hpp"
 #include "ep/static_exchange.hpp"
-#include "ep/traded_carrier.hpp"
-#include "ep/turns.hpp"
-#include "ep/witness.hpp"
+#include "ep/stream_order.hpp"
+#include "ep/tracer.hpp"
 
 namespace tokenferry::ep {
 namespace {
@@ -53,24 +53,24 @@ std::unique_ptr<fabric::Network> admit_ranks(const std::shared_ptr<Collective>& 
 }  // namespace
 
 struct Engine::Resources {
-  Resources(Engine& engine, const fabric::Meeting& meeting, std::int64_t mail_bytes,
+  Resources(Engine& engine, const fabric::Bootstrap& bootstrap, std::int64_t message_bytes,
             const std::shared_ptr<device::Backend>& backend, std::unique_ptr<Kernels> made)
       : kernels(std::move(made)),
-        fabric(meeting, engine.shape_.rank, backend, mail_bytes,
+        fabric(bootstrap, engine.shape_.rank, backend, message_bytes,
                {engine.options_.timeout, engine.options_.interrupt}),
         context{engine.options_, engine.tuning_, engine.shape_, fabric, *kernels},
         steps(context),
-        turns(fabric.backend()),
-        witness(context, meeting, backend) {}
+        order(fabric.backend()),
+        tracer(context, bootstrap, backend) {}
 
   std::unique_ptr<Kernels> kernels;
   fabric::Fabric fabric;
   Context context;
   Steps steps;
-  Turns turns;
-  Witness witness;
+  StreamOrder order;
+  Tracer tracer;
   std::vector<Handle> open;
-  std::unique_ptr<Carrier> carrier;
+  std::unique_ptr<Exchange> exchange;
 };
 
 Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& collective,
@@ -80,42 +80,43 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
       shape_(checked_shape(options_, tuning_, *collective)) {
   const auto backend = device::open_backend(options_.device);
   if (!options_.allocator) options_.allocator = default_allocator(backend);
-  const std::int64_t mail_bytes = fabric::Harbour::mail_bytes(TradedCarrier::note_bytes(shape_));
-  const fabric::Meeting meeting =
+  const std::int64_t message_bytes =
+      fabric::LocalExchange::message_bytes(DynamicExchange::header_bytes(shape_));
+  const fabric::Bootstrap bootstrap =
       fabric::handshake(*collective, *backend,
                         {"ExpertGroup", shared_settings(options_, tuning_.expert_rows),
-                         fabric::Mailboxes::box_bytes(mail_bytes), options_.timeout,
+                         fabric::Mailboxes::box_bytes(message_bytes), options_.timeout,
                          options_.credentials.has_value(), tuning_.host_name});
-  const bool spans = meeting.hosts.count() > 1;
-  if (options_.static_shapes && (spans || meeting.sealed)) {
+  const bool spans = bootstrap.hosts.count() > 1;
+  if (options_.static_shapes && (spans || bootstrap.sealed)) {
     refuse("ExpertGroup", "static=True needs ranks on one host, and without credentials, got ",
-           meeting.hosts.count(), meeting.sealed ? " with them" : " hosts");
+           bootstrap.hosts.count(), bootstrap.sealed ? " with them" : " hosts");
   }
   if (spans && tuning_.borrowed) {
-    refuse("ExpertGroup", "ranks on ", meeting.hosts.count(),
+    refuse("ExpertGroup", "ranks on ", bootstrap.hosts.count(),
            " hosts need a collective that lasts;", " pass it as a shared_ptr");
   }
   if (tuning_.choices.empty()) tuning_.choices = {{0, options_.relay, options_.pack}};
   const bool gpu = backend->queues();
-  const int threads = environment::threads(meeting.hosts.neighbours(shape_.rank) + 1);
+  const int threads = environment::threads(bootstrap.hosts.neighbours(shape_.rank) + 1);
   auto kernels = gpu ? cuda_kernels(options_.device.index) : cpu_kernels(threads);
 
   std::unique_ptr<fabric::Network> network;
-  if (spans || (meeting.sealed && shape_.ranks() > 1)) {
+  if (spans || (bootstrap.sealed && shape_.ranks() > 1)) {
     auto coder = gpu ? fabric::cuda_coder(options_.device.index) : fabric::cpu_coder(threads);
     // On one host it only admits the ranks.
     network = admit_ranks(collective, backend, std::move(coder), options_);
   }
-  held_ = std::make_unique<Resources>(*this, meeting, mail_bytes, backend, std::move(kernels));
+  held_ = std::make_unique<Resources>(*this, bootstrap, message_bytes, backend, std::move(kernels));
   if (options_.static_shapes) {
-    held_->carrier = std::make_unique<StaticExchange>(held_->context);
+    held_->exchange = std::make_unique<StaticExchange>(held_->context);
   } else {
-    held_->carrier = std::make_unique<TradedCarrier>(
+    held_->exchange = std::make_unique<DynamicExchange>(
         held_->context,
-        spans ? std::make_unique<Crossing>(held_->context, held_->steps, std::move(network))
+        spans ? std::make_unique<NetworkStage>(held_->context, held_->steps, std::move(network))
               : nullptr);
   }
-  held_->witness.join();
+  held_->tracer.join();
 }
 
 Engine::~Engine() {
@@ -142,10 +143,10 @@ Engine::Handle Engine::dispatch(const DispatchRequest& request, Start start) {
   auto handle = std::make_shared<Operation>();
   Operation& operation = *handle;
   operation.name = "dispatch";
-  operation.routing = operation.making = make_routing(request.x.shape[0]);
-  if (request.seating) {
-    operation.making->seating = request.seating;
-    operation.making->shape.placement = request.seating->on_host();
+  operation.routing = operation.new_routing = make_routing(request.x.shape[0]);
+  if (request.placement_map) {
+    operation.new_routing->placement_map = request.placement_map;
+    operation.new_routing->shape.placement = request.placement_map->on_host();
   }
   operation.quantises = request.fp8 && !request.scales;
   operation.with_slots = request.with_slots;
@@ -192,8 +193,8 @@ Engine::Handle Engine::follow(const char* name, Call call, const Followup& reque
   operation.late_weights = request.late_weights;
   for (const TensorView& plane : request.planes) operation.payload.add(plane);
   begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
-    operation.outward() ? held.steps.send_rows(operation, outbox, stream)
-                        : held.steps.send_replies(operation, outbox, stream);
+    operation.to_experts() ? held.steps.send_rows(operation, outbox, stream)
+                           : held.steps.send_replies(operation, outbox, stream);
   });
   return handle;
 }
@@ -201,27 +202,27 @@ Engine::Handle Engine::follow(const char* name, Call call, const Followup& reque
 template <class Send>
 void Engine::begin(const Handle& handle, Start start, const Send& send) {
   Resources& held = *held_;
-  const Turns::Turn turn(held.turns, start.stream);
+  const StreamOrder::Scope scope(held.order, start.stream);
   make_room(*handle, start.stream);
   const observe::Range range(handle->name, " start");
-  held.witness.start(*handle, start.stream);
+  held.tracer.start(*handle, start.stream);
   handle->stream = start.stream;
   handle->deferred = start.deferred;
   handle->inputs = std::move(start.inputs);
   try {
-    send(held.carrier->open(*handle, start.stream), start.stream);
-    held.carrier->depart(*handle, start.stream);
+    send(held.exchange->prepare(*handle, start.stream), start.stream);
+    held.exchange->post(*handle, start.stream);
   } catch (const InvalidArgument&) {
     throw;
   } catch (...) {  // For lack of memory, say. The peers would wait for this call until the timeout.
     if (shape_.ranks() > 1) {
       held.fabric.end_on_failure(handle->name);
-      held.carrier->break_off();
+      held.exchange->abort();
     }
     throw;
   }
   held.open.push_back(handle);
-  held.witness.started(*handle, start.stream);
+  held.tracer.started(*handle, start.stream);
 }
 
 /// Finishes the open calls that `operation` displaces, and those that nobody will wait for.
@@ -231,8 +232,8 @@ void Engine::make_room(const Operation& operation, Stream stream) {
     const Handle other = held.open[i];
     const bool wanted = other.use_count() > 2;  // This copy, the list's, and a caller's.
     const bool full = held.open.size() >= fabric::kMostOpen;
-    if (held.carrier->displaces(operation, *other) ||
-        (!wanted && (full || held.carrier->settled(*other)))) {
+    if (held.exchange->displaces(operation, *other) ||
+        (!wanted && (full || held.exchange->ready(*other)))) {
       conclude(other, stream, wanted);
     } else {
       ++i;
@@ -247,33 +248,35 @@ void Engine::conclude(const Handle& handle, Stream stream, bool wanted) {
   Resources& held = *held_;
   Operation& operation = *handle;
   const observe::Range range(operation.name, " finish");
-  held.witness.finish(operation, stream);
-  held.carrier->arrive(operation, stream);
+  held.tracer.finish(operation, stream);
+  held.exchange->wait(operation, stream);
   try {
     if (wanted && !operation.failure) {
-      if (operation.making) {
-        operation.making->lists = options_.allocator({operation.routing->parts().bytes}, kUInt8);
+      if (operation.new_routing) {
+        operation.new_routing->lists =
+            options_.allocator({operation.routing->parts().bytes}, kUInt8);
       }
-      const Peer* peers = held.carrier->steer(operation, stream);
-      operation.outward() ? held.steps.receive_rows(operation, peers, stream)
-                          : held.steps.add_totals(operation, peers, stream);
+      const Peer* peers = held.exchange->locate_rows(operation, stream);
+      operation.to_experts() ? held.steps.receive_rows(operation, peers, stream)
+                             : held.steps.add_totals(operation, peers, stream);
     }
   } catch (...) {
     operation.failure = std::current_exception();  // No room for a result; the others go on.
   }
-  held.carrier->release(operation, stream);
+  held.exchange->release(operation, stream);
   // An allocator reuses memory in the order of the stream that made it. Fixed shapes keep no more
   // than that needs, since PyTorch's graph trees refuse live tensors that are not results.
-  if (operation.making) operation.making->streams = {operation.stream.handle, stream.handle};
+  if (operation.new_routing)
+    operation.new_routing->streams = {operation.stream.handle, stream.handle};
   const auto& made_on = operation.routing->streams;
   if (!options_.static_shapes || std::ranges::count(made_on, stream.handle) < std::ssize(made_on)) {
-    held.turns.keep(operation.routing, stream);
+    held.order.keep(operation.routing, stream);
   }
-  if (operation.stream.handle != stream.handle) held.turns.keep(operation.inputs, stream);
+  if (operation.stream.handle != stream.handle) held.order.keep(operation.inputs, stream);
   operation.finished = true;
   operation.inputs.reset();
   std::erase(held.open, handle);
-  held.witness.finished(operation, stream);
+  held.tracer.finished(operation, stream);
 }
 
 Outcome Engine::finish(const Handle& handle, Stream stream) {
@@ -282,26 +285,26 @@ Outcome Engine::finish(const Handle& handle, Stream stream) {
     refuse("wait", "the call must have begun in this group");
   }
   if (!handle->finished || held_) {
-    const Turns::Turn turn(held(handle->name).turns, stream);
+    const StreamOrder::Scope scope(held(handle->name).order, stream);
     if (!handle->finished) conclude(handle, stream, true);
   }
   if (handle->failure) std::rethrow_exception(handle->failure);
   return handle->outcome;
 }
 
-std::shared_ptr<const Seating> Engine::seat(
+std::shared_ptr<const PlacementMap> Engine::map_placement(
     const std::vector<std::vector<std::int64_t>>& placement) {
   const std::scoped_lock lock(mutex_);
   Resources& held = usable("dispatch");
   if (options_.static_shapes) refuse("dispatch", "a static group takes no placement");
-  return std::make_shared<Seating>(placement, shape_, held.fabric.backend(), *held.kernels,
-                                   held.fabric.device_timeout());
+  return std::make_shared<PlacementMap>(placement, shape_, held.fabric.backend(), *held.kernels,
+                                        held.fabric.device_timeout());
 }
 
 std::shared_ptr<const Routing> Engine::restore(std::int64_t tokens, Tensor exports, Tensor lists) {
   const std::scoped_lock lock(mutex_);
   const auto routing = make_routing(tokens);
-  routing->census = StaticExchange::census(usable("combine").context);
+  routing->layout = StaticExchange::layout(usable("combine").context);
   if (!options_.static_shapes || tokens > options_.max_tokens ||
       lists.elements() != routing->parts().bytes ||
       exports.elements() != tokens * routing->export_width()) {
@@ -315,13 +318,13 @@ std::shared_ptr<const Routing> Engine::restore(std::int64_t tokens, Tensor expor
 std::pair<std::int64_t, std::int64_t> Engine::fixed_sizes() {
   const std::scoped_lock lock(mutex_);
   const auto routing = make_routing(0);
-  routing->census = StaticExchange::census(held("ExpertGroup").context);
-  return {routing->census.rows, routing->parts().bytes};
+  routing->layout = StaticExchange::layout(held("ExpertGroup").context);
+  return {routing->layout.rows, routing->parts().bytes};
 }
 
 int Engine::parts(std::int64_t tokens) {
   const std::scoped_lock lock(mutex_);
-  return usable("apply").carrier->parts(tokens);
+  return usable("apply").exchange->parts(tokens);
 }
 
 void Engine::choose(std::vector<Choice> choices) {
@@ -333,7 +336,7 @@ void Engine::abandon(const std::string& why) {
   const std::scoped_lock lock(mutex_);
   if (!held_ || shape_.ranks() == 1) return;
   held_->fabric.end({why, {shape_.rank}});
-  held_->carrier->break_off();
+  held_->exchange->abort();
 }
 
 Engine::Resources& Engine::held(const char* operation) {
@@ -349,21 +352,21 @@ Engine::Resources& Engine::usable(const char* operation) {
 void Engine::check() {
   const std::scoped_lock lock(mutex_);
   Resources& held = usable("check");
-  held.turns.finish(held.fabric.device_timeout());
-  held.carrier->check();
+  held.order.finish(held.fabric.device_timeout());
+  held.exchange->check();
 }
 
 ExpertGroupStats Engine::stats() {
   const std::scoped_lock lock(mutex_);
   ExpertGroupStats stats;
-  held("stats").carrier->add_stats(stats);
+  held("stats").exchange->add_stats(stats);
   stats.through_host = held_->fabric.kind() == fabric::Window::Kind::host;
   return stats;
 }
 
 std::vector<std::int64_t> Engine::expert_counts(bool reset) {
   const std::scoped_lock lock(mutex_);
-  return held("expert_counts").carrier->expert_counts(reset);
+  return held("expert_counts").exchange->expert_counts(reset);
 }
 
 std::vector<std::vector<int>> Engine::hosts() {
@@ -375,15 +378,15 @@ void Engine::close() {
   if (mutex_.held_here()) {  // By the call that a signal handler has interrupted.
     if (!held_) return;
     held_->fabric.end({"close: a signal handler closed the group", {shape_.rank}});
-    held_->carrier->break_off();
+    held_->exchange->abort();
     return;
   }
   const std::scoped_lock lock(mutex_);
   const auto held = std::move(held_);
   if (!held) return;
-  held->witness.leave();
-  held->carrier->close();
-  held->turns.finish(held->fabric.device_timeout());
+  held->tracer.leave();
+  held->exchange->close();
+  held->order.finish(held->fabric.device_timeout());
   options_.allocator = nullptr;
 }
 

@@ -29,8 +29,8 @@ struct DispatchRequest {
   bool power_of_two = false;  ///< Rounds the scales up.
   bool with_slots = false;
   bool zeroes_tail = false;  ///< As in `Operation`.
-  int parts = 1;             ///< As in `Note`.
-  std::shared_ptr<const Seating> seating{};
+  int parts = 1;             ///< As in `Header`.
+  std::shared_ptr<const PlacementMap> placement_map{};
   std::optional<PaddedBatch> padded{};
 };
 
@@ -45,7 +45,7 @@ struct Followup {
 };
 
 /// One rank of a group. Each call starts an operation, and `finish` gives its outcome; between the
-/// two its rows travel, and no kernel runs for it on this host's account.
+/// two its rows travel, and no kernel runs for it on this host.
 class Engine {
  public:
   using Handle = std::shared_ptr<Operation>;
@@ -65,7 +65,8 @@ class Engine {
   Handle combine(const Followup& request, Start start);
   Outcome finish(const Handle& handle, Stream stream);
 
-  std::shared_ptr<const Seating> seat(const std::vector<std::vector<std::int64_t>>& placement);
+  std::shared_ptr<const PlacementMap> map_placement(
+      const std::vector<std::vector<std::int64_t>>& placement);
   /// A static group's routing, from the tensors of one.
   std::shared_ptr<const Routing> restore(std::int64_t tokens, Tensor exports, Tensor lists);
   /// A static group's rows of a batch, and bytes of `Routing::lists`.

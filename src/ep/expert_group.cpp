@@ -28,7 +28,7 @@ Batch batch_of(const ep::Outcome& outcome) {
           .offsets = outcome.offsets,
           .counts = outcome.counts,
           .weights = outcome.weights,
-          .group_tokens = outcome.routing->census.group_tokens,
+          .group_tokens = outcome.routing->layout.group_tokens,
           .routing = outcome.routing,
           .scales = outcome.planes.size() > 1 ? outcome.planes[1] : Tensor{}};
 }

@@ -45,14 +45,17 @@ struct RouteArgs {
   /// Where there are several, `slots` holds the result of routing without the placement.
   const std::int32_t* first_copy;
   const std::int32_t* copies;
-  /// [ranks]: the leg to each owner, or -1. Null if all ranks read one row for each token.
-  const std::int32_t* legs;
+  /// [ranks]: the destination of each owner's rows, or -1. Null if all ranks read one row for each
+  /// token.
+  const std::int32_t* destinations;
   std::int32_t* scratch;
   // Results.
-  Slot* slots;             ///< [tokens, top_k]
-  std::int32_t* counts;    ///< [bins]
-  std::int32_t* leg_rows;  ///< [tokens, top_k]: the token's place on a slot's leg, at its first.
-  /// [tokens, most_legs, or 1 without legs]: the token's rows in the outbox, ended by -1.
+  Slot* slots;           ///< [tokens, top_k]
+  std::int32_t* counts;  ///< [bins]
+  /// [tokens, top_k]: the token's row among those for a destination, at its first slot for it.
+  std::int32_t* destination_rows;
+  /// [tokens, most_destinations, or 1 without destinations]: the token's rows in the outbox, ended
+  /// by -1.
   std::int32_t* exports;
   Slot* posted_slots;           ///< A second copy, or null.
   std::int32_t* posted_counts;  ///< Likewise.
@@ -65,10 +68,10 @@ struct ResolveArgs {
   std::int64_t arrivals;  ///< Ranks times the most tokens from any.
   std::int64_t tokens;    ///< This rank's.
   Tables tables;
-  const std::int32_t* legs;
-  int neighbours;  ///< The legs that stay on this host come first.
+  const std::int32_t* destinations;
+  int neighbours;  ///< The destinations that stay on this host come first.
   /// Not null if each other host adds up its replies to this rank.
-  const std::int32_t* leg_rows;
+  const std::int32_t* destination_rows;
   // Results.
   std::int32_t* targets;  ///< [arrivals, top_k]: rows of the batch, ended by -1.
   Term* replies;          ///< [replies to other ranks, reply_width]
@@ -225,8 +228,8 @@ struct SumArgs {
   int width;
   bool weighted;  ///< Of the first plane.
   std::int64_t lists;
-  /// Not null for a static call's replies. Each leg then has a run of `run` lists, of which the
-  /// first `live[leg]` count, and its sums go into the peer's window.
+  /// Not null for a static call's replies. Each destination then has a run of `run` lists, of which
+  /// the first `live[destination]` count, and its sums go into the peer's window.
   const std::int32_t* live;
   std::int32_t run;
   LateWeights late;  ///< Without tokens it does nothing.

@@ -49,7 +49,7 @@ struct Payload {
 struct Work {
   std::int32_t* counts;
   Slot* slots;
-  std::int32_t* leg_rows;
+  std::int32_t* destination_rows;
   std::int32_t* scratch;
   std::byte* own_rows;
   std::int64_t bytes;
@@ -62,10 +62,11 @@ struct Work {
   };
 
   static Work in(std::byte* block, const Sizes& sizes) {
-    Carver carver(block);
-    return {carver.take<std::int32_t>(sizes.bins),   carver.take<Slot>(sizes.slots),
-            carver.take<std::int32_t>(sizes.slots),  carver.take<std::int32_t>(sizes.scratch),
-            carver.take<std::byte>(sizes.own_bytes), carver.bytes()};
+    BumpAllocator block_parts(block);
+    return {
+        block_parts.take<std::int32_t>(sizes.bins),   block_parts.take<Slot>(sizes.slots),
+        block_parts.take<std::int32_t>(sizes.slots),  block_parts.take<std::int32_t>(sizes.scratch),
+        block_parts.take<std::byte>(sizes.own_bytes), block_parts.bytes()};
   }
 };
 
@@ -109,10 +110,10 @@ struct Operation {
   std::shared_ptr<void> inputs;  ///< Keeps what the planes point into.
 
   // Of a dispatch.
-  std::shared_ptr<Routing> making;  ///< `routing`, to be filled in.
+  std::shared_ptr<Routing> new_routing;  ///< `routing`, to be filled in.
   bool quantises = false;
   bool with_slots = false;
-  bool packs = false;  ///< As in `Note`.
+  bool packs = false;  ///< As in `Header`.
   int parts = 1;
   Work work{};
   std::optional<PaddedBatch> padded;
@@ -124,14 +125,14 @@ struct Operation {
   const Term* totals = nullptr;  ///< In place of the routing's.
 
   Signals signals{};
-  int place = 0;          ///< The carrier's buffers.
+  int buffer_index = 0;   ///< Of its `fabric::BufferSlot`.
   bool received = false;  ///< Whether kernels have been queued to read the other ranks' rows.
   bool finished = false;
   std::exception_ptr failure;
   Outcome outcome;
-  std::unique_ptr<observe::Exchange> account;  ///< Null without an observer.
+  std::unique_ptr<observe::ExpertCall> trace;  ///< Null without an observer.
 
-  [[nodiscard]] bool outward() const { return call != Call::combine; }
+  [[nodiscard]] bool to_experts() const { return call != Call::combine; }
 };
 
 }  // namespace tokenferry::ep

@@ -16,11 +16,12 @@ TF_HOST_DEVICE int bin_of(const RouteArgs& args, std::int64_t position, std::int
   return args.copies[first + (turn % count)];
 }
 
-/// The row of a slot that leads its token on a leg, in an outbox that holds one leg after another.
-TF_HOST_DEVICE int export_row(const RouteArgs& args, int expert, int leg_row) {
-  const int leg = args.legs[args.shape.placement.owner(expert)];
-  for (int before = 0; before < leg; ++before) leg_row += args.counts[args.shape.leg_bin(before)];
-  return leg_row;
+/// The outbox row of a token's first slot for a destination. The outbox is sorted by destination.
+TF_HOST_DEVICE int export_row(const RouteArgs& args, int expert, int destination_row) {
+  const int destination = args.destinations[args.shape.placement.owner(expert)];
+  for (int before = 0; before < destination; ++before)
+    destination_row += args.counts[args.shape.destination_bin(before)];
+  return destination_row;
 }
 
 inline constexpr int kElsewhere = -1;
@@ -43,16 +44,16 @@ TF_HOST_DEVICE Term term_of(const ResolveArgs& args, int source, std::int64_t po
   const int owner = shape.placement.owner(slot.expert);
   int reply = slot.reply;
   if (source != shape.rank) {
-    const int leg = args.legs[owner];
-    if (leg >= args.neighbours || reply < 0) return {0, -1, 0.0F};
-    reply += args.tables.relay_bases[args.tables.peers[source].relay_bases + leg];
-  } else if (args.leg_rows != nullptr && args.legs[owner] >= args.neighbours) {
-    reply = args.leg_rows[position];
+    const int destination = args.destinations[owner];
+    if (destination >= args.neighbours || reply < 0) return {0, -1, 0.0F};
+    reply += args.tables.relay_bases[args.tables.peers[source].relay_bases + destination];
+  } else if (args.destination_rows != nullptr && args.destinations[owner] >= args.neighbours) {
+    reply = args.destination_rows[position];
   }
   return {owner, reply, shape.invariant ? slot.weight : 1.0F};
 }
 
-/// Notes what the batch holds for a row besides its values.
+/// Records what the batch holds for a row besides its values.
 TF_HOST_DEVICE void describe_row(const ResolveArgs& args, int row, int k, Slot slot) {
   args.weights[row] = args.batch_weights[row] = slot.weight;
   if (args.batch_slots != nullptr) args.batch_slots[row] = k;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ep/note.hpp"
-#include "fabric/flags.hpp"
+#include "ep/header.hpp"
+#include "fabric/local/flags.hpp"
 
 // How the ranks of a static exchange keep in step. All of its state is on the device, so a graph
 // can replay it, and the CPU runs the same functions.
@@ -43,7 +43,8 @@ struct Link {
   Slot* slots;
   std::byte* rows;
   std::byte* replies;
-  std::int64_t agreed[2];  ///< By way: the last call in which the two agreed, and so traded rows.
+  std::int64_t
+      agreed[2];  ///< By way: the last call in which the two agreed, and so exchanged rows.
 };
 
 /// A rank's own state.
@@ -100,8 +101,10 @@ struct Signals {
   [[nodiscard]] TF_HOST_DEVICE std::int64_t number() const {
     return progress->current[way()].number;
   }
-  /// Legs are numbered from the next rank on.
-  [[nodiscard]] TF_HOST_DEVICE int peer(int leg) const { return (rank + 1 + leg) % ranks; }
+  /// Destinations are numbered from the next rank on.
+  [[nodiscard]] TF_HOST_DEVICE int peer(int destination) const {
+    return (rank + 1 + destination) % ranks;
+  }
   [[nodiscard]] TF_HOST_DEVICE bool failed() const { return on() && progress->failed != 0; }
 
   // To send.

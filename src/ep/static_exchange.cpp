@@ -36,7 +36,7 @@ std::int64_t weighted_bytes(const Context& context) {
 }
 
 /// The most replies from one rank to another.
-std::int64_t leg_replies(const Context& context) {
+std::int64_t most_replies(const Context& context) {
   return context.options.max_tokens * (context.shape.invariant ? context.shape.top_k : 1);
 }
 
@@ -49,17 +49,17 @@ std::int64_t widest_row(const ExpertGroupOptions& options) {
 
 }  // namespace
 
-Census StaticExchange::census(const Context& context) {
+DispatchLayout StaticExchange::layout(const Context& context) {
   const ExpertGroupOptions& options = context.options;
   const Shape& shape = context.shape;
   const std::int64_t expert_rows = context.tuning.expert_rows;
-  Census census;
-  census.rows = expert_rows > 0 ? expert_rows * shape.local() : fixed_rows(options, shape.ranks());
-  census.padded = expert_rows == 0 && options.expert_alignment > 1;
-  census.group_tokens = -1;
-  census.most_tokens = options.max_tokens;
-  census.replies_out = (shape.ranks() - 1) * leg_replies(context);
-  return census;
+  DispatchLayout sizes;
+  sizes.rows = expert_rows > 0 ? expert_rows * shape.local() : fixed_rows(options, shape.ranks());
+  sizes.padded = expert_rows == 0 && options.expert_alignment > 1;
+  sizes.group_tokens = -1;
+  sizes.most_tokens = options.max_tokens;
+  sizes.replies_out = (shape.ranks() - 1) * most_replies(context);
+  return sizes;
 }
 
 StaticExchange::StaticExchange(const Context& context)
@@ -81,7 +81,7 @@ StaticExchange::StaticExchange(const Context& context)
   if (shape.ranks() > 1) {
     if (context.backend().queues()) fabric.share_flags("ExpertGroup");
     windows_ = fabric.share("ExpertGroup", fabric.kind(),
-                            replies_at_ + (census(context).replies_out * stride_));
+                            replies_at_ + (layout(context).replies_out * stride_));
     bytes_ = windows_[shape.rank]->bytes();
   }
   const bool keeps_rows = context.tuning.expert_rows > 0;
@@ -99,25 +99,25 @@ StaticExchange::StaticExchange(const Context& context)
 
 StaticExchange::State StaticExchange::state_in(std::byte* block) const {
   const int ranks = context_.shape.ranks();
-  Carver carver(block);
-  return {{carver.take<Peer>(ranks), carver.take<Peer>(ranks)},
-          carver.take<Link>(ranks),
-          carver.take<Progress>(1),
-          carver.take<std::int32_t>(context_.shape.placement.experts),
-          carver.take<Term>(0),
-          carver.bytes()};
+  BumpAllocator block_parts(block);
+  return {{block_parts.take<Peer>(ranks), block_parts.take<Peer>(ranks)},
+          block_parts.take<Link>(ranks),
+          block_parts.take<Progress>(1),
+          block_parts.take<std::int32_t>(context_.shape.placement.experts),
+          block_parts.take<Term>(0),
+          block_parts.bytes()};
 }
 
 Link StaticExchange::link(int from, int to) const {
-  const int turn = context_.hosts().turn(to, from);
+  const int send_order = context_.hosts().send_order(to, from);
   std::byte* window = windows_[to]->data();
   std::byte* section =
-      sections_at_ + (one_copy_ ? windows_[from]->data() : window + (turn * section_bytes_));
+      sections_at_ + (one_copy_ ? windows_[from]->data() : window + (send_order * section_bytes_));
   return {reinterpret_cast<PeerFlags*>(window) + from,
           reinterpret_cast<std::int32_t*>(section),
           reinterpret_cast<Slot*>(section + slots_at_),
           section + rows_at_,
-          window + replies_at_ + (turn * leg_replies(context_) * stride_),
+          window + replies_at_ + (send_order * most_replies(context_) * stride_),
           {}};
 }
 
@@ -131,7 +131,8 @@ void StaticExchange::write_state() {
     if (rank == self) continue;
     state.links[rank] = link(self, rank);
     const Link inbound = link(rank, self);
-    const auto first_reply = static_cast<int>(hosts.turn(self, rank) * leg_replies(context_));
+    const auto first_reply =
+        static_cast<int>(hosts.send_order(self, rank) * most_replies(context_));
     state.peers[0][rank] = {inbound.rows, inbound.slots, 0, first_reply, -1, 0};
     state.peers[1][rank].rows = inbound.replies;
   }
@@ -155,14 +156,14 @@ void StaticExchange::await(const Operation& operation, bool (Signals::*done)(int
   }
 }
 
-Outbox StaticExchange::open(Operation& operation, Stream /*stream*/) {
+Outbox StaticExchange::prepare(Operation& operation, Stream /*stream*/) {
   Payload& payload = operation.payload;
   if (payload.stride > stride_ || std::ssize(payload.planes) > Planes::kMost) {
     refuse(operation.name, "a static group sends rows of at most ", stride_, " bytes, from ",
            Planes::kMost, " tensors, got ", payload.stride, " from ", payload.planes.size());
   }
-  if (!operation.outward()) payload.stride = stride_;
-  if (operation.making) operation.making->census = census(context_);
+  if (!operation.to_experts()) payload.stride = stride_;
+  if (operation.new_routing) operation.new_routing->layout = layout(context_);
   operation.work = work_;
   const Shape& shape = context_.shape;
   Outbox outbox{.first_bad = &faults().bad, .weighted_terms = state_.weighted_terms};
@@ -174,7 +175,7 @@ Outbox StaticExchange::open(Operation& operation, Stream /*stream*/) {
       .links = state_.links,
       .flags = reinterpret_cast<const PeerFlags*>(windows_[shape.rank]->data()),
       .progress = state_.progress,
-      .origin = operation.making ? nullptr : operation.routing->parts().origin,
+      .origin = operation.new_routing ? nullptr : operation.routing->parts().origin,
       .faults = &faults(),
       .page = flags != nullptr ? flags->on_device(shape.rank) : nullptr,
       .timeout_ns = std::chrono::round<std::chrono::nanoseconds>(context_.options.timeout).count(),
@@ -185,31 +186,31 @@ Outbox StaticExchange::open(Operation& operation, Stream /*stream*/) {
       .weighted = operation.weighted,
       .one_copy = one_copy_};
   await(operation, &Signals::has_read);
-  if (operation.outward()) {
+  if (operation.to_experts()) {
     outbox.rows = link(shape.rank, operation.signals.peer(0)).rows;
   } else {
     outbox.live = operation.routing->tables().replies;
-    outbox.run = static_cast<std::int32_t>(leg_replies(context_));
+    outbox.run = static_cast<std::int32_t>(most_replies(context_));
   }
   return outbox;
 }
 
-void StaticExchange::arrive(Operation& operation, Stream /*stream*/) {
+void StaticExchange::wait(Operation& operation, Stream /*stream*/) {
   await(operation, &Signals::has_sent);
 }
 
-const Peer* StaticExchange::steer(Operation& operation, Stream stream) {
+const Peer* StaticExchange::locate_rows(Operation& operation, Stream stream) {
   const Routing& routing = *operation.routing;
-  if (operation.making) operation.signals.origin = routing.parts().origin;
-  if (operation.making || (operation.outward() && operation.signals.on())) {
+  if (operation.new_routing) operation.signals.origin = routing.parts().origin;
+  if (operation.new_routing || (operation.to_experts() && operation.signals.on())) {
     context_.kernels.lay_out(
-        {operation.signals, false, operation.making != nullptr, context_.shape,
-         static_cast<int>(context_.options.expert_alignment), static_cast<int>(routing.census.rows),
+        {operation.signals, false, operation.new_routing != nullptr, context_.shape,
+         static_cast<int>(context_.options.expert_alignment), static_cast<int>(routing.layout.rows),
          static_cast<int>(context_.tuning.expert_rows), state_.peers[0], slots_at_, state_.totals,
          routing.tables()},
         stream);
   }
-  return state_.peers[operation.outward() ? 0 : 1];
+  return state_.peers[operation.to_experts() ? 0 : 1];
 }
 
 void StaticExchange::release(Operation& operation, Stream stream) {
@@ -229,7 +230,7 @@ void StaticExchange::check() {
   if (seen.overflow.rank < 0) return;
   const std::int64_t expert_rows = context_.tuning.expert_rows;
   refuse("dispatch", expert_rows > 0 ? "an expert can take " : "a rank can take max_rows = ",
-         expert_rows > 0 ? expert_rows : census(context_).rows, " rows, but rank ",
+         expert_rows > 0 ? expert_rows : layout(context_).rows, " rows, but rank ",
          seen.overflow.rank, " would have got ", seen.overflow.rows);
 }
 

@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "ep/carrier.hpp"
 #include "ep/context.hpp"
+#include "ep/exchange.hpp"
 
 namespace tokenferry::ep {
 
@@ -13,27 +13,27 @@ namespace tokenferry::ep {
 /// A rank has one window. Peers write their flags and their replies into it, and their counts,
 /// slots and rows too if it is in device memory. In host memory a rank writes those once, into its
 /// own window, since a copy for each peer would cross its link each time.
-class StaticExchange final : public Carrier {
+class StaticExchange final : public Exchange {
  public:
   explicit StaticExchange(const Context& context);
 
   /// The sizes of every dispatch.
-  static Census census(const Context& context);
+  static DispatchLayout layout(const Context& context);
 
   [[nodiscard]] bool displaces(const Operation& operation, const Operation& open) const override {
-    return operation.outward() == open.outward();
+    return operation.to_experts() == open.to_experts();
   }
   [[nodiscard]] int parts(std::int64_t /*tokens*/) const override { return 1; }
-  Outbox open(Operation& operation, Stream stream) override;
-  void depart(Operation& /*operation*/, Stream /*stream*/) override {}
-  bool settled(const Operation& /*operation*/) override { return false; }
-  void arrive(Operation& operation, Stream stream) override;
-  const Peer* steer(Operation& operation, Stream stream) override;
+  Outbox prepare(Operation& operation, Stream stream) override;
+  void post(Operation& /*operation*/, Stream /*stream*/) override {}
+  bool ready(const Operation& /*operation*/) override { return false; }
+  void wait(Operation& operation, Stream stream) override;
+  const Peer* locate_rows(Operation& operation, Stream stream) override;
   void release(Operation& operation, Stream stream) override;
   void check() override;
   void add_stats(ExpertGroupStats& stats) override { stats.buffer_bytes += bytes_; }
   std::vector<std::int64_t> expert_counts(bool reset) override;
-  void break_off() override {}
+  void abort() override {}
   void close() override { context_.backend().finish_all(); }
 
  private:

@@ -36,8 +36,8 @@ struct LayoutArgs {
     tables.peers[source] = windows[source];
     tables.peers[source].tokens = count(source, shape.tokens_bin());
     if (source == shape.rank) return;
-    const int leg = ((source - shape.rank + shape.ranks()) % shape.ranks()) - 1;
-    tables.replies[leg] = count(source, shape.reply_bin(shape.rank));
+    const int destination = ((source - shape.rank + shape.ranks()) % shape.ranks()) - 1;
+    tables.replies[destination] = count(source, shape.reply_bin(shape.rank));
   }
 
   // Then these, with the sums of `room` over each rank's experts. A rank whose tokens another had

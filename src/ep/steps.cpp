@@ -56,34 +56,35 @@ SendArgs sending(const Operation& operation, std::byte* outbox) {
 
 }  // namespace
 
-std::vector<std::int32_t> leg_table(const plan::Hosts& hosts, int self) {
-  std::vector<std::int32_t> legs;
+std::vector<std::int32_t> destination_table(const plan::Hosts& hosts, int self) {
+  std::vector<std::int32_t> destinations;
   for (const bool relayed : {false, true}) {
     for (int owner = 0; owner < hosts.ranks(); ++owner) {
       const bool passed_on = relayed && !hosts.together(self, owner);
-      legs.push_back(hosts.turn(self, passed_on ? hosts.gateway(self, owner) : owner));
+      destinations.push_back(
+          hosts.send_order(self, passed_on ? hosts.gateway(self, owner) : owner));
     }
   }
-  return legs;
+  return destinations;
 }
 
 Steps::Steps(const Context& context) : context_(context) {
-  const auto legs = leg_table(context.hosts(), context.shape.rank);
-  const auto bytes = std::ssize(std::as_bytes(std::span(legs)));
-  legs_ = context.backend().allocate(bytes);
+  const auto destinations = destination_table(context.hosts(), context.shape.rank);
+  const auto bytes = std::ssize(std::as_bytes(std::span(destinations)));
+  destinations_ = context.backend().allocate(bytes);
   const auto stream = context.backend().make_stream();
-  context.kernels.upload({legs_.get(), legs.data(), bytes}, {stream.get()});
+  context.kernels.upload({destinations_.get(), destinations.data(), bytes}, {stream.get()});
   context.backend().finish(Stream{stream.get()}, context.fabric.device_timeout());
 }
 
-const std::int32_t* Steps::legs(const Routing& routing) const {
-  return reinterpret_cast<const std::int32_t*>(legs_.get()) +
+const std::int32_t* Steps::destinations(const Routing& routing) const {
+  return reinterpret_cast<const std::int32_t*>(destinations_.get()) +
          (routing.relayed ? routing.shape.ranks() : 0);
 }
 
 void Steps::send_tokens(Operation& operation, const Selection& selection, const Outbox& outbox,
                         Stream stream) const {
-  Routing& routing = *operation.making;
+  Routing& routing = *operation.new_routing;
   const Work& work = operation.work;
   if (routing.shape.ranks() > 1 || context_.options.static_shapes) {
     routing.exports = context_.options.allocator({routing.tokens, routing.export_width()}, kInt32);
@@ -136,18 +137,18 @@ RouteArgs Steps::routing_arguments(const Operation& operation, const Selection& 
 void Steps::route(const Operation& operation, RouteArgs args, const Outbox& outbox,
                   Stream stream) const {
   const Routing& routing = *operation.routing;
-  if (routing.seating) {
-    if (routing.seating->has_copies()) context_.kernels.route(args, stream);
+  if (routing.placement_map) {
+    if (routing.placement_map->has_copies()) context_.kernels.route(args, stream);
     args.shape = routing.device_shape();
-    args.first_copy = routing.seating->first_copy();
-    args.copies = routing.seating->copies();
+    args.first_copy = routing.placement_map->first_copy();
+    args.copies = routing.placement_map->copies();
   }
-  args.legs = routing.by_legs ? legs(routing) : nullptr;
-  args.leg_rows = operation.work.leg_rows;
-  args.posted_slots = routing.by_legs ? nullptr : outbox.slots;
+  args.destinations = routing.by_destination ? destinations(routing) : nullptr;
+  args.destination_rows = operation.work.destination_rows;
+  args.posted_slots = routing.by_destination ? nullptr : outbox.slots;
   args.posted_counts = outbox.counts;
   context_.kernels.route(args, stream);
-  if (routing.by_legs) {
+  if (routing.by_destination) {
     const std::int64_t bytes = routing.shape.top_k * std::int64_t{sizeof(Slot)};
     const Plane slots{kUInt8, bytes, reinterpret_cast<std::byte*>(args.slots), bytes, 0};
     SendArgs send = sending(operation, reinterpret_cast<std::byte*>(outbox.slots));
@@ -155,7 +156,7 @@ void Steps::route(const Operation& operation, RouteArgs args, const Outbox& outb
     send.planes.sent_stride = bytes;
     context_.kernels.send(send, stream);
   }
-  // The hosts can trade the counts while the rows are written.
+  // The hosts can exchange the counts while the rows are written.
   context_.backend().record(*outbox.routed, stream);
 }
 
@@ -188,7 +189,7 @@ void Steps::send_replies(Operation& operation, const Outbox& outbox, Stream stre
   SumArgs args{};
   args.terms = routing.parts().replies;
   args.width = routing.shape.reply_width();
-  args.lists = routing.census.replies_out;
+  args.lists = routing.layout.replies_out;
   args.live = outbox.live;
   args.run = outbox.run;
   args.signals = operation.signals;
@@ -205,7 +206,7 @@ void Steps::add_relays(const Operation& operation, const Peer* peers, std::byte*
   SumArgs args{};
   args.terms = operation.routing->parts().relays;
   args.width = operation.routing->shape.top_k;
-  args.lists = operation.routing->census.relays;
+  args.lists = operation.routing->layout.relays;
   sum_into(operation, args, peers, out, stream);
 }
 
@@ -233,10 +234,10 @@ void Steps::add_totals(Operation& operation, const Peer* peers, Stream stream) c
 
 void Steps::allocate_batch(Operation& operation) const {
   const Allocator& allocate = context_.options.allocator;
-  const std::int64_t rows = operation.routing->census.rows;
+  const std::int64_t rows = operation.routing->layout.rows;
   const auto& padded = operation.padded;
   Outcome& out = operation.outcome;
-  if (operation.making || operation.extra) out.weights = allocate({rows}, kFloat32);
+  if (operation.new_routing || operation.extra) out.weights = allocate({rows}, kFloat32);
   if (padded) {
     out.planes = {{padded->rows, nullptr}};
     if (padded->scales) out.planes.push_back({*padded->scales, nullptr});
@@ -245,7 +246,7 @@ void Steps::allocate_batch(Operation& operation) const {
       out.planes.push_back(allocate({rows, plane.columns}, plane.dtype));
     }
   }
-  if (!operation.making) return;
+  if (!operation.new_routing) return;
   const int local = operation.routing->shape.local();
   out.routing = operation.routing;
   out.offsets = allocate({local + 1}, kInt32);
@@ -264,9 +265,9 @@ void Steps::receive_rows(Operation& operation, const Peer* peers, Stream stream)
                 .arrivals = routing.arrivals(),
                 .tokens = routing.tokens,
                 .tables = routing.tables(),
-                .legs = legs(routing),
+                .destinations = destinations(routing),
                 .neighbours = context_.hosts().neighbours(routing.shape.rank),
-                .leg_rows = summed ? operation.work.leg_rows : nullptr,
+                .destination_rows = summed ? operation.work.destination_rows : nullptr,
                 .targets = lists.targets,
                 .replies = lists.replies,
                 .relays = lists.relays,
@@ -276,8 +277,8 @@ void Steps::receive_rows(Operation& operation, const Peer* peers, Stream stream)
                 .batch_slots = as<std::int32_t>(out.slots),
                 .batch_offsets = as<std::int32_t>(out.offsets),
                 .batch_counts = as<std::int32_t>(out.counts)};
-  args.rows = routing.census.rows;
-  args.zeroes_padding = routing.census.padded;
+  args.rows = routing.layout.rows;
+  args.zeroes_padding = routing.layout.padded;
   args.zeroes_tail = operation.zeroes_tail && context_.options.static_shapes;
   args.signals = operation.signals;
   if (const auto& others = operation.extra) {
@@ -291,7 +292,7 @@ void Steps::receive_rows(Operation& operation, const Peer* peers, Stream stream)
   }
   each_launch(operation, peers, [&](const Planes& planes, std::size_t first) {
     args.planes = into(planes, std::span(out.planes).subspan(first));
-    args.resolves = operation.making && first == 0;
+    args.resolves = operation.new_routing && first == 0;
     args.weighted = operation.weighted && first == 0;
     args.row_values = first == 0 ? as<float>(out.weights) : nullptr;
     context_.kernels.receive(args, stream);

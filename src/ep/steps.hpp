@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ep/carrier.hpp"
 #include "ep/context.hpp"
+#include "ep/exchange.hpp"
 
 namespace tokenferry::ep {
 
@@ -13,10 +13,10 @@ struct Selection {
   bool power_of_two;
 };
 
-/// [2, ranks]: `RouteArgs::legs` without and with relays.
-std::vector<std::int32_t> leg_table(const plan::Hosts& hosts, int self);
+/// [2, ranks]: `RouteArgs::destinations` without and with relays.
+std::vector<std::int32_t> destination_table(const plan::Hosts& hosts, int self);
 
-/// The kernels of each call, the same for every device and carrier.
+/// The kernels of each call, the same for every device and kind of exchange.
 class Steps {
  public:
   explicit Steps(const Context& context);
@@ -36,7 +36,7 @@ class Steps {
   void add_totals(Operation& operation, const Peer* peers, Stream stream) const;
 
  private:
-  [[nodiscard]] const std::int32_t* legs(const Routing& routing) const;
+  [[nodiscard]] const std::int32_t* destinations(const Routing& routing) const;
   [[nodiscard]] RouteArgs routing_arguments(const Operation& operation, const Selection& selection,
                                             const Outbox& outbox) const;
   /// Where the host needs the counts.
@@ -47,7 +47,7 @@ class Steps {
   void allocate_batch(Operation& operation) const;
 
   const Context& context_;
-  device::Memory legs_;  // The `leg_table`.
+  device::Memory destinations_;  // The `destination_table`.
 };
 
 }  // namespace tokenferry::ep

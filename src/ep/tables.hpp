@@ -6,12 +6,13 @@
 #include "core/host_device.hpp"
 #include "plan/placement.hpp"
 
-// The tables that steer an exchange.
+// The tables that tell an exchange's kernels where rows go.
 //
 // A *slot* is one of a token's top-k choices. A *reply* is a row that combine brings back from a
-// rank: one for each (token, rank), or one for each slot under `invariant`. A *leg* is what one
-// rank sends to one other; legs are numbered in the sender's order (`plan::Hosts::turn`). Under a
-// placement, an expert here is one copy of one of the caller's.
+// rank: one for each (token, rank), or one for each slot under `invariant`. A *destination* is a
+// rank that this one sends rows to; destinations are numbered in the sender's order
+// (`plan::Hosts::send_order`). Under a placement, an expert here is one copy of one of the
+// caller's.
 namespace tokenferry::ep {
 
 inline constexpr int kMaxTopK = 32;
@@ -26,18 +27,20 @@ struct Shape {
   [[nodiscard]] TF_HOST_DEVICE int first() const { return placement.first(rank); }
   [[nodiscard]] TF_HOST_DEVICE int local() const { return placement.count(rank); }
 
-  /// Routing counts into bins: an expert's slots, a rank's replies, a leg's tokens, the bad ids and
-  /// all tokens.
+  /// Routing counts into bins: an expert's slots, a rank's replies, a destination's tokens, the bad
+  /// ids and all tokens.
   [[nodiscard]] TF_HOST_DEVICE int reply_bin(int owner) const { return placement.experts + owner; }
-  [[nodiscard]] TF_HOST_DEVICE int leg_bin(int leg) const { return reply_bin(ranks()) + leg; }
-  [[nodiscard]] TF_HOST_DEVICE int bad_bin() const { return leg_bin(ranks() - 1); }
+  [[nodiscard]] TF_HOST_DEVICE int destination_bin(int destination) const {
+    return reply_bin(ranks()) + destination;
+  }
+  [[nodiscard]] TF_HOST_DEVICE int bad_bin() const { return destination_bin(ranks() - 1); }
   [[nodiscard]] TF_HOST_DEVICE int tokens_bin() const { return bad_bin() + 1; }
   [[nodiscard]] TF_HOST_DEVICE int bins() const { return tokens_bin() + 1; }
 
   /// The most terms in one reply.
   [[nodiscard]] TF_HOST_DEVICE int reply_width() const { return invariant ? 1 : top_k; }
-  /// The most legs that one token takes.
-  [[nodiscard]] TF_HOST_DEVICE int most_legs() const {
+  /// The most destinations that one token takes.
+  [[nodiscard]] TF_HOST_DEVICE int most_destinations() const {
     return top_k < ranks() - 1 ? top_k : ranks() - 1;
   }
 };
@@ -73,7 +76,7 @@ struct Tables {
   std::int32_t* first_rows;  ///< [ranks, local experts]
   std::int32_t* offsets;     ///< [local experts + 1]
   std::int32_t* counts;      ///< [local experts]
-  std::int32_t* replies;     ///< [ranks]: how many go back on each leg, where no host knows.
+  std::int32_t* replies;  ///< [ranks]: how many go back to each destination, where no host knows.
   /// [ranks whose replies this one relays, neighbours]: where those start in what it reads there.
   std::int32_t* relay_bases;
 

@@ -34,20 +34,20 @@ void park(std::optional<Parked> more) {
 
 }  // namespace
 
-Fabric::Fabric(const Meeting& meeting, int rank, std::shared_ptr<device::Backend> backend,
-               std::int64_t note_bytes, Patience patience)
+Fabric::Fabric(const Bootstrap& bootstrap, int rank, std::shared_ptr<device::Backend> backend,
+               std::int64_t message_bytes, WaitPolicy wait_policy)
     : backend_(std::move(backend)),
-      hosts_(meeting.hosts),
+      hosts_(bootstrap.hosts),
       rank_(rank),
-      kind_(meeting.data_kind),
-      mailboxes_(meeting.boxes, rank, note_bytes,
-                 {patience.timeout,
-                  [this, interrupt = std::move(patience.interrupt)] {
+      kind_(bootstrap.data_kind),
+      mailboxes_(bootstrap.boxes, rank, message_bytes,
+                 {wait_policy.timeout,
+                  [this, interrupt = std::move(wait_policy.interrupt)] {
                     health_.check("exchange");
                     if (interrupt && !Worker::inside()) interrupt();
                   }}),
       apart_(std::ranges::any_of(
-          meeting.boxes, [](auto& box) { return box && box->handle().process != getpid(); })) {
+          bootstrap.boxes, [](auto& box) { return box && box->handle().process != getpid(); })) {
   park(std::nullopt);
 }
 
@@ -82,7 +82,7 @@ void Fabric::share_flags(const char* operation) {
 }
 
 void Fabric::await(const char* operation, const std::function<bool(int)>& done) {
-  const Deadline deadline(patience().timeout);
+  const Deadline deadline(wait_policy().timeout);
   std::vector<int> late = hosts_.around(rank_);
   std::erase(late, rank_);
   for (std::erase_if(late, done); !late.empty();) {
@@ -91,7 +91,7 @@ void Fabric::await(const char* operation, const std::function<bool(int)>& done) 
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(100us);
-      patience().interrupt();
+      wait_policy().interrupt();
       // In this order: a rank may do its part and go at once, which is no loss.
       hopeless = deadline.passed() || std::ranges::any_of(late, [&](int rank) {
                    return mailboxes_.gone(rank) && !done(rank);

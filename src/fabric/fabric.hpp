@@ -7,8 +7,8 @@
 
 #include "fabric/handshake.hpp"
 #include "fabric/health.hpp"
-#include "fabric/mailboxes.hpp"
-#include "fabric/signal_flags.hpp"
+#include "fabric/local/mailboxes.hpp"
+#include "fabric/local/signal_flags.hpp"
 
 namespace tokenferry::fabric {
 
@@ -17,9 +17,9 @@ using Windows = std::vector<std::shared_ptr<Window>>;
 /// This rank's membership of a group: who shares its host, how it reaches them, and how it leaves.
 class Fabric {
  public:
-  /// `note_bytes` is the most that `gather` carries.
-  Fabric(const Meeting& meeting, int rank, std::shared_ptr<device::Backend> backend,
-         std::int64_t note_bytes, Patience patience);
+  /// `message_bytes` is the most that `gather` carries.
+  Fabric(const Bootstrap& bootstrap, int rank, std::shared_ptr<device::Backend> backend,
+         std::int64_t message_bytes, WaitPolicy wait_policy);
   Fabric(const Fabric&) = delete;
   Fabric& operator=(const Fabric&) = delete;
   /// The device must have left all windows, and no peer's may still be held.
@@ -30,12 +30,12 @@ class Fabric {
   [[nodiscard]] bool has_neighbours() const { return hosts_.neighbours(rank_) > 0; }
   [[nodiscard]] Window::Kind kind() const { return kind_; }
   [[nodiscard]] device::Backend& backend() const { return *backend_; }
-  [[nodiscard]] const Patience& patience() const { return mailboxes_.patience(); }
+  [[nodiscard]] const WaitPolicy& wait_policy() const { return mailboxes_.wait_policy(); }
   /// How long the host waits for the device, which may first have to give up on a peer.
-  [[nodiscard]] Seconds device_timeout() const { return (2 * patience().timeout) + Seconds(1); }
+  [[nodiscard]] Seconds device_timeout() const { return (2 * wait_policy().timeout) + Seconds(1); }
 
   // These are collective over the ranks of this host.
-  /// Copies each one's note into `all`, at its rank. Empty is a barrier.
+  /// Copies each one's message into `all`, at its rank. Empty is a barrier.
   void gather(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all) {
     mailboxes_.exchange(operation, mine, all);
   }

@@ -8,7 +8,7 @@
 
 #include "core/check.hpp"
 #include "core/environment.hpp"
-#include "fabric/process_watch.hpp"
+#include "fabric/local/process_watch.hpp"
 
 namespace tokenferry::fabric {
 namespace {
@@ -17,13 +17,13 @@ namespace {
 class Text {
  public:
   Text() = default;
-  explicit Text(const std::string& text) { text.copy(letters_.data(), letters_.size()); }
+  explicit Text(const std::string& text) { text.copy(characters_.data(), characters_.size()); }
   [[nodiscard]] std::string str() const {
-    return {letters_.data(), strnlen(letters_.data(), letters_.size())};
+    return {characters_.data(), strnlen(characters_.data(), characters_.size())};
   }
 
  private:
-  std::array<char, 384> letters_{};
+  std::array<char, 384> characters_{};
 };
 
 struct Hello {
@@ -124,28 +124,29 @@ std::shared_ptr<Window> offer_probe(device::Backend& backend, std::uint64_t mark
 
 }  // namespace
 
-Meeting handshake(Collective& collective, device::Backend& backend, const Terms& terms) {
+Bootstrap handshake(Collective& collective, device::Backend& backend,
+                    const HandshakeOptions& options) {
   std::string words = "version=" TF_VERSION;
-  for (const auto& [name, value] : terms.settings) words += concat(" ", name, "=", value);
+  for (const auto& [name, value] : options.settings) words += concat(" ", name, "=", value);
   Hello hello;
   hello.settings = Text(words);
-  hello.space = Text(concat(process_space(), "/", terms.host_name));
+  hello.space = Text(concat(process_space(), "/", options.host_name));
   hello.mark = std::random_device()() | 1U;
-  hello.sealed = terms.sealed;
+  hello.sealed = options.sealed;
 
   std::shared_ptr<Window> box;
   std::shared_ptr<Window> probe;
   try {
-    box = Window::create(backend, Window::Kind::control, terms.box_bytes);
+    box = Window::create(backend, Window::Kind::control, options.box_bytes);
     hello.box = box->handle();
-    if (collective.size() > 1) probe = offer_probe(backend, hello.mark, terms.timeout);
+    if (collective.size() > 1) probe = offer_probe(backend, hello.mark, options.timeout);
     if (probe) hello.probe = probe->handle();
   } catch (const Error& error) {
     hello.failure = Text(error.what());
   }
   const auto hellos = gather(collective, hello);
-  check_agreement(terms.operation, hellos);
-  throw_first_failure(terms.operation, hellos);
+  check_agreement(options.operation, hellos);
+  throw_first_failure(options.operation, hellos);
 
   std::vector<std::string> spaces;
   spaces.reserve(hellos.size());
@@ -158,7 +159,7 @@ Meeting handshake(Collective& collective, device::Backend& backend, const Terms&
     for (const int rank : machines.around(self))
       boxes[rank] = Window::open(backend, hellos[rank].box);
     if (probe) {
-      Probe reader(backend, terms.timeout);
+      Probe reader(backend, options.timeout);
       verdict.read_probes = std::ranges::all_of(
           machines.around(self), [&](int rank) { return reader.reads(hellos[rank]); });
     }
@@ -167,7 +168,7 @@ Meeting handshake(Collective& collective, device::Backend& backend, const Terms&
   }
   // Also keeps every probe alive until all have let go of it.
   const auto verdicts = gather(collective, verdict);
-  throw_first_failure(terms.operation, verdicts);
+  throw_first_failure(options.operation, verdicts);
 
   const auto reach_each_other = [&](int rank) {
     return std::ranges::all_of(machines.around(rank),
@@ -178,15 +179,15 @@ Meeting handshake(Collective& collective, device::Backend& backend, const Terms&
     // As hosts of their own they use the network's path, which seals.
     if (!reach_each_other(rank)) spaces[rank] = concat(rank);
   }
-  Meeting meeting{plan::Hosts(spaces), std::move(boxes), Window::Kind::local, sealed,
-                  hellos[0].mark};
+  Bootstrap bootstrap{plan::Hosts(spaces), std::move(boxes), Window::Kind::local, sealed,
+                      hellos[0].mark};
   for (int rank = 0; rank < collective.size(); ++rank) {
-    if (!meeting.hosts.together(rank, self)) meeting.boxes[rank].reset();
+    if (!bootstrap.hosts.together(rank, self)) bootstrap.boxes[rank].reset();
   }
-  if (meeting.hosts.neighbours(self) > 0) {
-    meeting.data_kind = reach_each_other(self) ? Window::Kind::device : Window::Kind::host;
+  if (bootstrap.hosts.neighbours(self) > 0) {
+    bootstrap.data_kind = reach_each_other(self) ? Window::Kind::device : Window::Kind::host;
   }
-  return meeting;
+  return bootstrap;
 }
 
 }  // namespace tokenferry::fabric

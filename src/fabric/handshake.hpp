@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "fabric/window.hpp"
+#include "fabric/local/window.hpp"
 #include "plan/hosts.hpp"
 #include "tokenferry/collective.hpp"
 
@@ -14,18 +14,19 @@ namespace tokenferry::fabric {
 /// Names and values that all ranks must share. Neither holds a space.
 using Settings = std::vector<std::pair<std::string, std::string>>;
 
-struct Terms {
+struct HandshakeOptions {
   const char* operation;  ///< Names the caller in errors.
   Settings settings;
   std::int64_t box_bytes;
   Seconds timeout;
-  /// Whether this rank has credentials. GPUs then trade no plain rows through host memory.
+  /// Whether this rank has credentials. GPUs then exchange no plain rows through host memory.
   bool sealed = false;
   /// Ranks with different names count as being on different hosts, wherever they run.
   std::string host_name{};
 };
 
-struct Meeting {
+/// What the handshake has found out about a group.
+struct Bootstrap {
   plan::Hosts hosts;
   std::vector<std::shared_ptr<Window>> boxes;  ///< A control window of each rank of this host.
   Window::Kind data_kind;                      ///< The fastest kind that all of those can read.
@@ -35,6 +36,7 @@ struct Meeting {
 
 /// Checks that the ranks agree, finds their hosts, and maps the boxes of this one. Whatever fails
 /// on one rank throws on all.
-Meeting handshake(Collective& collective, device::Backend& backend, const Terms& terms);
+Bootstrap handshake(Collective& collective, device::Backend& backend,
+                    const HandshakeOptions& options);
 
 }  // namespace tokenferry::fabric

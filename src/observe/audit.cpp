@@ -44,30 +44,30 @@ Audit::Audit(const AuditOptions& options, int rank)
 void Audit::take(const Event& event) {
   std::visit(
       [&](const auto& body) {
-        if constexpr (requires { note(body, event.time); }) note(body, event.time);
+        if constexpr (requires { record_event(body, event.time); }) record_event(body, event.time);
       },
       event.body);
 }
 
-void Audit::note(const Joined& joined, Time time) {
+void Audit::record_event(const Joined& joined, Time time) {
   const Group& group = *joined.group;
   auto entry = entry_of("join", time).add("group", group.id).add("rank", group.rank);
   enter(entry.add("hosts", group.hosts).add("device", group.device).add("sealed", group.sealed));
 }
 
-void Audit::note(const Left& left, Time time) {
+void Audit::record_event(const Left& left, Time time) {
   enter_sums(Time::max(), time);
   auto entry = entry_of("leave", time).add("group", left.group->id);
   enter(left.cause.empty() ? entry : entry.add("cause", ascii_only(left.cause)));
 }
 
-void Audit::note(const Handshake& handshake, Time time) {
+void Audit::record_event(const Handshake& handshake, Time time) {
   auto entry = entry_of("handshake", time).add("rank", handshake.rank).add("peer", handshake.peer);
   entry.add("certificate", ascii_only(handshake.certificate));
   enter(entry.add("sha256", handshake.fingerprint));
 }
 
-void Audit::note(const Exchange& call, Time time) {
+void Audit::record_event(const ExpertCall& call, Time time) {
   Sum& sum = sums_.try_emplace(call.group->id, Sum{time}).first->second;
   ++sum.calls;
   sum.tokens += call.name == std::string_view("dispatch") ? call.tokens : 0;
@@ -87,7 +87,7 @@ void Audit::enter_sums(Time begun, Time now) {
   });
 }
 
-void Audit::note(const Transfer& transfer, Time time) {
+void Audit::record_event(const Transfer& transfer, Time time) {
   auto entry = entry_of(transfer.name, time).add("tenant", keys_.pseudonym(transfer.tenant));
   entry.add("device", transfer.device).add("token_count", transfer.tokens);
   entry.add("bytes", transfer.bytes);
@@ -96,32 +96,32 @@ void Audit::note(const Transfer& transfer, Time time) {
   enter(transfer.error == nullptr ? entry : entry.add("error", transfer.error));
 }
 
-void Audit::note(const Written& written, Time time) {
+void Audit::record_event(const Written& written, Time time) {
   auto entry = entry_of("write", time).add("tenant", keys_.pseudonym(written.tenant));
   enter(entry.add("tier", written.tier).add("chunks", written.chunks).add("bytes", written.bytes));
 }
 
-void Audit::note(const Reset& /*reset*/, Time time) { enter(entry_of("reset", time)); }
+void Audit::record_event(const Reset& /*reset*/, Time time) { enter(entry_of("reset", time)); }
 
-void Audit::note(const Lookup& lookup, Time time) {
+void Audit::record_event(const Lookup& lookup, Time time) {
   auto entry = entry_of("lookup", time).add("tenant", keys_.pseudonym(lookup.tenant));
   enter(entry.add("token_count", lookup.tokens).add("hit_count", lookup.hit_tokens));
 }
 
-void Audit::note(const Refusal& refusal, Time time) {
+void Audit::record_event(const Refusal& refusal, Time time) {
   auto entry = entry_of("refusal", time).add("kind", refusal.kind);
   entry.add("operation", refusal.operation);
   enter(refusal.tenant ? entry.add("tenant", keys_.pseudonym(*refusal.tenant))
                        : entry.add("cause", ascii_only(refusal.cause)));
 }
 
-void Audit::note(const KeyEvent& key, Time time) {
+void Audit::record_event(const KeyEvent& key, Time time) {
   auto entry = entry_of("key", time).add("action", key.action);
   if (key.tenant) entry.add("tenant", keys_.pseudonym(*key.tenant));
   enter(key.ring.empty() ? entry : entry.add("ring", key.ring));
 }
 
-void Audit::note(const Alert& alert, Time time) {
+void Audit::record_event(const Alert& alert, Time time) {
   auto entry = entry_of("alert", time).add("kind", alert.kind);
   alert.of_tenant ? entry.add("tenant", keys_.pseudonym(alert.subject))
                   : entry.add("subject", alert.subject);

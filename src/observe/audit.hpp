@@ -47,17 +47,17 @@ class Audit final : public Sink {
     std::vector<std::int64_t> received{};
   };
 
-  void note(const Joined& joined, Time time);
-  void note(const Left& left, Time time);
-  void note(const Handshake& handshake, Time time);
-  void note(const Exchange& call, Time time);
-  void note(const Transfer& transfer, Time time);
-  void note(const Written& written, Time time);
-  void note(const Reset& reset, Time time);
-  void note(const Lookup& lookup, Time time);
-  void note(const Refusal& refusal, Time time);
-  void note(const KeyEvent& key, Time time);
-  void note(const Alert& alert, Time time);
+  void record_event(const Joined& joined, Time time);
+  void record_event(const Left& left, Time time);
+  void record_event(const Handshake& handshake, Time time);
+  void record_event(const ExpertCall& call, Time time);
+  void record_event(const Transfer& transfer, Time time);
+  void record_event(const Written& written, Time time);
+  void record_event(const Reset& reset, Time time);
+  void record_event(const Lookup& lookup, Time time);
+  void record_event(const Refusal& refusal, Time time);
+  void record_event(const KeyEvent& key, Time time);
+  void record_event(const Alert& alert, Time time);
   void enter(const Members& entry) { waiting_.push_back(entry.text()); }
   /// Enters the sums that began at or before `begun`.
   void enter_sums(Time begun, Time now);

@@ -37,7 +37,7 @@ void Detector::take(const Event& event) {
   const auto timed = [&](const char* link, std::int64_t bytes, Seconds taken) {
     rate(link, event.time, bytes, taken);
   };
-  if (const auto* call = std::get_if<Exchange>(&event.body)) {
+  if (const auto* call = std::get_if<ExpertCall>(&event.body)) {
     const std::string& group = call->group->id;
     for (int rank = 0; rank < std::ssize(call->received); ++rank) {
       if (call->received[rank] == 0) continue;

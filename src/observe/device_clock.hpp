@@ -34,7 +34,7 @@ class DeviceClock {
  private:
   static std::vector<Moment*> stamped(Event& event) {
     std::vector<Moment*> all;
-    if (auto* call = std::get_if<Exchange>(&event.body)) {
+    if (auto* call = std::get_if<ExpertCall>(&event.body)) {
       all = {&call->start.begin, &call->start.end, &call->arrived, &call->finish.begin,
              &call->finish.end};
     } else if (auto* transfer = std::get_if<Transfer>(&event.body)) {

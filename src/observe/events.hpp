@@ -55,7 +55,7 @@ struct Handshake {
   std::string fingerprint;
 };
 
-struct Exchange {
+struct ExpertCall {
   std::shared_ptr<const Group> group;
   const char* name = nullptr;  ///< "dispatch" or "combine".
   std::int64_t call = 0;
@@ -63,8 +63,8 @@ struct Exchange {
   Interval start{};  ///< The two parts in which the caller does nothing else.
   Interval finish{};
 
-  // The rest is known only where the hosts trade counts; `received` is empty otherwise.
-  Time traded{};  ///< When the last rank had made the call.
+  // The rest is known only where the hosts exchange counts; `received` is empty otherwise.
+  Time agreed{};  ///< When the last rank had made the call.
   Moment arrived{};
   Seconds waited{};                        ///< For that rank.
   Seconds network{};                       ///< From then on, between hosts.
@@ -75,11 +75,11 @@ struct Exchange {
   std::vector<std::int64_t> rank_slots{};  ///< The same by the rank that got them.
   bool placed = false;                     ///< Whether the dispatch had a placement.
 
-  [[nodiscard]] Time landed() const { return std::max(arrived.time, start.end.time); }
+  [[nodiscard]] Time received_at() const { return std::max(arrived.time, start.end.time); }
   /// The time that rows took within the host.
   [[nodiscard]] Seconds local() const {
-    const Seconds carried = landed() - std::max(traded, start.end.time) - network;
-    const Seconds read = finish.end.time - std::max(finish.begin.time, landed());
+    const Seconds carried = received_at() - std::max(agreed, start.end.time) - network;
+    const Seconds read = finish.end.time - std::max(finish.begin.time, received_at());
     return std::max(carried, Seconds(0)) + std::max(read, Seconds(0));
   }
   [[nodiscard]] std::int64_t local_bytes() const {
@@ -153,7 +153,7 @@ struct Alert {
 };
 
 struct Event {
-  std::variant<Joined, Left, Handshake, Exchange, Transfer, Written, Reset, Lookup, Wait, Refusal,
+  std::variant<Joined, Left, Handshake, ExpertCall, Transfer, Written, Reset, Lookup, Wait, Refusal,
                KeyEvent, Alert>
       body;
   std::shared_ptr<device::Backend> backend{};  ///< That of the stamps.

@@ -48,11 +48,11 @@ Promise promise() {
   return queue()->promise;
 }
 
-std::int64_t Inbox::await_promises(Seconds patience) {
+std::int64_t Inbox::await_promises(Seconds timeout) {
   std::unique_lock lock(queue()->mutex);
   const std::weak_ptr made = std::exchange(queue()->promise, std::make_shared<char>());
   lock.unlock();
-  for (const Deadline deadline(patience); !made.expired() && !deadline.passed();)
+  for (const Deadline deadline(timeout); !made.expired() && !deadline.passed();)
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   return made.use_count();
 }

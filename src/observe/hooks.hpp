@@ -23,8 +23,8 @@ class Inbox {
   /// Throws if it is open. One that is `lossless` refuses work where another would drop events.
   static void open(bool lossless);
   static Round take();
-  /// Waits, within `patience`, for the promises made so far. Returns how many remain.
-  static std::int64_t await_promises(Seconds patience);
+  /// Waits, within `timeout`, for the promises made so far. Returns how many remain.
+  static std::int64_t await_promises(Seconds timeout);
   static void close();
   /// New work is refused for this reason, until it is empty.
   static void refuse_work(const std::string& why);

@@ -9,7 +9,7 @@ namespace tokenferry::observe {
 
 /// Calls `use(link, bytes, time)` for each link that an exchange has used.
 template <class Use>
-void for_each_link(const Exchange& call, const Use& use) {
+void for_each_link(const ExpertCall& call, const Use& use) {
   if (call.network_bytes > 0) use("network", call.network_bytes, call.network);
   if (const auto bytes = call.local_bytes(); bytes > 0) use("peer", bytes, call.local());
 }

@@ -9,7 +9,7 @@ namespace tokenferry::observe {
 namespace {
 
 constexpr std::chrono::milliseconds kRound{100};
-constexpr std::chrono::seconds kDevicePatience{10};
+constexpr std::chrono::seconds kDeviceTimeout{10};
 constexpr std::size_t kMostAlerts = 1000;
 
 }  // namespace
@@ -49,7 +49,7 @@ void Observer::round(bool last) {
   const Time now = Clock::now();
   for (DeviceClock clock; !unsettled_.empty(); unsettled_.pop_front()) {
     Event& event = unsettled_.front();
-    const bool hopeless = now - event.time > kDevicePatience || unsettled_.size() > Inbox::kMost;
+    const bool hopeless = now - event.time > kDeviceTimeout || unsettled_.size() > Inbox::kMost;
     if (!clock.settle(event, last || hopeless)) break;
     hand_on(event);
   }
@@ -90,7 +90,7 @@ void Observer::receive(Event event) {
     unsettled_.push_back(std::move(one));
   };
   // A group may be older than the observer.
-  const auto* call = std::get_if<Exchange>(&event.body);
+  const auto* call = std::get_if<ExpertCall>(&event.body);
   if (call != nullptr && groups_.insert(call->group).second)
     enter({Joined{call->group}, {}, call->start.begin.time});
   if (const auto* joined = std::get_if<Joined>(&event.body)) groups_.insert(joined->group);
@@ -126,7 +126,7 @@ void Observer::stop() {
   changed_.notify_all();
   lock.unlock();
   thread_.join();
-  const std::int64_t unreported = Inbox::await_promises(kDevicePatience);
+  const std::int64_t unreported = Inbox::await_promises(kDeviceTimeout);
   Inbox::close();
   dropped_ += unreported;
   if (audit_) audit_->lose(unreported);

@@ -34,7 +34,7 @@ void Tallies::count_link(const char* link, std::int64_t bytes, Seconds time) {
   add({"link_seconds", link}, time.count());
 }
 
-void Tallies::count(const Exchange& call) {
+void Tallies::count(const ExpertCall& call) {
   add({"calls", call.name}, 1);
   add({"exposed_seconds", call.name}, (call.start.length() + call.finish.length()).count());
   add({"rank_wait_seconds"}, call.waited.count());

@@ -25,7 +25,7 @@ class Tallies final : public Sink {
   [[nodiscard]] std::map<Series, double> all() const;
 
  private:
-  void count(const Exchange& call);
+  void count(const ExpertCall& call);
   void count(const Transfer& transfer);
   void count(const Lookup& lookup);
   void count(const Wait& wait);

@@ -94,18 +94,18 @@ void Trace::add(const Left& left, Time time) {
   instant("group", "leave", time, details);
 }
 
-void Trace::add(const Exchange& call, Time /*time*/) {
+void Trace::add(const ExpertCall& call, Time /*time*/) {
   auto details = Members().add("group", call.group->id).add("call", call.call);
   details.add("tokens", call.tokens);
   if (!call.received.empty()) {
     details.add("received", call.received).add("network_bytes", call.network_bytes);
     details.add("waited_us", call.waited).add("network_us", call.network);
     details.add("local_us", call.local());
-    details.add("traded_us", call.traded - call.start.begin.time);
-    // A host can trade long before its device has the rows, which the other devices then wait for.
-    if (call.start.end.stamp) details.add("lag_us", call.start.end.time - call.traded);
+    details.add("traded_us", call.agreed - call.start.begin.time);
+    // The hosts can agree long before a device has the rows, which the other devices then wait for.
+    if (call.start.end.stamp) details.add("lag_us", call.start.end.time - call.agreed);
   }
-  span("exchange", call.name, call.start.begin.time, call.landed(), details);
+  span("exchange", call.name, call.start.begin.time, call.received_at(), details);
   const std::string name = call.name;
   span("exposed", name + " start", call.start.begin.time, call.start.end.time);
   span("exposed", name + " finish", call.finish.begin.time, call.finish.end.time);

@@ -25,7 +25,7 @@ class Trace final : public Sink {
  private:
   void add(const Joined& joined, Time time);
   void add(const Left& left, Time time);
-  void add(const Exchange& call, Time time);
+  void add(const ExpertCall& call, Time time);
   void add(const Transfer& transfer, Time time);
   void add(const Lookup& lookup, Time time);
   void add(const Wait& wait, Time time);

@@ -28,8 +28,8 @@ struct Zone {
   [[nodiscard]] double heat(double more = 0) const { return (load + more) / ranks; }
 };
 
-/// Trades one pair of groups if that cools the hotter of two zones.
-bool trade(Zone& hot, Zone& cool, std::span<const double> loads) {
+/// Swaps one pair of groups if that cools the hotter of two zones.
+bool swap_pair(Zone& hot, Zone& cool, std::span<const double> loads) {
   for (int& given : hot.groups) {
     for (int& taken : cool.groups) {
       const double moved = loads[given] - loads[taken];
@@ -44,7 +44,7 @@ bool trade(Zone& hot, Zone& cool, std::span<const double> loads) {
   return false;
 }
 
-/// Gives each zone groups in proportion to its ranks, with loads as even as trades make them.
+/// Gives each zone groups in proportion to its ranks, with loads as even as swaps make them.
 std::vector<Zone> deal_groups(std::span<const double> loads, std::span<const int> hosts) {
   const Placement runs{static_cast<int>(hosts.size()),
                        static_cast<int>(std::min(hosts.size(), loads.size()))};
@@ -63,10 +63,10 @@ std::vector<Zone> deal_groups(std::span<const double> loads, std::span<const int
     emptiest.groups.push_back(group);
     emptiest.load += loads[group];
   }
-  for (bool traded = true; traded;) {
+  for (bool swapped = true; swapped;) {
     Zone& hot = *std::ranges::max_element(zones, {}, [](const Zone& zone) { return zone.heat(); });
-    traded = std::ranges::any_of(
-        zones, [&](Zone& cool) { return &cool != &hot && trade(hot, cool, loads); });
+    swapped = std::ranges::any_of(
+        zones, [&](Zone& cool) { return &cool != &hot && swap_pair(hot, cool, loads); });
   }
   return zones;
 }

@@ -17,7 +17,7 @@ class Hosts {
           members_, [&](const auto& members) { return labels[members[0]] == labels[rank]; });
       host_.push_back(static_cast<int>(found - members_.begin()));
       auto& members = found == members_.end() ? members_.emplace_back() : *found;
-      place_.push_back(static_cast<int>(members.size()));
+      local_rank_.push_back(static_cast<int>(members.size()));
       members.push_back(rank);
     }
   }
@@ -31,24 +31,24 @@ class Hosts {
   /// How many other ranks share `rank`'s host.
   [[nodiscard]] int neighbours(int rank) const { return static_cast<int>(around(rank).size()) - 1; }
 
-  /// The rank on `owner`'s host that takes `origin`'s relayed tokens: the one at the same place,
+  /// The rank on `owner`'s host that takes `origin`'s relayed tokens: the one with its local rank,
   /// which on a rail-optimised network shares its switch.
   [[nodiscard]] int gateway(int origin, int owner) const {
-    return around(owner)[place_[origin] % around(owner).size()];
+    return around(owner)[local_rank_[origin] % around(owner).size()];
   }
 
   /// Where `to` comes in `from`'s order of sending, or -1 for itself. Neighbours come first,
   /// starting with the next, so that no rank is everyone's first.
-  [[nodiscard]] int turn(int from, int to) const {
+  [[nodiscard]] int send_order(int from, int to) const {
     const auto& own = around(from);
     const int size = static_cast<int>(own.size());
-    if (together(from, to)) return ((place_[to] - place_[from] + size) % size) - 1;
+    if (together(from, to)) return ((local_rank_[to] - local_rank_[from] + size) % size) - 1;
     return size - 1 + to - static_cast<int>(std::ranges::lower_bound(own, to) - own.begin());
   }
 
  private:
   std::vector<int> host_;
-  std::vector<int> place_;  // Within the host.
+  std::vector<int> local_rank_;  // A rank's index within its host.
   std::vector<std::vector<int>> members_;
 };
 

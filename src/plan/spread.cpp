@@ -50,15 +50,15 @@ class Packing {
 
   [[nodiscard]] double hottest() const { return std::ranges::max(loads_); }
 
-  /// Trades experts away from the hottest rank until it reaches `goal`, or no trade helps.
+  /// Swaps experts away from the hottest rank until it reaches `goal`, or no swap helps.
   void refine(double goal, std::int64_t& steps) {
     while (steps > 0 && hottest() > goal) {
       const std::vector<int> order = order_by(loads_.size(), [&](int i) { return loads_[i]; });
       steps -= 8 * std::ssize(order);
-      const bool traded = std::any_of(order.begin(), order.end() - 1, [&](int cool) {
-        return steps > 0 && trade(order.back(), cool, steps);
+      const bool swapped = std::any_of(order.begin(), order.end() - 1, [&](int cool) {
+        return steps > 0 && swap_pair(order.back(), cool, steps);
       });
-      if (!traded) return;
+      if (!swapped) return;
     }
   }
 
@@ -72,8 +72,8 @@ class Packing {
   }
 
  private:
-  /// Makes the trade that brings two ranks closest, if any brings them closer.
-  bool trade(int hot, int cool, std::int64_t& steps) {
+  /// Makes the swap that brings two ranks closest, if any brings them closer.
+  bool swap_pair(int hot, int cool, std::int64_t& steps) {
     const auto holds = [&](int rank, int expert) {
       steps -= std::ssize(held_[rank]);
       return std::ranges::find(held_[rank], expert) != held_[rank].end();

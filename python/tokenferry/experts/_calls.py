@@ -34,11 +34,11 @@ class Tokens:
 
 
 @dataclass(frozen=True, slots=True)
-class Seats:
+class MappedPlacement:
     """Where the experts are."""
 
     local: list[int]
-    native: _native.Seating | None = None
+    native: _native.PlacementMap | None = None
     has_copies: bool = False
 
 
@@ -79,11 +79,11 @@ class Calls:
         self.order = Order()
 
     def dispatch(
-        self, tokens: Tokens, seats: Seats, fp8: bool, deferred: bool, parts: int = 1
+        self, tokens: Tokens, mapped: MappedPlacement, fp8: bool, deferred: bool, parts: int = 1
     ) -> Callable[[], Batch]:
         trains_x = _trained(tokens.x) or _trained(tokens.scales)
         trains_weights = _trained(tokens.weights)
-        if seats.has_copies and (trains_x or trains_weights):
+        if mapped.has_copies and (trains_x or trains_weights):
             raise _no_copies("dispatch")
         with AbandonOnFailure(self.native, "dispatch"):
             inputs = (unit_stride(tokens.x), unit_stride(tokens.scales), tokens.ids, tokens.weights)
@@ -94,17 +94,19 @@ class Calls:
             with_slots=trains_weights,
             zeroes_tail=_may_train(),
             parts=parts,
-            seating=seats.native,
+            placement_map=mapped.native,
             deferred=deferred,
         )
         self.order.latest += 1
 
         def batch_of(out: Outcome) -> Batch:
             route = out.route.tensors() if self.static else out.route
-            origin = Origin(self.number, route, has_copies=seats.has_copies)
+            origin = Origin(self.number, route, has_copies=mapped.has_copies)
             x, *scales = out.planes
             scale = scales[0] if scales else None
-            return Batch(x, seats.local.copy(), out.offsets, out.counts, out.weights, scale, origin)
+            return Batch(
+                x, mapped.local.copy(), out.offsets, out.counts, out.weights, scale, origin
+            )
 
         if not (trains_x or trains_weights):
             return _repeatable(lambda: batch_of(self.native.finish(call)))

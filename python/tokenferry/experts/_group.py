@@ -21,7 +21,7 @@ from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import _operators
 from tokenferry.experts._batch import Batch, Handle
-from tokenferry.experts._calls import Calls, Seats, Tokens
+from tokenferry.experts._calls import Calls, MappedPlacement, Tokens
 from tokenferry.experts._choices import check_algorithm, choose
 from tokenferry.experts._engine import Engine
 from tokenferry.experts._pipeline import Pipeline, choose_parts
@@ -150,7 +150,7 @@ class ExpertGroup:
         self._calls = Calls(self._native, next(_numbers), static)
         self._limits = (options.num_experts, options.max_tokens)
         first, local = _native.expert_run(options.num_experts, ranks.size, ranks.rank)
-        self._seats = Seats(list(range(first, first + local)))
+        self._contiguous = MappedPlacement(list(range(first, first + local)))
         self._placements = Placements(self._native, ranks.rank, options.num_experts)
         self._sizes: list[int] | None = None
         if static:
@@ -170,7 +170,7 @@ class ExpertGroup:
     @property
     def local_experts(self) -> list[int]:
         """This rank's global expert ids. Ranks hold contiguous runs, the longer ones first."""
-        return self._seats.local.copy()
+        return self._contiguous.local.copy()
 
     @overload
     def dispatch(
@@ -294,8 +294,8 @@ class ExpertGroup:
             return _operators.combine(self._sizes, experts(batch), batch._origin, weighted)
 
         def run() -> torch.Tensor:
-            seats = self._seats_of(placement)
-            pipeline = Pipeline(self._calls, seats, fp8, weighted, experts, _meanwhile)
+            mapped = self._mapped(placement)
+            pipeline = Pipeline(self._calls, mapped, fp8, weighted, experts, _meanwhile)
             with AbandonOnFailure(self._native, "apply"):
                 own_parts = choose_parts(self._native, tokens, parts, self._limits)
             return pipeline.run(tokens, own_parts)
@@ -328,16 +328,16 @@ class ExpertGroup:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _seats_of(self, placement: Placement) -> Seats:
+    def _mapped(self, placement: Placement) -> MappedPlacement:
         if placement is None:
-            return self._seats
+            return self._contiguous
         with AbandonOnFailure(self._native, "dispatch"):
-            return self._placements.seats(placement)
+            return self._placements.mapped(placement)
 
     def _dispatch(
         self, tokens: Tokens, fp8: bool, placement: Placement, wait: bool
     ) -> Batch | Handle[Batch]:
-        finish = self._calls.dispatch(tokens, self._seats_of(placement), fp8, not wait)
+        finish = self._calls.dispatch(tokens, self._mapped(placement), fp8, not wait)
         return finish() if wait else Handle(lambda: _eagerly(finish)())
 
     def _combine(

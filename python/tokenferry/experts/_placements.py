@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenferry._arguments import integer
 from tokenferry.errors import InvalidArgument
-from tokenferry.experts._calls import Seats
+from tokenferry.experts._calls import MappedPlacement
 from tokenferry.experts._engine import Engine
 
 # More than any model has layers, and few enough that rebalancing for ever holds no more memory.
@@ -16,21 +16,23 @@ class Placements:
         self._native = native
         self._rank = rank
         self._experts = experts
-        self._kept: dict[tuple[tuple[Any, ...], ...], Seats] = {}
+        self._kept: dict[tuple[tuple[Any, ...], ...], MappedPlacement] = {}
 
-    def seats(self, placement: Any) -> Seats:
+    def mapped(self, placement: Any) -> MappedPlacement:
         try:
             key = tuple(tuple(ids.tolist() if hasattr(ids, "tolist") else ids) for ids in placement)
-            seats = self._kept.pop(key, None)
+            mapped = self._kept.pop(key, None)
         except TypeError:
             raise InvalidArgument(
                 "dispatch: placement must be a list of expert ids for each rank"
             ) from None
-        if seats is None:
+        if mapped is None:
             lists = [[integer("dispatch", "an id in placement", i) for i in ids] for ids in key]
-            native = self._native.seat(lists)
-            seats = Seats(lists[self._rank], native, sum(map(len, lists)) > self._experts)
-        self._kept[key] = seats
+            native = self._native.map_placement(lists)
+            mapped = MappedPlacement(
+                lists[self._rank], native, sum(map(len, lists)) > self._experts
+            )
+        self._kept[key] = mapped
         if len(self._kept) > _MOST_KEPT:
             del self._kept[next(iter(self._kept))]
-        return seats
+        return mapped

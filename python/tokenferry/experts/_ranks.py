@@ -21,7 +21,7 @@ class Ranks:
         self._group = dist.group.WORLD if group is None and self.size > 1 else group
         self._device = torch.device("cpu")
         self._rows_device = device
-        self._carrier: str | None = None
+        self._transport: str | None = None
         self.link: GlooLink | NcclLink | None = None
         own_timeout = timedelta(minutes=30)
         if isinstance(self._group, dist.ProcessGroup):
@@ -53,7 +53,7 @@ class Ranks:
         group = typed("ExpertGroup", "group", self._group, dist.ProcessGroup)
         device = self._rows_device
         has_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group)
-        all_have_nccl = all(self.gather(bytes([has_nccl and self._carrier is None])))
+        all_have_nccl = all(self.gather(bytes([has_nccl and self._transport is None])))
         _, store = self.own_store()
         try:
             if all_have_nccl:
@@ -78,19 +78,19 @@ class Ranks:
     def carry_rows_apart(self) -> str:
         """Keeps `link` in host memory. Returns the name of the back end that should carry the rows:
         the group's for their device, or else "gloo"."""
-        self._carrier = "gloo"
+        self._transport = "gloo"
         if self.size > 1 and self._rows_device.type != "cpu":
             config = dist.get_backend_config(self._group).lower().split(",")
             name = dict(entry.split(":") for entry in config).get(self._rows_device.type, "gloo")
             # These two cannot be made without a call from ranks outside the group.
-            self._carrier = "gloo" if name in ("mpi", "ucc") else name
-        return self._carrier
+            self._transport = "gloo" if name in ("mpi", "ucc") else name
+        return self._transport
 
     @property
     def link_name(self) -> str:
         """As in the tuning file."""
-        if self._carrier is not None:
-            return f"torch/{self._carrier}"
+        if self._transport is not None:
+            return f"torch/{self._transport}"
         return "nccl" if isinstance(self.link, NcclLink) else "gloo"
 
     def cancel(self) -> None:

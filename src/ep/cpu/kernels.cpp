@@ -20,8 +20,8 @@ std::span<const PlaneArgs> each(const Planes& planes) {
 }
 
 void each_peer(const Signals& signals, void (Signals::*step)(int) const) {
-  for (int leg = 0; signals.on() && leg < signals.ranks - 1; ++leg)
-    (signals.*step)(signals.peer(leg));
+  for (int destination = 0; signals.on() && destination < signals.ranks - 1; ++destination)
+    (signals.*step)(signals.peer(destination));
 }
 
 void signal_sent(const Signals& signals) {

@@ -32,7 +32,7 @@ std::uint32_t slots_with(const RouteArgs& args, std::int64_t token, std::int64_t
 void route_token(const RouteArgs& args, std::int64_t token) {
   const Shape& shape = args.shape;
   Seen owners;
-  Seen legs;
+  Seen destinations;
   bool leaves = false;
   for (int k = 0; k < shape.top_k; ++k) {
     const std::int64_t position = (token * shape.top_k) + k;
@@ -41,7 +41,7 @@ void route_token(const RouteArgs& args, std::int64_t token) {
     const std::uint32_t same = args.merges_repeats ? slots_with(args, token, id) : 1U << k;
     if (bin != shape.bad_bin() && std::countr_zero(same) != k) bin = -1;
     Slot slot{-1, -1, -1, 0.0F};
-    int leg_row = -1;
+    int destination_row = -1;
     if (bin == shape.bad_bin()) {
       if (args.counts[bin]++ == 0) *args.first_bad = {position, id};
     } else if (bin >= 0) {
@@ -52,26 +52,27 @@ void route_token(const RouteArgs& args, std::int64_t token) {
         slot.reply = args.counts[shape.reply_bin(owner)]++;
       }
       leaves = leaves || owner != shape.rank;
-      const int leg = args.legs != nullptr ? args.legs[owner] : -1;
-      if (leg >= 0 && legs.first_time(leg)) leg_row = args.counts[shape.leg_bin(leg)]++;
+      const int destination = args.destinations != nullptr ? args.destinations[owner] : -1;
+      if (destination >= 0 && destinations.first_time(destination))
+        destination_row = args.counts[shape.destination_bin(destination)]++;
     }
     args.slots[position] = slot;
-    if (args.legs != nullptr) args.leg_rows[position] = leg_row;
+    if (args.destinations != nullptr) args.destination_rows[position] = destination_row;
   }
-  if (args.legs == nullptr && args.exports != nullptr) {
+  if (args.destinations == nullptr && args.exports != nullptr) {
     args.exports[token] = leaves ? static_cast<std::int32_t>(token) : -1;
   }
 }
 
 void list_exports(const RouteArgs& args, std::int64_t token) {
   const Shape& shape = args.shape;
-  std::int32_t* exports = args.exports + (token * shape.most_legs());
+  std::int32_t* exports = args.exports + (token * shape.most_destinations());
   int found = 0;
   for (auto position = token * shape.top_k; position < (token + 1) * shape.top_k; ++position) {
-    const int row = args.leg_rows[position];
+    const int row = args.destination_rows[position];
     if (row >= 0) exports[found++] = export_row(args, args.slots[position].expert, row);
   }
-  if (found < shape.most_legs()) exports[found] = -1;
+  if (found < shape.most_destinations()) exports[found] = -1;
 }
 
 }  // namespace
@@ -79,7 +80,7 @@ void list_exports(const RouteArgs& args, std::int64_t token) {
 void route(const RouteArgs& args) {
   std::fill_n(args.counts, args.shape.bins(), 0);
   for (std::int64_t token = 0; token < args.tokens; ++token) route_token(args, token);
-  for (std::int64_t token = 0; args.legs != nullptr && token < args.tokens; ++token) {
+  for (std::int64_t token = 0; args.destinations != nullptr && token < args.tokens; ++token) {
     list_exports(args, token);
   }
   args.counts[args.shape.tokens_bin()] = static_cast<std::int32_t>(args.tokens);

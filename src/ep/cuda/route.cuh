@@ -93,10 +93,12 @@ __device__ inline void number_tile(const RouteArgs& args, const Tiling& tiling, 
     const Slot slot{bin, take_number(counts, bin),
                     take_number(counts, replies ? shape.reply_bin(owner) : -1), weight};
     if (at.valid) args.slots[at.position] = slot;
-    if (args.legs != nullptr) {
-      const int leg = owner >= 0 ? args.legs[owner] : -1;
-      const int row = take_number(counts, at.is_first(leg) && leg >= 0 ? shape.leg_bin(leg) : -1);
-      if (at.valid) args.leg_rows[at.position] = row;
+    if (args.destinations != nullptr) {
+      const int destination = owner >= 0 ? args.destinations[owner] : -1;
+      const int row = take_number(counts, at.is_first(destination) && destination >= 0
+                                              ? shape.destination_bin(destination)
+                                              : -1);
+      if (at.valid) args.destination_rows[at.position] = row;
     } else if (args.exports != nullptr) {
       const unsigned leaving = __ballot_sync(kAllLanes, owner >= 0 && owner != shape.rank);
       if (at.valid && at.k == 0) {
@@ -128,17 +130,18 @@ __device__ inline void finish_tile(const RouteArgs& args, const Tiling& tiling, 
     if (slot.reply >= 0) slot.reply += starts[shape.reply_bin(owner)];
     if (at.valid) args.slots[at.position] = slot;
     if (at.valid && args.posted_slots != nullptr) args.posted_slots[at.position] = slot;
-    if (args.legs == nullptr) continue;
+    if (args.destinations == nullptr) continue;
 
-    int row = at.valid ? args.leg_rows[at.position] : -1;
+    int row = at.valid ? args.destination_rows[at.position] : -1;
     const unsigned leading = __ballot_sync(kAllLanes, row >= 0) & at.token_lanes;
-    std::int32_t* exports = args.exports + (at.token * shape.most_legs());
+    std::int32_t* exports = args.exports + (at.token * shape.most_destinations());
     if (row >= 0) {
-      row += starts[shape.leg_bin(args.legs[owner])];
-      args.leg_rows[at.position] = row;
+      row += starts[shape.destination_bin(args.destinations[owner])];
+      args.destination_rows[at.position] = row;
       exports[__popc(leading & lanes_below())] = export_row(args, slot.expert, row);
     }
-    if (at.valid && at.k == 0 && __popc(leading) < shape.most_legs()) exports[__popc(leading)] = -1;
+    if (at.valid && at.k == 0 && __popc(leading) < shape.most_destinations())
+      exports[__popc(leading)] = -1;
   }
 }
 

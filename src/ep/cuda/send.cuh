@@ -102,8 +102,9 @@ __device__ inline void send_routing(const SendArgs& args, bool free) {
   if (Tiling(route.shape.top_k, route.tokens).one_block) route_in_block(route);
   if (!args.signals.on() || !free) return;
   __syncthreads();
-  for (int leg = 0; leg < (args.signals.one_copy ? 1 : args.signals.ranks - 1); ++leg) {
-    const Link link = args.signals.links[args.signals.peer(leg)];
+  for (int destination = 0; destination < (args.signals.one_copy ? 1 : args.signals.ranks - 1);
+       ++destination) {
+    const Link link = args.signals.links[args.signals.peer(destination)];
     for (int bin = threadIdx.x; bin < route.shape.bins(); bin += kRouteThreads) {
       link.counts[bin] = route.counts[bin];
     }

@@ -36,7 +36,8 @@ __device__ bool await_peer(const Signals& signals, int peer, const Done& done) {
 
 template <class Step>
 __device__ void each_peer(const Signals& signals, const Step& step) {
-  for (int leg = threadIdx.x; leg < signals.ranks - 1; leg += blockDim.x) step(signals.peer(leg));
+  for (int destination = threadIdx.x; destination < signals.ranks - 1; destination += blockDim.x)
+    step(signals.peer(destination));
 }
 
 /// Whether this block may write for the peers. They have nearly always read long before.

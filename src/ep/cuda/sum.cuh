@@ -76,25 +76,26 @@ __device__ inline void add_list(const SumArgs& args, std::int64_t list) {
   }
 }
 
-/// Also the start of a static combine. Its replies take the legs in turn, so that all links work
-/// at once.
+/// Also the start of a static combine. Its replies take the destinations in turn, so that all links
+/// work at once.
 __global__ void __launch_bounds__(kRowThreads, 1) sum_rows(const __grid_constant__ SumArgs args) {
   for (std::int64_t slot = (std::int64_t{blockIdx.x} * blockDim.x) + threadIdx.x;
        slot < args.late.tokens * args.late.top_k; slot += std::int64_t{gridDim.x} * blockDim.x) {
     args.late.apply(slot);
   }
-  const int legs = args.signals.ranks - 1;
+  const int destinations = args.signals.ranks - 1;
   std::int64_t items = args.lists;
   if (args.live != nullptr) {
     int most = 0;
-    for (int leg = lane(); leg < legs; leg += kWarp) most = max(most, args.live[leg]);
-    items = std::int64_t{__reduce_max_sync(kAllLanes, most)} * legs;
+    for (int destination = lane(); destination < destinations; destination += kWarp)
+      most = max(most, args.live[destination]);
+    items = std::int64_t{__reduce_max_sync(kAllLanes, most)} * destinations;
     if (!await_readers(args.signals)) items = 0;
   }
   for (std::int64_t item = blockIdx.x; item < items; item += gridDim.x) {
     const auto turn = static_cast<int>(item);
     const std::int64_t list =
-        args.live != nullptr ? (turn % legs * args.run) + (turn / legs) : item;
+        args.live != nullptr ? (turn % destinations * args.run) + (turn / destinations) : item;
     if (args.wanted(list)) add_list(args, list);
   }
   signal_sent(args.signals);

@@ -34,7 +34,7 @@ Texts swap_texts(const char* operation, Wire& wire, Texts mine) {
     add(sends, rank, std::span(my_sizes).subspan(rank, 1));
     add(receives, rank, std::span(their_sizes).subspan(rank, 1));
   }
-  wire.move_notes(sends, receives);
+  wire.move_control(sends, receives);
 
   sends.clear();
   receives.clear();
@@ -48,7 +48,7 @@ Texts swap_texts(const char* operation, Wire& wire, Texts mine) {
     add(sends, rank, std::span(mine[rank]));
     add(receives, rank, std::span(theirs[rank]));
   }
-  wire.move_notes(sends, receives);
+  wire.move_control(sends, receives);
   theirs[wire.rank()] = mine[wire.rank()];
   return theirs;
 }

@@ -8,12 +8,13 @@
 namespace tokenferry::fabric {
 
 /// `keys` is host memory that core dumps leave out.
-enum class Place : std::uint8_t { host, device, keys };
+enum class MemoryKind : std::uint8_t { host, device, keys };
 
 /// Pinned or device memory that grows with need and keeps no contents.
 class Buffer {
  public:
-  Buffer(device::Backend& backend, Place place) : backend_(&backend), place_(place) {}
+  Buffer(device::Backend& backend, MemoryKind memory_kind)
+      : backend_(&backend), memory_kind_(memory_kind) {}
 
   /// Whoever used the last result must have left it.
   template <class Item = std::byte>
@@ -30,12 +31,13 @@ class Buffer {
 
  private:
   device::Memory allocate(std::int64_t bytes) {
-    if (place_ == Place::keys) return device::allocate_for_keys(*backend_, bytes);
-    return place_ == Place::host ? backend_->allocate_pinned(bytes) : backend_->allocate(bytes);
+    if (memory_kind_ == MemoryKind::keys) return device::allocate_for_keys(*backend_, bytes);
+    return memory_kind_ == MemoryKind::host ? backend_->allocate_pinned(bytes)
+                                            : backend_->allocate(bytes);
   }
 
   device::Backend* backend_;
-  Place place_;
+  MemoryKind memory_kind_;
   device::Memory memory_;
   std::int64_t bytes_ = 0;
 };

@@ -12,27 +12,27 @@ namespace {
 using record::Header;
 using record::kSegmentBytes;
 
-std::uint32_t raw_bytes_of(const Piece& piece) {
-  return static_cast<std::uint32_t>(piece.part.bytes.size());
+std::uint32_t raw_bytes_of(const Extent& extent) {
+  return static_cast<std::uint32_t>(extent.part.bytes.size());
 }
 
-std::uint32_t segments_of(const Piece& piece) {
-  return static_cast<std::uint32_t>(divide_up(raw_bytes_of(piece), kSegmentBytes));
+std::uint32_t segments_of(const Extent& extent) {
+  return static_cast<std::uint32_t>(divide_up(raw_bytes_of(extent), kSegmentBytes));
 }
 
 /// The size of a record of raw segments, which no other exceeds.
-std::uint32_t largest_record(const Piece& piece) {
-  return record::entry_at(segments_of(piece)) + record::whole_units(raw_bytes_of(piece));
+std::uint32_t largest_record(const Extent& extent) {
+  return record::entry_at(segments_of(extent)) + record::whole_units(raw_bytes_of(extent));
 }
 
 /// Without its key, which stays off the stack.
-record::Ticket next_ticket(Channel& channel, Content content, const Piece& piece) {
+record::Ticket next_ticket(Channel& channel, Content content, const Extent& extent) {
   record::Ticket ticket{};
   Header& header = ticket.identity.header;
   header.version = record::kVersion;
-  header.codec = piece.packed ? record::Codec::bfloat16 : record::Codec::none;
-  header.record_bytes = largest_record(piece);
-  header.raw_bytes = raw_bytes_of(piece);
+  header.codec = extent.packed ? record::Codec::bfloat16 : record::Codec::none;
+  header.record_bytes = largest_record(extent);
+  header.raw_bytes = raw_bytes_of(extent);
   header.serial = channel.serial++;
   const std::array ends{channel.sender, channel.receiver};
   std::memcpy(ticket.identity.chunk_key, ends.data(), sizeof ends);
@@ -41,12 +41,12 @@ record::Ticket next_ticket(Channel& channel, Content content, const Piece& piece
   return ticket;
 }
 
-/// The pieces of each round. A piece's round is its start among its rank's bytes, over `most`.
-std::vector<std::vector<Piece>> split(std::span<const Piece> pieces, std::size_t ranks,
-                                      std::size_t most) {
-  std::vector<std::vector<Piece>> rounds;
+/// The extents of each round. An extent's round is its start among its rank's bytes, over `most`.
+std::vector<std::vector<Extent>> split(std::span<const Extent> extents, std::size_t ranks,
+                                       std::size_t most) {
+  std::vector<std::vector<Extent>> rounds;
   std::vector<std::size_t> starts(ranks);
-  for (const auto& [part, packed] : pieces) {
+  for (const auto& [part, packed] : extents) {
     for (auto rest = part.bytes; !rest.empty();) {
       const std::size_t bytes = std::min(most, rest.size());
       const std::size_t round = starts[part.rank] / most;
@@ -61,23 +61,23 @@ std::vector<std::vector<Piece>> split(std::span<const Piece> pieces, std::size_t
 
 }  // namespace
 
-Messages::Messages(device::Backend& backend, Place place, std::uint32_t most_raw_bytes)
+Messages::Messages(device::Backend& backend, MemoryKind memory_kind, std::uint32_t most_raw_bytes)
     : most_raw_bytes_(most_raw_bytes),
-      ticket_buffer_(backend, Place::keys),
-      task_buffer_(backend, Place::host),
-      record_buffer_(backend, place) {}
+      ticket_buffer_(backend, MemoryKind::keys),
+      task_buffer_(backend, MemoryKind::host),
+      record_buffer_(backend, memory_kind) {}
 
-void Messages::cut(std::span<const Piece> pieces, std::span<Channel> channels, Content content) {
-  const auto rounds = split(pieces, channels.size(), most_raw_bytes_);
+void Messages::cut(std::span<const Extent> extents, std::span<Channel> channels, Content content) {
+  const auto rounds = split(extents, channels.size(), most_raw_bytes_);
   messages_.clear();
   rounds_.clear();
   std::size_t segments = 0;
   std::size_t bytes = 0;
   for (const auto& round : rounds) {
-    for (const Piece& piece : round) {
-      messages_.push_back({piece, nullptr, {}});
-      segments += segments_of(piece);
-      bytes += largest_record(piece);
+    for (const Extent& extent : round) {
+      messages_.push_back({extent, nullptr, {}});
+      segments += segments_of(extent);
+      bytes += largest_record(extent);
     }
   }
   auto rest = std::span(messages_);
@@ -91,25 +91,25 @@ void Messages::cut(std::span<const Piece> pieces, std::span<Channel> channels, C
   record::Ticket* ticket = ticket_buffer_.reserve<record::Ticket>(messages_.size()).data();
   std::byte* start = record_buffer_.reserve(bytes).data();
   for (Message& message : messages_) {
-    const Piece& piece = message.piece;
-    Channel& channel = channels[piece.part.rank];
-    *ticket = next_ticket(channel, content, piece);
+    const Extent& extent = message.extent;
+    Channel& channel = channels[extent.part.rank];
+    *ticket = next_ticket(channel, content, extent);
     if (channel.key) std::memcpy(ticket->key, channel.key->bytes().data(), sizeof ticket->key);
     message.ticket = ticket++;
-    message.tasks = {task, segments_of(piece)};
+    message.tasks = {task, segments_of(extent)};
     for (std::uint32_t number = 0; number < message.tasks.size(); ++number) {
       const std::uint32_t at = number * kSegmentBytes;
-      const std::uint32_t raw_bytes = std::min(kSegmentBytes, raw_bytes_of(piece) - at);
+      const std::uint32_t raw_bytes = std::min(kSegmentBytes, raw_bytes_of(extent) - at);
       *task++ = {.form = record::raw_form(raw_bytes),
                  .ticket = message.ticket,
                  .record = start,
-                 .raw = piece.part.bytes.data() + at,
+                 .raw = extent.part.bytes.data() + at,
                  .raw_bytes = raw_bytes,
                  .number = number,
-                 .packed = piece.packed,
+                 .packed = extent.packed,
                  .failed = false};
     }
-    start += largest_record(piece);
+    start += largest_record(extent);
   }
   arrange();
 }
@@ -119,30 +119,31 @@ void Messages::arrange() {
   for (const Message& message : messages_) {
     forms.clear();
     for (const SegmentTask& task : message.tasks) forms.push_back(task.form);
-    message.header().record_bytes = record::arrange(forms.data(), segments_of(message.piece));
+    message.header().record_bytes = record::arrange(forms.data(), segments_of(message.extent));
     for (SegmentTask& task : message.tasks) task.form = forms[task.number];
   }
 }
 
 std::vector<std::vector<Header>> Messages::headers(int ranks) const {
   std::vector<std::vector<Header>> all(ranks);
-  for (const Message& message : messages_) all[message.piece.part.rank].push_back(message.header());
+  for (const Message& message : messages_)
+    all[message.extent.part.rank].push_back(message.header());
   return all;
 }
 
 std::optional<int> Messages::accept(const std::vector<std::vector<Header>>& headers) {
   std::vector<std::size_t> taken(headers.size());
   for (const Message& message : messages_) {
-    const Piece& piece = message.piece;
-    const Header& theirs = headers[piece.part.rank].at(taken[piece.part.rank]++);
+    const Extent& extent = message.extent;
+    const Header& theirs = headers[extent.part.rank].at(taken[extent.part.rank]++);
     Header expected = message.header();
     expected.record_bytes = theirs.record_bytes;
     const bool possible = theirs.record_bytes % record::kUnit == 0 &&
-                          theirs.record_bytes > record::entry_at(segments_of(piece)) &&
-                          theirs.record_bytes <= largest_record(piece);
+                          theirs.record_bytes > record::entry_at(segments_of(extent)) &&
+                          theirs.record_bytes <= largest_record(extent);
     if (!possible || !std::ranges::equal(std::as_bytes(std::span(&theirs, 1)),
                                          std::as_bytes(std::span(&expected, 1)))) {
-      return piece.part.rank;
+      return extent.part.rank;
     }
     message.header() = expected;
   }
@@ -154,7 +155,7 @@ std::vector<Collective::Part> Messages::parts(std::size_t round) const {
   if (round >= rounds()) return parts;
   for (const Message& message : rounds_[round]) {
     const std::span whole(message.tasks.front().record, message.header().record_bytes);
-    parts.push_back({message.piece.part.rank, whole.subspan(sizeof(Header))});
+    parts.push_back({message.extent.part.rank, whole.subspan(sizeof(Header))});
   }
   return parts;
 }
@@ -167,7 +168,7 @@ std::span<SegmentTask> Messages::tasks(std::size_t round) const {
 
 std::optional<int> Messages::failure() const {
   for (const Message& message : messages_) {
-    if (std::ranges::any_of(message.tasks, &SegmentTask::failed)) return message.piece.part.rank;
+    if (std::ranges::any_of(message.tasks, &SegmentTask::failed)) return message.extent.part.rank;
   }
   return std::nullopt;
 }

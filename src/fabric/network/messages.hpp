@@ -22,10 +22,10 @@ struct Channel {
   std::uint64_t serial = 0;
 };
 
-enum class Content : std::uint8_t { note, headers, rows };
+enum class Content : std::uint8_t { control, headers, rows };
 
 /// Bytes for, or from, one rank.
-struct Piece {
+struct Extent {
   Collective::Part part;
   bool packed;
 };
@@ -34,12 +34,12 @@ struct Piece {
 /// channel derive from its sizes alone.
 class Messages {
  public:
-  /// Records lie in `place`.
-  Messages(device::Backend& backend, Place place, std::uint32_t most_raw_bytes);
+  /// Records lie in `memory_kind`.
+  Messages(device::Backend& backend, MemoryKind memory_kind, std::uint32_t most_raw_bytes);
 
   /// Replaces all messages, and gives each its number in `channels[rank]`. Until `arrange` or
   /// `accept`, each has the size of raw segments.
-  void cut(std::span<const Piece> pieces, std::span<Channel> channels, Content content);
+  void cut(std::span<const Extent> extents, std::span<Channel> channels, Content content);
 
   /// Lays out the segments once they are measured.
   void arrange();
@@ -61,7 +61,7 @@ class Messages {
 
  private:
   struct Message {
-    Piece piece;
+    Extent extent;
     record::Ticket* ticket = nullptr;
     std::span<SegmentTask> tasks;
 
@@ -72,7 +72,7 @@ class Messages {
   Buffer ticket_buffer_;
   Buffer task_buffer_;
   Buffer record_buffer_;
-  std::vector<Message> messages_;  // By round, and within one in the order of the pieces.
+  std::vector<Message> messages_;  // By round, and within one in the order of the extents.
   std::vector<std::span<Message>> rounds_;
   std::span<SegmentTask> tasks_;
 };

@@ -14,23 +14,23 @@ constexpr std::uint32_t kDeviceMessageBytes = 16U << 20U;
 constexpr std::uint32_t kLargestMessageBytes = 1U << 30U;
 
 template <class Item>
-std::vector<Piece> pieces_of(const char* operation, const Wire& wire, std::span<const Item> items,
-                             bool pack) {
-  std::vector<Piece> pieces;
+std::vector<Extent> extents_of(const char* operation, const Wire& wire, std::span<const Item> items,
+                               bool pack) {
+  std::vector<Extent> extents;
   for (const auto& [rank, data, bytes, dtype] : items) {
-    require_range(operation, "a piece's rank", rank, 0, wire.size() - 1);
-    if (bytes < 0) refuse(operation, "a piece's size must not be negative, got ", bytes);
+    require_range(operation, "an extent's rank", rank, 0, wire.size() - 1);
+    if (bytes < 0) refuse(operation, "an extent's size must not be negative, got ", bytes);
     if (bytes == 0) continue;
-    if (rank == wire.rank()) refuse(operation, "a piece must be another rank's, got rank ", rank);
-    pieces.push_back({{rank, {const_cast<std::byte*>(data), static_cast<std::size_t>(bytes)}},
-                      pack && (dtype == kBFloat16 || dtype == kFloat16)});
+    if (rank == wire.rank()) refuse(operation, "an extent must be another rank's, got rank ", rank);
+    extents.push_back({{rank, {const_cast<std::byte*>(data), static_cast<std::size_t>(bytes)}},
+                       pack && (dtype == kBFloat16 || dtype == kFloat16)});
   }
-  return pieces;
+  return extents;
 }
 
-std::vector<Part> parts_of(std::span<const Piece> pieces) {
-  std::vector<Part> parts(pieces.size());
-  std::ranges::transform(pieces, parts.begin(), &Piece::part);
+std::vector<Part> parts_of(std::span<const Extent> extents) {
+  std::vector<Part> parts(extents.size());
+  std::ranges::transform(extents, parts.begin(), &Extent::part);
   return parts;
 }
 
@@ -43,10 +43,10 @@ std::vector<Part> parts_of(std::vector<std::vector<record::Header>>& headers) {
   return parts;
 }
 
-std::vector<Piece> unpacked(std::span<const Part> parts) {
-  std::vector<Piece> pieces;
-  for (const Part& part : parts) pieces.push_back({part, false});
-  return pieces;
+std::vector<Extent> unpacked(std::span<const Part> parts) {
+  std::vector<Extent> extents;
+  for (const Part& part : parts) extents.push_back({part, false});
+  return extents;
 }
 
 void check_opened(const char* operation, const Messages& messages) {
@@ -68,44 +68,45 @@ Network::Network(const char* operation, std::shared_ptr<Collective> collective,
       sealed_(options.credentials.has_value()) {
   require_range(operation, "message_bytes", options.message_bytes, 0, kLargestMessageBytes);
   std::uint32_t bytes = options.message_bytes;
-  if (bytes == 0) bytes = wire_.place() == Place::host ? kHostMessageBytes : kDeviceMessageBytes;
-  const auto post = [](device::Backend& owner, Place place, std::uint32_t most) {
-    return std::make_unique<Post>(Post{{owner, place, most}, {owner, place, most}});
+  if (bytes == 0)
+    bytes = wire_.memory_kind() == MemoryKind::host ? kHostMessageBytes : kDeviceMessageBytes;
+  const auto post = [](device::Backend& owner, MemoryKind memory_kind, std::uint32_t most) {
+    return std::make_unique<Duplex>(Duplex{{owner, memory_kind, most}, {owner, memory_kind, most}});
   };
-  notes_ = post(*host_, Place::host, kLargestMessageBytes);
+  control_ = post(*host_, MemoryKind::host, kLargestMessageBytes);
   // Kernels reach pinned memory, so records are made and opened where the collective wants them.
-  rows_ = post(*backend_, wire_.place(), bytes);
+  rows_ = post(*backend_, wire_.memory_kind(), bytes);
   run(operation, [&] { channels_ = admit(operation, wire_, options.credentials); });
 }
 
 void Network::all_gather(const char* operation, std::span<const std::byte> mine,
                          std::span<std::byte> all) {
   if (all.size() != mine.size() * wire_.size()) {
-    refuse(operation, "the notes of ", wire_.size(), " ranks need ", mine.size() * wire_.size(),
-           " bytes, got ", all.size());
+    refuse(operation, "the control messages of ", wire_.size(), " ranks need ",
+           mine.size() * wire_.size(), " bytes, got ", all.size());
   }
   run(operation, [&] {
     if (mine.empty()) return;
-    const auto place_of = [&](int rank) { return all.subspan(rank * mine.size(), mine.size()); };
-    const auto own = place_of(wire_.rank());
+    const auto part_of = [&](int rank) { return all.subspan(rank * mine.size(), mine.size()); };
+    const auto own = part_of(wire_.rank());
     if (own.data() != mine.data()) std::ranges::copy(mine, own.begin());
     std::vector<Part> sends;
     std::vector<Part> receives;
     for (int rank = 0; rank < wire_.size(); ++rank) {
       if (rank == wire_.rank()) continue;
       sends.push_back({rank, own});
-      receives.push_back({rank, place_of(rank)});
+      receives.push_back({rank, part_of(rank)});
     }
-    swap_notes(operation, sends, receives, Content::note);
+    exchange_control(operation, sends, receives, Content::control);
     plain_sent_ += static_cast<std::int64_t>(bytes_in(sends));
     plain_received_ += static_cast<std::int64_t>(bytes_in(receives));
   });
 }
 
-void Network::trade(const char* operation, std::span<const Outgoing> outgoing,
-                    std::span<const Incoming> incoming, bool pack, Stream stream) {
-  const auto out = pieces_of(operation, wire_, outgoing, pack);
-  const auto in = pieces_of(operation, wire_, incoming, pack);
+void Network::all_to_all(const char* operation, std::span<const Outgoing> outgoing,
+                         std::span<const Incoming> incoming, bool pack, Stream stream) {
+  const auto out = extents_of(operation, wire_, outgoing, pack);
+  const auto in = extents_of(operation, wire_, incoming, pack);
   const auto sends = parts_of(out);
   const auto receives = parts_of(in);
   run(operation, [&] {
@@ -113,12 +114,12 @@ void Network::trade(const char* operation, std::span<const Outgoing> outgoing,
       if (pack || sealed_) {
         rows_->out.cut(out, channels_.out, Content::rows);
         rows_->in.cut(in, channels_.in, Content::rows);
-        swap_rows(operation, pack, stream);
+        exchange_rows(operation, pack, stream);
       } else {
         wire_.move_rows(sends, receives, stream);
       }
     } catch (...) {
-      // The caller may free its pieces, so the collective and then the device must leave them.
+      // The caller may free its extents, so the collective and then the device must leave them.
       wire_.close();
       wire_.drain(stream);
       throw;
@@ -128,33 +129,33 @@ void Network::trade(const char* operation, std::span<const Outgoing> outgoing,
   });
 }
 
-void Network::swap_notes(const char* operation, std::span<const Part> sends,
-                         std::span<const Part> receives, Content content) {
+void Network::exchange_control(const char* operation, std::span<const Part> sends,
+                               std::span<const Part> receives, Content content) {
   if (!sealed_) {
-    wire_.move_notes(sends, receives);
+    wire_.move_control(sends, receives);
     return;
   }
-  auto& [out, in] = *notes_;
+  auto& [out, in] = *control_;
   out.cut(unpacked(sends), channels_.out, content);
   in.cut(unpacked(receives), channels_.in, content);
   host_coder_->seal(out.tasks(), {});
   for (std::size_t round = 0; round < std::max(out.rounds(), in.rounds()); ++round)
-    wire_.move_notes(out.parts(round), in.parts(round));
+    wire_.move_control(out.parts(round), in.parts(round));
   host_coder_->open(in.tasks(), {});
   check_opened(operation, in);
 }
 
-void Network::swap_headers(const char* operation) {
+void Network::exchange_headers(const char* operation) {
   auto mine = rows_->out.headers(wire_.size());
   auto theirs = rows_->in.headers(wire_.size());
-  swap_notes(operation, parts_of(mine), parts_of(theirs), Content::headers);
+  exchange_control(operation, parts_of(mine), parts_of(theirs), Content::headers);
   if (const auto rank = rows_->in.accept(theirs)) {
     throw IntegrityError(concat(operation, ": a header from rank ", *rank,
-                                " must fit the piece that this rank expects, and does not"));
+                                " must fit the extent that this rank expects, and does not"));
   }
 }
 
-void Network::swap_rows(const char* operation, bool pack, Stream stream) {
+void Network::exchange_rows(const char* operation, bool pack, Stream stream) {
   auto& [out, in] = *rows_;
   // All sizes go first. One that went with each round would queue behind the rows of the round
   // before, and the wire would idle until it arrived.
@@ -162,7 +163,7 @@ void Network::swap_rows(const char* operation, bool pack, Stream stream) {
     coder_->measure(out.tasks(), stream);
     wire_.drain(stream);
     out.arrange();
-    swap_headers(operation);
+    exchange_headers(operation);
   }
   const std::size_t rounds = std::max(out.rounds(), in.rounds());
   for (std::size_t round = 0; round < rounds; ++round) {
@@ -195,7 +196,7 @@ void Network::run(const char* operation, const std::function<void()>& body) {
 void Network::close() {
   wire_.close();
   wire_.free_staging();
-  notes_ = nullptr;
+  control_ = nullptr;
   rows_ = nullptr;
   channels_ = {};
 }

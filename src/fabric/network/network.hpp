@@ -20,7 +20,7 @@ struct Outgoing {
   DType dtype;
 };
 
-/// Device memory for what another rank sends, with that piece's size and type.
+/// Device memory for what another rank sends, with that extent's size and type.
 struct Incoming {
   int rank;
   std::byte* data;
@@ -62,11 +62,11 @@ class Network {
   /// Fills `all` with every rank's `mine`, in one round. Both are host memory.
   void all_gather(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all);
 
-  /// Pieces between two ranks are matched in order, and empty ones are skipped. It starts behind
+  /// Extents between two ranks are matched in order, and empty ones are skipped. It starts behind
   /// what is queued on `stream`, and all data is in place when it returns. A rank waits only for
-  /// those that it has pieces with, and they must agree on `pack`.
-  void trade(const char* operation, std::span<const Outgoing> outgoing,
-             std::span<const Incoming> incoming, bool pack, Stream stream);
+  /// those that it has extents with, and they must agree on `pack`.
+  void all_to_all(const char* operation, std::span<const Outgoing> outgoing,
+                  std::span<const Incoming> incoming, bool pack, Stream stream);
 
   /// Makes a call that waits on another thread fail, where the collective can.
   void cancel() { collective_->cancel(); }
@@ -77,24 +77,24 @@ class Network {
   [[nodiscard]] NetworkCounters counters() const;
 
  private:
-  struct Post {
+  struct Duplex {
     Messages out;
     Messages in;
   };
 
   void run(const char* operation, const std::function<void()>& body);
-  void swap_notes(const char* operation, std::span<const Part> sends,
-                  std::span<const Part> receives, Content content);
-  void swap_headers(const char* operation);
-  void swap_rows(const char* operation, bool pack, Stream stream);
+  void exchange_control(const char* operation, std::span<const Part> sends,
+                        std::span<const Part> receives, Content content);
+  void exchange_headers(const char* operation);
+  void exchange_rows(const char* operation, bool pack, Stream stream);
 
   std::shared_ptr<Collective> collective_;
   std::shared_ptr<device::Backend> backend_;
   std::shared_ptr<device::Backend> host_ = device::open_cpu();
   std::unique_ptr<Coder> coder_;
   std::unique_ptr<Coder> host_coder_ = cpu_coder(1);
-  std::unique_ptr<Post> notes_;
-  std::unique_ptr<Post> rows_;
+  std::unique_ptr<Duplex> control_;
+  std::unique_ptr<Duplex> rows_;
   Wire wire_;  // After the messages, so that it lets go of them before they are freed.
   Channels channels_;
   bool sealed_;

@@ -40,10 +40,10 @@ Wire::Wire(const char* operation, std::shared_ptr<Collective> collective, device
       size_(collective_->size()),
       stream_(backend.make_stream()),
       event_(backend.make_event()),
-      pinned_(backend, Place::host),
-      on_device_(backend, Place::device) {
+      pinned_(backend, MemoryKind::host),
+      on_device_(backend, MemoryKind::device) {
   if (size_ == 1 || collective_->connect() == DeviceKind::cpu) return;
-  place_ = Place::device;
+  memory_kind_ = MemoryKind::device;
   if (backend.peer_memory() == nullptr) {
     close();
     refuse(operation, "a collective that carries only GPU memory needs a GPU, got ",
@@ -72,13 +72,13 @@ void Wire::finish() {
 }
 
 void Wire::start(std::span<const Part> sends, std::span<const Part> receives, Stream stream) {
-  if (place_ == Place::host) drain(stream);
+  if (memory_kind_ == MemoryKind::host) drain(stream);
   post(sends, receives, stream);
 }
 
 void Wire::move_rows(std::span<const Part> sends, std::span<const Part> receives, Stream stream) {
   if (sends.empty() && receives.empty()) return;
-  if (place_ == Place::device || backend_.peer_memory() == nullptr) {
+  if (memory_kind_ == MemoryKind::device || backend_.peer_memory() == nullptr) {
     start(sends, receives, stream);
     finish();
     return;
@@ -94,9 +94,9 @@ void Wire::move_rows(std::span<const Part> sends, std::span<const Part> receives
   drain(stream);
 }
 
-void Wire::move_notes(std::span<const Part> sends, std::span<const Part> receives) {
+void Wire::move_control(std::span<const Part> sends, std::span<const Part> receives) {
   if (sends.empty() && receives.empty()) return;
-  if (place_ == Place::host) {
+  if (memory_kind_ == MemoryKind::host) {
     post(sends, receives, {});
     finish();
     return;
@@ -124,8 +124,8 @@ void Wire::drain(Stream stream) {
 }
 
 void Wire::free_staging() {
-  pinned_ = {backend_, Place::host};
-  on_device_ = {backend_, Place::device};
+  pinned_ = {backend_, MemoryKind::host};
+  on_device_ = {backend_, MemoryKind::device};
 }
 
 void Wire::close() {

@@ -24,9 +24,9 @@ class Wire {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   /// Where the collective wants its parts.
-  [[nodiscard]] Place place() const { return place_; }
+  [[nodiscard]] MemoryKind memory_kind() const { return memory_kind_; }
 
-  /// Starts an all-to-all of parts in `place()`, behind what is queued on `stream`.
+  /// Starts an all-to-all of parts in `memory_kind()`, behind what is queued on `stream`.
   void start(std::span<const Part> sends, std::span<const Part> receives, Stream stream);
   /// Waits for the oldest one.
   void finish();
@@ -34,7 +34,7 @@ class Wire {
   /// A whole all-to-all of the device's memory, behind what is queued on `stream`.
   void move_rows(std::span<const Part> sends, std::span<const Part> receives, Stream stream);
   /// A whole all-to-all of host memory, which waits for no stream of the caller's.
-  void move_notes(std::span<const Part> sends, std::span<const Part> receives);
+  void move_control(std::span<const Part> sends, std::span<const Part> receives);
 
   /// Blocks until the device has done what is queued on `stream`.
   void drain(Stream stream);
@@ -55,7 +55,7 @@ class Wire {
   Seconds timeout_;
   int rank_;
   int size_;
-  Place place_ = Place::host;
+  MemoryKind memory_kind_ = MemoryKind::host;
   device::OwnedStream stream_;
   device::Event event_;
   Buffer pinned_;

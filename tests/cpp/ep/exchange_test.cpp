@@ -23,7 +23,8 @@ void play(Path path, Scenario& scenario, bool deferred = false) {
     for (auto& call : scenario.calls) {
       const Stream stream = streams.emplace_back(rig.new_stream());
       auto request = call[rank].request(rig);
-      if (!scenario.placement.empty()) request.seating = rig->seat(scenario.placement);
+      if (!scenario.placement.empty())
+        request.placement_map = rig->map_placement(scenario.placement);
       going.push_back(rig->dispatch(request, {stream, deferred}));
       if (!deferred) rig->finish(going.back(), stream);
     }
@@ -185,7 +186,7 @@ TEST_P(Exchange, CopiesOfAnExpertShareItsTokens) {
     std::ranges::fill(tokens.weights, 1.0F);
     Rig rig(GetParam(), options, self);
     auto request = tokens.request(rig);
-    request.seating = rig->seat({{1, 0}, {0}, {0, 1}});
+    request.placement_map = rig->map_placement({{1, 0}, {0}, {0, 1}});
     const Outcome batch = rig->finish(rig->dispatch(request, {}), {});
     const Tensor y = rig.combine(batch);
     rig->check();

@@ -207,28 +207,28 @@ TEST_P(GpuFaults, AGraphReplaysWithNewRoutingUntilARankGoes) {
 INSTANTIATE_TEST_SUITE_P(Paths, GpuFaults,
                          ::testing::Values(Path::gpu_peers, Path::gpu_through_host), path_name);
 
-TEST(Notes, AllRanksRefuseABatchThatInt32CannotNumber) {
+TEST(Headers, AllRanksRefuseABatchThatInt32CannotNumber) {
   struct Counted {
-    Note note;
+    Header header;
     std::array<std::int32_t, 7> counts;
   };
   const Counted huge{{}, {0, 1 << 30, 0, 1 << 30, 0, 0, 1 << 30}};
-  const std::array notes{&huge.note, &huge.note};
+  const std::array headers{&huge.header, &huge.header};
   for (const int rank : {0, 1}) {
     expect_error<InvalidArgument>("rank 1 would get 2147483648", [&] {
-      check_dispatch_notes({{2, 2}, rank, 1, false}, 1, notes);
+      check_dispatch_headers({{2, 2}, rank, 1, false}, 1, headers);
     });
   }
 }
 
-TEST(Notes, AnotherHostsCountsAndSlotsAreCheckedBeforeUse) {
+TEST(Headers, AnotherHostsCountsAndSlotsAreCheckedBeforeUse) {
   using testing::PeerRouting;
   const auto accepts = [](const auto& words) {
     return PeerRouting::accepts(std::as_bytes(std::span(words)));
   };
   const auto sample = PeerRouting::sample();
   ASSERT_TRUE(accepts(sample));
-  // A count, a reply count and a leg; then an id, an ordinal and a reply number.
+  // A count, a reply count and a destination; then an id, an ordinal and a reply number.
   for (const int word : {1, 7, 10, 14, 15, 16}) {
     for (const int value : {-2, 5, 1 << 30}) {
       auto damaged = sample;

@@ -58,9 +58,10 @@ struct End {
   void swap(int peer, const Bytes& out, Bytes& in, bool pack) const {
     sent.assign(out.begin(), out.end());
     received.assign(in.begin(), in.end());
-    network->trade("dispatch", std::array{Outgoing{peer, sent.data(), std::ssize(out), kBFloat16}},
-                   std::array{Incoming{peer, received.data(), std::ssize(in), kBFloat16}}, pack,
-                   {stream.get()});
+    network->all_to_all("dispatch",
+                        std::array{Outgoing{peer, sent.data(), std::ssize(out), kBFloat16}},
+                        std::array{Incoming{peer, received.data(), std::ssize(in), kBFloat16}},
+                        pack, {stream.get()});
     std::ranges::copy(received, in.begin());
   }
 
@@ -83,7 +84,7 @@ std::vector<std::pair<Bytes, DType>> payload(int from, int to) {
           {values(4096, seed, kFloat16), kFloat16}};
 }
 
-void trade_payload(const ThreadRank& self, const End& end, bool pack) {
+void exchange_payload(const ThreadRank& self, const End& end, bool pack) {
   const Stream stream{end.stream.get()};
   std::deque<DeviceBytes> held;
   std::vector<Outgoing> outgoing;
@@ -92,7 +93,7 @@ void trade_payload(const ThreadRank& self, const End& end, bool pack) {
   const int skew = self.rank() == 1 ? 2 : 0;
   for (int peer = 0; peer < self.size(); ++peer) {
     for (const auto& [bytes, dtype] : payload(self.rank(), peer)) {
-      // A piece holds its values only once the stream has run.
+      // An extent holds its values only once the stream has run.
       std::byte* data = held.emplace_back(bytes.size() + 16).data() + skew;
       if (!bytes.empty())
         end.device->copy_one(
@@ -106,19 +107,19 @@ void trade_payload(const ThreadRank& self, const End& end, bool pack) {
       std::ranges::copy(bytes, expected.emplace_back(place.begin(), place.end()).begin() + skew);
     }
   }
-  end.network->trade("dispatch", outgoing, incoming, pack, stream);
+  end.network->all_to_all("dispatch", outgoing, incoming, pack, stream);
   for (std::size_t i = 0; i < incoming.size(); ++i)
     EXPECT_TRUE(std::equal(expected[i].begin(), expected[i].end(), incoming[i].data - skew)) << i;
 }
 
 // Rank 0 is always on the CPU, so each device also opens what the other has sealed.
-TEST_P(NetworkOn, DeliversPiecesAndNotesExactly) {
+TEST_P(NetworkOn, DeliversRowsAndControlMessagesExactly) {
   for (const bool sealed : {false, true}) {
     run_ranks(3, [&](ThreadRank& self) {
       const End end(self, self.rank() == 0 ? Hardware::cpu : GetParam(), member(sealed));
       EXPECT_EQ(end.network->sealed(), sealed);
       for (const bool pack : {false, true}) {
-        trade_payload(self, end, pack);
+        exchange_payload(self, end, pack);
         const int before = self.started;
         Bytes all(3 * 1001);
         end.network->all_gather("dispatch", values(1001, self.rank()), all);
@@ -176,7 +177,7 @@ TEST(Network, ShowsNoPlainBytesAndRepeatsNoCiphertext) {
 
 using Damage = std::function<void(Bytes& part, const std::vector<Bytes>& earlier)>;
 
-/// Rank 0 damages its part number `victim`. A trade has two messages, after their headers if
+/// Rank 0 damages its part number `victim`. An exchange has two messages, after their headers if
 /// packed.
 void expect_caught(Hardware hardware, bool sealed, bool pack, std::size_t victim,
                    const Damage& damage) {

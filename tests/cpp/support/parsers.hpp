@@ -72,8 +72,8 @@ inline bool takes_message(std::span<const std::byte> bytes, bool mend) {
   if (bytes.size() < sizeof(record::Header)) return false;
   std::vector<std::byte> rows(512);
   std::array<fabric::Channel, 1> channels;
-  fabric::Messages messages(*backend, fabric::Place::host, 512);
-  messages.cut(std::array{fabric::Piece{{0, rows}, true}}, channels, fabric::Content::rows);
+  fabric::Messages messages(*backend, fabric::MemoryKind::host, 512);
+  messages.cut(std::array{fabric::Extent{{0, rows}, true}}, channels, fabric::Content::rows);
   auto headers = messages.headers(1);
   headers[0][0].record_bytes = static_cast<std::uint32_t>(bytes.size());
   if (!mend) std::memcpy(headers[0].data(), bytes.data(), sizeof(record::Header));

@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "ep/census.hpp"
-#include "ep/inspection.hpp"
+#include "ep/dispatch_layout.hpp"
 #include "ep/resolve.hpp"
+#include "ep/validation.hpp"
 #include "tokenferry/errors.hpp"
 
 namespace tokenferry::testing {
@@ -34,22 +34,22 @@ class PeerRouting {
       std::memcpy(words.data(), bytes.data(), std::min(bytes.size(), words.size() * 4));
     const ep::Shape shape{{6, 3}, 0, 2, (words[0] & 2) != 0};
     std::array<Counted, 3> all{};
-    all[2].note = {.batch = 1,
-                   .seating = 0,
-                   .format = 0,
-                   .call = {},
-                   .weighted = 0,
-                   .by_legs = 1,
-                   .relayed = static_cast<std::uint8_t>(words[0] & 1),
-                   .packs = 0,
-                   .parts = 1};
+    all[2].header = {.batch = 1,
+                     .placement_map = 0,
+                     .format = 0,
+                     .call = {},
+                     .weighted = 0,
+                     .by_destination = 1,
+                     .relayed = static_cast<std::uint8_t>(words[0] & 1),
+                     .packs = 0,
+                     .parts = 1};
     std::copy_n(&words[1], kBins, all[2].counts.begin());
-    const std::array notes{&std::as_const(all[0].note), &std::as_const(all[1].note),
-                           &std::as_const(all[2].note)};
+    const std::array headers{&std::as_const(all[0].header), &std::as_const(all[1].header),
+                             &std::as_const(all[2].header)};
     try {
-      ep::inspect_note(shape, kMostTokens, 2, all[2].note);
-      ep::check_dispatch_notes(shape, 1, notes);
-      return takes_slots(shape, notes, &words[1 + kBins]);
+      ep::validate_header(shape, kMostTokens, 2, all[2].header);
+      ep::check_dispatch_headers(shape, 1, headers);
+      return takes_slots(shape, headers, &words[1 + kBins]);
     } catch (const Error&) {
       return false;
     }
@@ -60,30 +60,31 @@ class PeerRouting {
   static constexpr int kMostTokens = 4;
 
   struct Counted {
-    ep::Note note;
+    ep::Header header;
     std::array<std::int32_t, kBins> counts;
   };
 
-  static bool takes_slots(const ep::Shape& shape, ep::Notes notes, const std::int32_t* words) {
+  static bool takes_slots(const ep::Shape& shape, ep::Headers headers, const std::int32_t* words) {
     std::vector<std::byte> block;
-    const auto census = take_census(shape, plan::Hosts(std::vector{0, 0, 1}), 1, notes, block);
+    const auto layout = compute_layout(shape, plan::Hosts(std::vector{0, 0, 1}), 1, headers, block);
     const ep::Tables tables(shape, block.data());
     std::vector<ep::Slot> slots(tables.peers[2].tokens * 2L);
     if (!slots.empty()) std::memcpy(slots.data(), words, slots.size() * sizeof(ep::Slot));
     const std::array owners{0, 1};
-    ep::inspect_slots(shape, 2, *notes[2], slots, std::span(owners).first(1 + notes[2]->relayed));
+    ep::validate_slots(shape, 2, *headers[2], slots,
+                       std::span(owners).first(1 + headers[2]->relayed));
     tables.peers[2].slots = slots.data();
 
-    const std::array legs{-1, 0, 1};
-    std::vector<std::int32_t> targets(3 * census.most_tokens * 2);
-    std::vector<ep::Term> replies(census.replies_out * shape.reply_width());
-    std::vector<ep::Term> relays(census.relays * 2);
-    std::vector<float> weights(census.rows);
+    const std::array destinations{-1, 0, 1};
+    std::vector<std::int32_t> targets(3 * layout.most_tokens * 2);
+    std::vector<ep::Term> replies(layout.replies_out * shape.reply_width());
+    std::vector<ep::Term> relays(layout.relays * 2);
+    std::vector<float> weights(layout.rows);
     const ep::ResolveArgs args{shape,
-                               3 * census.most_tokens,
+                               3 * layout.most_tokens,
                                0,
                                tables,
-                               legs.data(),
+                               destinations.data(),
                                1,
                                nullptr,
                                targets.data(),
@@ -96,10 +97,10 @@ class PeerRouting {
                                nullptr,
                                nullptr};
     for (std::int64_t item = 0; item < args.arrivals; ++item) resolve_arrival(args, item);
-    const auto fetched = census.replies_in - census.homeward.landed_rows;
+    const auto fetched = layout.replies_in - layout.combine.received_rows;
     for (const auto* lists : {&replies, &relays}) {
       for (const ep::Term& term : *lists) {
-        if (term.row >= (term.rank == 0 ? census.rows : fetched)) std::abort();
+        if (term.row >= (term.rank == 0 ? layout.rows : fetched)) std::abort();
       }
     }
     return true;

@@ -21,7 +21,7 @@ from tokenferry import Credentials, Error, ExpertGroup, InvalidArgument, PeerLos
 from tokenferry._backends import _warn_once, choose_backend
 from tokenferry.cli.certs import certs
 from tokenferry.experts import _Setup
-from tokenferry.experts._torch import carriers
+from tokenferry.experts._torch import transports
 from tokenferry.experts._torch.device import Device
 from tokenferry.experts._torch.rows import Rows
 
@@ -60,12 +60,14 @@ def test_fp8_rows_reach_nccl_in_a_type_that_it_has(monkeypatch):
         return SimpleNamespace(is_completed=lambda: True, wait=lambda: None)
 
     monkeypatch.setattr(
-        carriers, "_backend", lambda *_: SimpleNamespace(alltoall_base=alltoall_base)
+        transports, "_backend", lambda *_: SimpleNamespace(alltoall_base=alltoall_base)
     )
     ranks = SimpleNamespace(rank=0, size=1, timeout=5)
-    carrier = carriers.DeviceCarrier(ranks, Device(torch.device("cpu"), 5), "nccl", offload=False)
+    transport = transports.DeviceTransport(
+        ranks, Device(torch.device("cpu"), 5), "nccl", offload=False
+    )
     out, landing = torch.arange(12, dtype=torch.int16).view(2, 2, 3)
-    carrier.trade(out, [2], landing, [2])
+    transport.all_to_all(out, [2], landing, [2])
     assert torch.equal(landing, out)
 
 

@@ -7,22 +7,22 @@ from torch import Tensor
 
 from tokenferry import _native
 from tokenferry.experts._ranks import Ranks
-from tokenferry.experts._torch.carriers import DeviceCarrier, HostCarrier
 from tokenferry.experts._torch.device import Device, Event
 from tokenferry.experts._torch.rows import Route, Rows
+from tokenferry.experts._torch.transports import DeviceTransport, HostTransport
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class Inputs:
     """A call's rows, which are ready at an event."""
 
-    errand: _native.Errand
+    pending: _native.PendingCall
     planes: list[Tensor]
     ready: Event
 
 
 @dataclass(frozen=True, slots=True)
-class Landed:
+class Received:
     """A pool for each plane. The device has finished filling them, and has left the inputs."""
 
     route: Route
@@ -41,7 +41,7 @@ class _Traffic:
 class Exchange:
     def __init__(self, router: _native.Router, ranks: Ranks, device: Device, rows: Rows) -> None:
         self._router, self._ranks, self._device, self._rows = router, ranks, device, rows
-        self.carrier: HostCarrier | DeviceCarrier = HostCarrier(ranks, device)
+        self.transport: HostTransport | DeviceTransport = HostTransport(ranks, device)
         own_host = next(members for members in router.hosts() if ranks.rank in members)
         self._far = sorted(set(range(ranks.size)) - set(own_host))
         self.network_bytes = 0
@@ -49,45 +49,45 @@ class Exchange:
         """The most that one call has held."""
 
     def dispatch(
-        self, load: Load, choices: tuple[Tensor, Tensor] | None, power_of_two: bool | None
-    ) -> Landed:
-        """`choices` are the host's ids and weights, unless the errand is routed already. The rows
+        self, load: Inputs, choices: tuple[Tensor, Tensor] | None, power_of_two: bool | None
+    ) -> Received:
+        """`choices` are the host's ids and weights, unless the call is routed already. The rows
         are quantised unless `power_of_two` is None."""
         if choices is not None:
             self._device.reach(load.ready)
-            self._router.route(load.errand, *choices)
-        self._router.agree(load.errand)
+            self._router.route(load.pending, *choices)
+        self._router.agree(load.pending)
         with self._device.beside(load.ready):
             planes = load.planes
             if power_of_two is not None:
                 planes = [*self._rows.quantise(planes[0], power_of_two)]
-            return self._go_out(load, self._rows.route(load.errand.itinerary), planes)
+            return self._go_out(load, self._rows.route(load.pending.gather_plan), planes)
 
-    def scatter(self, load: Load, route: Route) -> Landed:
-        self._router.agree(load.errand)
+    def scatter(self, load: Inputs, route: Route) -> Received:
+        self._router.agree(load.pending)
         with self._device.beside(load.ready):
             return self._go_out(load, route, load.planes)
 
-    def combine(self, load: Load, route: Route, weighted: bool) -> Landed:
-        self._router.agree(load.errand)
-        way = route.itinerary.back
+    def combine(self, load: Inputs, route: Route, weighted: bool) -> Received:
+        self._router.agree(load.pending)
+        direction = route.gather_plan.back
         pools, traffic = [], _Traffic()
         with self._device.beside(load.ready):
             for number, plane in enumerate(load.planes):
-                pool = self._device.buffer([way.pool_rows, plane.shape[1]], plane.dtype)
-                for hop in way.hops:
+                pool = self._device.buffer([direction.pool_rows, plane.shape[1]], plane.dtype)
+                for hop in direction.hops:
                     if hop.rows is not None:
                         out = self._rows.gather(plane, route.indices[hop.rows])
                     else:
                         out = self._device.buffer([sum(hop.sent), plane.shape[1]], plane.dtype)
                         weighs = weighted and number == 0
                         self._rows.add_up(route, hop.sums, (plane, pool), weighs, out)
-                    self._trade(hop, out, pool, traffic)
+                    self._all_to_all(hop, out, pool, traffic)
                 pools.append(pool)
-            return self._landed(load, Landed(route, pools), traffic)
+            return self._arrived(load, Received(route, pools), traffic)
 
     def cancel(self) -> None:
-        self.carrier.cancel()
+        self.transport.cancel()
         self._ranks.cancel()
 
     def leave(self, cause: str) -> None:
@@ -97,34 +97,40 @@ class Exchange:
     def close(self, broken: bool) -> None:
         try:
             if broken:
-                self.carrier.cancel()
+                self.transport.cancel()
             self._ranks.disconnect()
         finally:
-            self.carrier.close()
+            self.transport.close()
 
-    def _go_out(self, load: Load, route: Route, planes: list[Tensor]) -> Landed:
-        way = route.itinerary.out
-        pools = [self._rows.pool(plane, way.pool_rows) for plane in planes]
+    def _go_out(self, load: Inputs, route: Route, planes: list[Tensor]) -> Received:
+        direction = route.gather_plan.out
+        pools = [self._rows.pool(plane, direction.pool_rows) for plane in planes]
         traffic = _Traffic()
-        for hop in way.hops:
+        for hop in direction.hops:
             assert hop.rows is not None
             for pool in pools:
-                self._trade(hop, self._rows.gather(pool, route.indices[hop.rows]), pool, traffic)
-        return self._landed(load, Landed(route, pools), traffic)
+                self._all_to_all(
+                    hop, self._rows.gather(pool, route.indices[hop.rows]), pool, traffic
+                )
+        return self._arrived(load, Received(route, pools), traffic)
 
-    def _trade(self, hop: _native.Hop, out: Tensor, pool: Tensor, traffic: _Traffic) -> None:
+    def _all_to_all(self, hop: _native.Hop, out: Tensor, pool: Tensor, traffic: _Traffic) -> None:
         sent, received = hop.sent, hop.received
         start = time.perf_counter()
-        self.carrier.trade(out, sent, pool[hop.landing : hop.landing + sum(received)], received)
+        self.transport.all_to_all(
+            out, sent, pool[hop.first_row : hop.first_row + sum(received)], received
+        )
         if any(sent[rank] or received[rank] for rank in self._far):
             traffic.network_seconds += time.perf_counter() - start
         traffic.network_bytes += sum(sent[rank] for rank in self._far) * out.shape[1] * out.itemsize
         traffic.sent_bytes += out.nbytes
 
-    def _landed(self, load: Load, landed: Landed, traffic: _Traffic) -> Landed:
+    def _arrived(self, load: Inputs, arrived: Received, traffic: _Traffic) -> Received:
         self._device.reach(self._device.mark())
-        held = traffic.sent_bytes + sum(pool.nbytes for pool in landed.pools)
+        held = traffic.sent_bytes + sum(pool.nbytes for pool in arrived.pools)
         self.buffer_bytes = max(self.buffer_bytes, held)
         self.network_bytes += traffic.network_bytes
-        load.errand.arrived(landed.route.itinerary, traffic.network_seconds, traffic.network_bytes)
-        return landed
+        load.pending.arrived(
+            arrived.route.gather_plan, traffic.network_seconds, traffic.network_bytes
+        )
+        return arrived

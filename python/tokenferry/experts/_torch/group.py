@@ -17,10 +17,10 @@ from tokenferry.experts import _choices
 from tokenferry.experts._ranks import Ranks
 from tokenferry.experts._starts import AbandonOnFailure
 from tokenferry.experts._torch.call_queue import CallQueue, Job
-from tokenferry.experts._torch.carriers import DeviceCarrier
 from tokenferry.experts._torch.device import Device, blank
-from tokenferry.experts._torch.exchange import Exchange, Landed, Load
+from tokenferry.experts._torch.exchange import Exchange, Inputs, Received
 from tokenferry.experts._torch.rows import SCALED_RUN, Route, Rows
+from tokenferry.experts._torch.transports import DeviceTransport
 
 Outline = tuple[Tensor, Sequence[int]]
 
@@ -37,9 +37,9 @@ class Outcome:
 
 @dataclass(eq=False)
 class Call:
-    errand: _native.Errand
+    pending: _native.PendingCall
     job: Job
-    land: Callable[[Landed], Outcome]
+    complete: Callable[[Received], Outcome]
     """The last step, on the caller's stream."""
 
 
@@ -57,8 +57,8 @@ class TorchGroup:
         self._hidden = options.hidden
         self._device = device = Device(like.device, options.timeout_seconds)
         self._rows = Rows(device, options.hidden)
-        carrier = ranks.carry_rows_apart()
-        self._through_host = carrier == "gloo" and ranks.size > 1
+        transport = ranks.carry_rows_apart()
+        self._through_host = transport == "gloo" and ranks.size > 1
         self._router = _native.Router(
             options,
             tuning,
@@ -66,15 +66,15 @@ class TorchGroup:
             ranks,
             str(like.device),
             self._through_host,
-            self._rows.piece_terms,
+            self._rows.tile_terms,
         )
         self._exchange = exchange = Exchange(self._router, ranks, device, self._rows)
         try:
-            if carrier == "hccl" and offload is None:
+            if transport == "hccl" and offload is None:
                 setting = _choices.setting_for(ranks, self.hosts(), options, like)
                 offload = _choices.offloads(ranks, setting, like.device)
-            if carrier != "gloo":
-                exchange.carrier = DeviceCarrier(ranks, device, carrier, bool(offload))
+            if transport != "gloo":
+                exchange.transport = DeviceTransport(ranks, device, transport, bool(offload))
         except BaseException:
             exchange.close(broken=True)
             raise
@@ -96,7 +96,7 @@ class TorchGroup:
         with_slots: bool = False,
         zeroes_tail: bool = False,
         parts: int = 1,
-        seating: _native.Seating | None = None,
+        placement_map: _native.PlacementMap | None = None,
         deferred: bool = False,
     ) -> Call:
         """`zeroes_tail` is for batches with fixed shapes, and these have no tail."""
@@ -105,25 +105,25 @@ class TorchGroup:
         with self._starting("dispatch"):
             if fp8 and not device.has_fp8():
                 raise InvalidArgument(f"dispatch: wire_dtype needs FP8, which {device.place} lacks")
-            errand = self._router.dispatch(
+            pending = self._router.dispatch(
                 outline("x", x),
                 None if scales is None else outline("x's scales", scales),
                 outline("topk_ids", ids),
                 outline("topk_weights", weights),
                 fp8,
                 parts,
-                seating,
+                placement_map,
             )
             with AbandonOnFailure(self, "dispatch"):
                 choices: Any = (device.download(ids), device.download(weights.detach()))
-                load = Load(
-                    errand, [t.detach() for t in (x, scales) if t is not None], device.mark()
+                load = Inputs(
+                    pending, [t.detach() for t in (x, scales) if t is not None], device.mark()
                 )
                 if not (deferred and device.queues):
                     # The host must wait for the ids anyway, so a bad one can stop the call here.
                     device.reach(load.ready)
-                    self._router.route(errand, *choices)
-                    self._router.check_ids(errand)
+                    self._router.route(pending, *choices)
+                    self._router.check_ids(pending)
                     choices = None
                 rounding = power_of_two if fp8 and scales is None else None
                 kinds = [(x.dtype, self._hidden)]
@@ -147,9 +147,9 @@ class TorchGroup:
             kinds = [(plane.dtype, plane.shape[1]) for plane in planes]
             others = None if extra is None else extra.detach()
 
-            def land(landed: Landed) -> Outcome:
+            def complete(arrived: Received) -> Outcome:
                 out = Outcome([], route)
-                for pool, kind in zip(landed.pools, kinds, strict=True):
+                for pool, kind in zip(arrived.pools, kinds, strict=True):
                     if weighted and not out.planes:
                         rows, out.weights = self._rows.weigh(route, pool, others)
                     else:
@@ -157,7 +157,7 @@ class TorchGroup:
                     out.planes.append(rows)
                 return out
 
-            return self._send(load, partial(self._exchange.scatter, load, route), land)
+            return self._send(load, partial(self._exchange.scatter, load, route), complete)
 
     def combine(
         self,
@@ -171,33 +171,33 @@ class TorchGroup:
         with self._starting("combine"):
             load = self._follow(True, route, planes, weighted, extra, any_rows)
 
-            def land(landed: Landed) -> Outcome:
+            def complete(arrived: Received) -> Outcome:
                 self._device.lend(*load.planes)
                 sums: list[Tensor] = []
-                for plane, pool in zip(load.planes, landed.pools, strict=True):
+                for plane, pool in zip(load.planes, arrived.pools, strict=True):
                     out = None if sums else extra
                     if out is None:
                         out = self._device.result([route.tokens, plane.shape[1]], plane.dtype)
-                    totals, weighs = route.itinerary.totals, weighted and not sums
+                    totals, weighs = route.gather_plan.totals, weighted and not sums
                     sums.append(self._rows.add_up(route, totals, (plane, pool), weighs, out))
                 return Outcome(sums, route)
 
             work = partial(self._exchange.combine, load, route, weighted)
-            return self._send(load, work, land)
+            return self._send(load, work, complete)
 
     def finish(self, call: Call) -> Outcome:
         with self._held(call.job.name):
             self._open.discard(call)
-            call.errand.finish()
-            landed: Landed = self._queue.result(call.job)
-            self._device.lend(landed.route.indices, landed.route.factors, *landed.pools)
-            outcome = call.land(landed)
-            call.errand.finished()
+            call.pending.finish()
+            arrived: Received = self._queue.result(call.job)
+            self._device.lend(arrived.route.indices, arrived.route.factors, *arrived.pools)
+            outcome = call.complete(arrived)
+            call.pending.finished()
             return outcome
 
-    def seat(self, placement: Sequence[Sequence[int]]) -> _native.Seating:
+    def map_placement(self, placement: Sequence[Sequence[int]]) -> _native.PlacementMap:
         with self._usable("dispatch"):
-            return self._router.seat(placement)
+            return self._router.map_placement(placement)
 
     def parts(self, tokens: int) -> int:
         with self._usable("apply"):
@@ -293,26 +293,26 @@ class TorchGroup:
         weighted: bool,
         extra: object,
         any_rows: bool,
-    ) -> Load:
+    ) -> Inputs:
         outline = partial(self._outline, "combine" if sums else "dispatch")
         outlines = [outline("expert_out" if sums else "x", plane) for plane in planes]
         last = None if extra is None else outline("out", extra)
-        errand = self._router.follow(sums, route.itinerary, outlines, weighted, last, any_rows)
-        return Load(errand, [plane.detach() for plane in planes], self._device.mark())
+        pending = self._router.follow(sums, route.gather_plan, outlines, weighted, last, any_rows)
+        return Inputs(pending, [plane.detach() for plane in planes], self._device.mark())
 
     def _send(
-        self, load: Load, work: Callable[[], Landed], land: Callable[[Landed], Outcome]
+        self, load: Inputs, work: Callable[[], Received], complete: Callable[[Received], Outcome]
     ) -> Call:
-        call = Call(load.errand, self._queue.submit(load.errand.name, work), land)
-        self._router.started(load.errand)
+        call = Call(load.pending, self._queue.submit(load.pending.name, work), complete)
+        self._router.started(load.pending)
         self._open.add(call)
         return call
 
     def _batch(
-        self, kinds: list[tuple[torch.dtype, int]], with_slots: bool, landed: Landed
+        self, kinds: list[tuple[torch.dtype, int]], with_slots: bool, arrived: Received
     ) -> Outcome:
-        route, lists = landed.route, landed.route.itinerary
-        pools = zip(landed.pools, kinds, strict=True)
+        route, lists = arrived.route, arrived.route.gather_plan
+        pools = zip(arrived.pools, kinds, strict=True)
         return Outcome(
             [self._rows.spread(route, pool, *kind) for pool, kind in pools],
             route,

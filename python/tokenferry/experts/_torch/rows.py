@@ -18,23 +18,23 @@ _LARGEST_FP8 = 448.0
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """An itinerary, with its lists on the device."""
+    """A gather plan, with its lists on the device."""
 
-    itinerary: _native.Itinerary
+    gather_plan: _native.GatherPlan
     indices: Tensor
     factors: Tensor
 
     @property
     def tokens(self) -> int:
-        return self.itinerary.tokens
+        return self.gather_plan.tokens
 
     @property
     def group_tokens(self) -> int:
-        return self.itinerary.group_tokens
+        return self.gather_plan.group_tokens
 
     @property
     def parts(self) -> int:
-        return self.itinerary.parts
+        return self.gather_plan.parts
 
 
 class Rows:
@@ -43,13 +43,13 @@ class Rows:
     def __init__(self, device: Device, hidden: int) -> None:
         self._device = device
         # A CPU wants its FP32 terms to stay in the cache, and a device wants few launches.
-        self.piece_terms = max(1, ((256 if device.queues else 2) << 20) // (4 * max(1, hidden)))
+        self.tile_terms = max(1, ((256 if device.queues else 2) << 20) // (4 * max(1, hidden)))
 
-    def route(self, itinerary: _native.Itinerary) -> Route:
-        kinds = zip(itinerary.sizes, (torch.int32, torch.float32), strict=True)
+    def route(self, gather_plan: _native.GatherPlan) -> Route:
+        kinds = zip(gather_plan.sizes, (torch.int32, torch.float32), strict=True)
         lists = [self._device.on_host([size], dtype) for size, dtype in kinds]
-        itinerary.fill(*lists)
-        return Route(itinerary, *map(self._device.upload, lists))
+        gather_plan.fill(*lists)
+        return Route(gather_plan, *map(self._device.upload, lists))
 
     def pool(self, plane: Tensor, rows: int) -> Tensor:
         """Room for `rows`, which starts with `plane` and a row of zeros."""
@@ -71,7 +71,7 @@ class Rows:
 
     def spread(self, route: Route, pool: Tensor, dtype: torch.dtype, width: int) -> Tensor:
         """The batch's rows, of a plane that had this type and width."""
-        sources = route.indices[route.itinerary.sources]
+        sources = route.indices[route.gather_plan.sources]
         out = _select(pool, sources, self._device.result([len(sources), pool.shape[1]], pool.dtype))
         if dtype == pool.dtype:
             return out
@@ -81,60 +81,60 @@ class Rows:
         self, route: Route, pool: Tensor, others: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The batch's rows times their weights, and their dot products with `others`."""
-        sources = route.indices[route.itinerary.sources]
-        weights = route.factors[route.itinerary.weights]
+        sources = route.indices[route.gather_plan.sources]
+        weights = route.factors[route.gather_plan.weights]
         count, width = len(sources), pool.shape[1]
         out = self._device.result([count, width], pool.dtype)
         dots = None if others is None else self._device.result([count], torch.float32)
-        scratch = self._device.buffer([2, min(count, self.piece_terms), width], torch.float32)
-        for first in range(0, count, self.piece_terms):
-            piece = slice(first, first + self.piece_terms)
-            rows = _select(pool, sources[piece], out[piece])
+        scratch = self._device.buffer([2, min(count, self.tile_terms), width], torch.float32)
+        for first in range(0, count, self.tile_terms):
+            tile = slice(first, first + self.tile_terms)
+            rows = _select(pool, sources[tile], out[tile])
             wide, products = scratch[:, : len(rows)]
             wide.copy_(rows)
             if others is not None and dots is not None:
-                torch.sum(products.copy_(others[piece]).mul_(wide), 1, out=dots[piece])
-            rows.copy_(wide.mul_(weights[piece, None]))
-        if dots is not None and route.itinerary.padded:  # Whatever the experts made of padding.
+                torch.sum(products.copy_(others[tile]).mul_(wide), 1, out=dots[tile])
+            rows.copy_(wide.mul_(weights[tile, None]))
+        if dots is not None and route.gather_plan.padded:  # Whatever the experts made of padding.
             dots.masked_fill_(sources == route.tokens, 0)
         return out, dots
 
     def add_up(
         self,
         route: Route,
-        pieces: list[_native.Piece],
+        tiles: list[_native.SumTile],
         terms: tuple[Tensor, Tensor],
         weighted: bool,
         out: Tensor,
     ) -> Tensor:
         """Fills `out` with sums of `terms`: the caller's rows, and the pool's."""
-        if not pieces:
+        if not tiles:
             return out
         own, pool = terms
         indices, width = route.indices, own.shape[1]
-        most_terms = max(_length(piece.weights) for piece in pieces)
-        most_sums = max(_length(piece.places) for piece in pieces)
+        most_terms = max(_length(tile.weights) for tile in tiles)
+        most_sums = max(_length(tile.positions) for tile in tiles)
         room = max(most_terms, most_sums)
         joined, ordered = self._device.buffer([2, room, width], own.dtype)
         wide = self._device.buffer([most_terms + most_sums, width], torch.float32)
-        for piece in pieces:
-            mine, count = _length(piece.own), _length(piece.weights)
+        for tile in tiles:
+            mine, count = _length(tile.own), _length(tile.weights)
             rows = joined[:count]
             if mine:
-                _select(own, indices[piece.own], rows[:mine])
+                _select(own, indices[tile.own], rows[:mine])
             if mine < count:
-                _select(pool, indices[piece.arrived], rows[mine:])
+                _select(pool, indices[tile.arrived], rows[mine:])
             if 0 < mine < count:
-                rows = _select(rows, indices[piece.order], ordered[:count])
+                rows = _select(rows, indices[tile.order], ordered[:count])
             products = wide[:count].copy_(rows)
             if weighted and count:
-                products.mul_(route.factors[piece.weights, None])
-            results = _length(piece.places)
+                products.mul_(route.factors[tile.weights, None])
+            results = _length(tile.positions)
             sums = wide[count : count + results].zero_()
-            for layer in products.split_with_sizes(piece.lengths):
+            for layer in products.split_with_sizes(tile.lengths):
                 sums[: layer.shape[0]].add_(layer)
             rounded = joined[:results].copy_(sums)
-            _select(rounded, indices[piece.places], out[piece.first : piece.first + results])
+            _select(rounded, indices[tile.positions], out[tile.first : tile.first + results])
         return out
 
     def quantise(self, x: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:
@@ -143,15 +143,15 @@ class Rows:
         runs = -(-width // SCALED_RUN)
         values = self._device.buffer([tokens, width], torch.float8_e4m3fn)
         scales = self._device.buffer([tokens, runs], torch.float32)
-        shape = [min(tokens, self.piece_terms), runs * SCALED_RUN]
+        shape = [min(tokens, self.tile_terms), runs * SCALED_RUN]
         scratch = self._device.buffer(shape, torch.float32)
         # Dividing by a Python number multiplies by its reciprocal on some devices.
         largest = self._device.buffer([1], torch.float32).fill_(_LARGEST_FP8)
-        for first in range(0, tokens, self.piece_terms):
-            piece = slice(first, first + self.piece_terms)
-            scale = scales[piece]
+        for first in range(0, tokens, self.tile_terms):
+            tile = slice(first, first + self.tile_terms)
+            scale = scales[tile]
             wide = scratch[: len(scale)]
-            wide[:, :width].copy_(x[piece])
+            wide[:, :width].copy_(x[tile])
             if width % SCALED_RUN:
                 wide[:, width:].zero_()
             by_run = wide.view(-1, runs, SCALED_RUN)
@@ -160,7 +160,7 @@ class Rows:
                 bits = scale.view(torch.int32).add_(0x7FFFFF)
                 torch.bitwise_and(bits, 0x7F800000, out=bits)
             by_run.div_(scale[:, :, None])
-            values[piece].copy_(wide[:, :width])
+            values[tile].copy_(wide[:, :width])
         return values, scales
 
 

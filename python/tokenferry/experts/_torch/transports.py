@@ -1,0 +1,134 @@
+"""All-to-alls of rows, on a back end of torch.distributed that nothing else uses."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tokenferry.errors import PeerLost
+from tokenferry.experts import _links
+from tokenferry.experts._ranks import Ranks
+from tokenferry.experts._torch.device import Device, poll
+
+_CCU_SCHEDULED = 6
+"""The `hccl_op_expansion_mode` that HCCL calls CCU_SCHED."""
+
+
+class HostTransport:
+    """Sends rows through host memory, on the link that carries the ranks' headers."""
+
+    def __init__(self, ranks: Ranks, device: Device) -> None:
+        self._ranks = ranks
+        self._device = device
+
+    def all_to_all(
+        self, out: torch.Tensor, sent: Sequence[int], receive: torch.Tensor, received: Sequence[int]
+    ) -> None:
+        device, link = self._device, self._ranks.link
+        assert link is not None
+        out = device.download(out)
+        arriving = device.on_host(receive.shape, receive.dtype) if device.queues else receive
+        device.reach(device.mark())
+        link.start(_parts(out, sent), _parts(arriving, received), 0)
+        link.finish()
+        if device.queues:
+            receive.copy_(arriving, non_blocking=True)
+
+    def cancel(self) -> None:
+        """The link is the ranks' own, and ends with them."""
+
+    def close(self) -> None:
+        """Likewise."""
+
+
+class DeviceTransport:
+    """HCCL, NCCL, RCCL, XCCL, or whatever else the caller's group has for the device."""
+
+    def __init__(self, ranks: Ranks, device: Device, name: str, offload: bool) -> None:
+        self._name = name
+        self._rank, self._size, self._timeout = ranks.rank, ranks.size, ranks.timeout
+        self._failed = False
+        with device.beside():
+            self._backend = _backend(name, ranks, offload)
+            # Ranks connect in their first exchange, with no deadline. Now all are here.
+            out, receive = device.buffer([2, ranks.size, 1], torch.float32).zero_()
+            try:
+                self.all_to_all(out, [1] * ranks.size, receive, [1] * ranks.size)
+            except PeerLost as lost:
+                self.close()
+                raise PeerLost(f"ExpertGroup: {lost}", lost.ranks) from None
+
+    def all_to_all(
+        self, out: torch.Tensor, sent: Sequence[int], receive: torch.Tensor, received: Sequence[int]
+    ) -> None:
+        """Behind the current stream. It returns once the rows have arrived."""
+        if out.dtype == torch.int16 and self._name != "hccl":  # FP8 rows. NCCL has no such type.
+            out, receive = out.view(torch.uint8), receive.view(torch.uint8)
+        try:
+            work = self._backend.alltoall_base(receive, out, received, sent, dist.AllToAllOptions())
+            in_time = poll(lambda: self._failed or work.is_completed(), self._timeout)
+            if in_time and not self._failed:
+                work.wait()  # Raises what the back end has found.
+                return
+            what = "closed the group" if in_time else f"did not answer within {self._timeout:g} s"
+        except RuntimeError as error:
+            what = f"could not be reached: {error}"
+        self._failed = True
+        raise _links.lost([1 - self._rank] if self._size == 2 else [], what)
+
+    def cancel(self) -> None:
+        """For another thread."""
+        self._failed = True
+
+    def close(self) -> None:
+        backend, self._backend = self._backend, None
+        if backend is None:
+            return
+        if not self._failed:
+            backend.shutdown()
+            return
+        # An orderly end would wait for the lost rank. torch_npu does not override `abort`.
+        with suppress(RuntimeError):
+            backend.abort_hccl_comm("tokenferry") if self._name == "hccl" else backend.abort()
+
+
+def _parts(rows: torch.Tensor, counts: Sequence[int]) -> _links.Parts:
+    return [(peer, part) for peer, part in enumerate(rows.split_with_sizes(counts)) if len(part)]
+
+
+def _backend(name: str, ranks: Ranks, offload: bool) -> Any:
+    unique, store = ranks.own_store()
+    if name == "nccl":
+        return _links.nccl_backend(store, ranks.rank, ranks.size, ranks.timeout)
+    # A back end without these takes itself for the default group.
+    members = ranks.global_ranks()
+    identity = f"tokenferry_{unique}"
+    timeout = timedelta(seconds=ranks.timeout)
+    if name == "hccl":
+        kind = import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL
+        options = kind.Options()
+        options._timeout, options.global_ranks_in_group = timeout, members
+        options.group_id = identity
+        if offload:
+            options.hccl_config = {"hccl_op_expansion_mode": _CCU_SCHEDULED}
+        # Otherwise a watchdog ends the process when HCCL fails. Of the two variables that turn
+        # it off, only this one is read anew for each back end.
+        with _links.variable("TORCH_HCCL_BLOCKING_WAIT", "1"):
+            return kind(store, ranks.rank, ranks.size, options)
+    c10d: Any = dist.distributed_c10d
+    if name == "xccl":
+        options = c10d.ProcessGroupXCCL.Options()
+        options._timeout, options.global_ranks_in_group = timeout, members
+        options.group_name = identity
+        return c10d.ProcessGroupXCCL(store, ranks.rank, ranks.size, options)
+    plugin = c10d.Backend._plugins[name.upper()]
+    if not plugin.extended_api:
+        return plugin.creator_fn(store, ranks.rank, ranks.size, timeout)
+    terms = c10d._DistributedBackendOptions()
+    terms.store, terms.group_rank, terms.group_size = store, ranks.rank, ranks.size
+    terms.timeout, terms.group_id, terms.global_ranks_in_group = timeout, identity, members
+    return plugin.creator_fn(terms, None)

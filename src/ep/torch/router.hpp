@@ -1,0 +1,98 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "ep/engine.hpp"
+#include "ep/torch/gather_plan.hpp"
+#include "ep/torch/tracer.hpp"
+#include "fabric/handshake.hpp"
+
+namespace tokenferry::ep {
+
+/// One call of a `Router`, from its arguments until the ranks have agreed on it.
+struct PendingCall : Operation {
+  PendingCall() = default;
+  PendingCall(const PendingCall&) = delete;
+  PendingCall& operator=(const PendingCall&) = delete;
+  ~PendingCall() { TorchTracer::finished(*this); }
+
+  std::shared_ptr<GatherPlan> gather_plan;  ///< A dispatch's, to be filled in.
+  std::vector<std::byte> header;
+  std::vector<Slot> slots;
+  std::vector<std::int32_t> destination_rows;
+  std::vector<std::int32_t> by_destination;  ///< As in `PlanInputs`.
+  BadId first_bad{};
+};
+
+/// The host's half of a group whose rows someone else moves: it checks arguments, routes, keeps the
+/// ranks in step, and lists what the device must do. It reads no row, so their views need no data.
+///
+/// One thread at a time may call `agree`; any thread may call the rest beside it.
+class Router {
+ public:
+  struct DeviceInfo {
+    std::string device;  ///< Such as "npu:3". All ranks must share its kind.
+    bool through_host = false;
+    std::int64_t tile_terms = 1;  ///< As in `PlanInputs`.
+
+    [[nodiscard]] std::string kind() const { return device.substr(0, device.find(':')); }
+  };
+
+  /// `collective` must carry host memory.
+  Router(ExpertGroupOptions options, std::shared_ptr<Collective> collective, Tuning tuning,
+         DeviceInfo device);
+
+  // These two check the arguments. A call counts once the tracer is told that it has started.
+  std::shared_ptr<PendingCall> dispatch(const DispatchRequest& request) const;
+  std::shared_ptr<PendingCall> follow(Call call, const Followup& request) const;
+
+  /// Numbers a dispatch's slots, from copies in host memory.
+  void route(PendingCall& pending, const TensorView& ids, const TensorView& weights) const;
+  void check_ids(const PendingCall& pending) const;
+  /// Collective. It throws InvalidArgument on all ranks or on none; anything else ends the group.
+  void agree(PendingCall& pending);
+
+  [[nodiscard]] std::shared_ptr<const PlacementMap> map_placement(
+      const std::vector<std::vector<std::int64_t>>& placement) const;
+  [[nodiscard]] int parts(std::int64_t tokens) const;
+  [[nodiscard]] const plan::Hosts& hosts() const { return hosts_; }
+  TorchTracer& tracer() { return tracer_; }
+  void choose(std::vector<Choice> choices);
+  std::vector<std::int64_t> expert_counts(bool reset);
+  ExpertGroupStats stats();
+
+ private:
+  using Parts = std::vector<Collective::Part>;
+
+  void all_to_all(const Parts& sends, const Parts& receives);
+  void plan(PendingCall& pending, Headers headers);
+  /// Returns, by origin, the slots of the tokens that it sends to this rank or through its gateway.
+  std::vector<std::vector<Slot>> exchange_slots(const PendingCall& pending, Headers headers);
+  [[nodiscard]] const std::int32_t* destinations(bool relayed) const;
+
+  ExpertGroupOptions options_;
+  DeviceInfo device_;
+  Shape shape_;
+  std::shared_ptr<Collective> collective_;
+  std::shared_ptr<device::Backend> backend_;
+  std::unique_ptr<Kernels> kernels_;
+  fabric::Bootstrap bootstrap_;
+  const plan::Hosts& hosts_ = bootstrap_.hosts;
+  TorchTracer tracer_;
+  std::vector<std::int32_t> destinations_;  // The `destination_table`.
+  std::shared_ptr<const void> identity_ = std::make_shared<char>();
+  std::int64_t copy_bytes_;
+  std::int64_t batches_ = 0;
+  std::chrono::nanoseconds waited_{};  // For the headers of the last call.
+
+  mutable std::mutex mutex_;  // Guards what follows.
+  Tuning tuning_;
+  std::vector<std::int64_t> counts_;
+  ExpertGroupStats stats_;
+};
+
+}  // namespace tokenferry::ep
