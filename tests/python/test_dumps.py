@@ -73,8 +73,8 @@ def places(mappings, secrets):
     return found
 
 
-def tickets(mappings):
-    """The keys in tickets, which lie at multiples of 16 and start as a sealed record does."""
+def seal_contexts(mappings):
+    """The keys in seal contexts, which lie at multiples of 16 and start as a sealed record does."""
     return {
         mapping.content[at + 112 : at + 144]
         for mapping in mappings
@@ -133,7 +133,9 @@ def look_at_a_group(rank, pki):
         x, ids = torch.randn(256, 4096).bfloat16(), torch.full((256, 1), 1 - rank)
         assert torch.equal(group.apply(x, ids, torch.ones(256, 1), lambda batch: batch.x), x)
         if rank == 0:
-            return examine(lambda mappings: places(mappings, dict(enumerate(tickets(mappings)))))
+            return examine(
+                lambda mappings: places(mappings, dict(enumerate(seal_contexts(mappings))))
+            )
     return None
 
 

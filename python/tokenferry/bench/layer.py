@@ -47,7 +47,7 @@ class Party:
     inputs: Inputs
     experts: Experts | None = None
     pace: Callable[[], None] = lambda: None
-    """Follows each piece of work. A loopback peer waits here for the measured rank's."""
+    """Follows each step. A loopback peer waits here for the measured rank's."""
 
     def up(self, batch: Batch) -> torch.Tensor:
         rows = self.experts.up(batch) if self.experts else batch.x

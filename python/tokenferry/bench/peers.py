@@ -25,21 +25,21 @@ _TIMEOUT = 120.0
 class ThreadRanks(Ranks):
     """One of the ranks that `meet` made, for a thread of this process."""
 
-    def __init__(self, rank: int, notes: list[bytes], barrier: threading.Barrier) -> None:
-        self.rank, self.size, self.timeout, self.link = rank, len(notes), _TIMEOUT, None
-        self._notes = notes
+    def __init__(self, rank: int, headers: list[bytes], barrier: threading.Barrier) -> None:
+        self.rank, self.size, self.timeout, self.link = rank, len(headers), _TIMEOUT, None
+        self._headers = headers
         self._barrier = barrier
 
     @staticmethod
     def meet(size: int) -> list["ThreadRanks"]:
-        notes, barrier = [b""] * size, threading.Barrier(size, timeout=_TIMEOUT)
-        return [ThreadRanks(rank, notes, barrier) for rank in range(size)]
+        headers, barrier = [b""] * size, threading.Barrier(size, timeout=_TIMEOUT)
+        return [ThreadRanks(rank, headers, barrier) for rank in range(size)]
 
     def gather(self, mine: bytes) -> bytes:
-        self._notes[self.rank] = mine
+        self._headers[self.rank] = mine
         try:
             self._barrier.wait()
-            joined = b"".join(self._notes)
+            joined = b"".join(self._headers)
             self._barrier.wait()
         except threading.BrokenBarrierError as error:
             raise PeerLost("ExpertGroup: the other thread did not join", []) from error

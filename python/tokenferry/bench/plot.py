@@ -109,7 +109,7 @@ def draw_timelines(path: Path, title: str, subtitle: str, runs: Mapping[str, Tim
     body.suptitle(lines, parse_math=False, fontsize=8, color="#444")
     grid = body.subplots(len(runs), squeeze=False, sharex=True)[:, 0]
     for (name, run), axes in zip(runs.items(), grid, strict=True):
-        _draw_lanes(axes, run)
+        _draw_tracks(axes, run)
         axes.set_title(_SCHEDULES[name], loc="left", fontsize=10)
     grid[-1].set_xlim(0, 1.12e3 * max(run.seconds for run in runs.values()))
     grid[-1].set_xlabel("milliseconds", fontsize=9)
@@ -125,8 +125,8 @@ def draw_timelines(path: Path, title: str, subtitle: str, runs: Mapping[str, Tim
     figure.savefig(path, dpi=130)
 
 
-def _draw_lanes(axes: Axes, run: Timeline) -> None:
-    """Calls that are under way together share their lane in strips."""
+def _draw_tracks(axes: Axes, run: Timeline) -> None:
+    """Calls that are under way together share their track in strips."""
     strips: list[float] = []
     placed = []
     for span in sorted(run.spans, key=lambda span: span.start):

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from tokenferry.bench.cache import CHUNK_TOKENS, PAGE_TOKENS
 from tokenferry.bench.timing import Stage, Timing, require_memory
 from tokenferry.bench.vllm_blocks import Blocks, Request
-from tokenferry.bench.vllm_engine import Engine, Piece
+from tokenferry.bench.vllm_engine import Engine, Span
 from tokenferry.integrations.vllm._options import Options
 from tokenferry.integrations.vllm._pages import Pages
 from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
 from tokenferry.integrations.vllm._scopes import Scopes
-from tokenferry.integrations.vllm._worker import Place, Worker
+from tokenferry.integrations.vllm._worker import Role, Worker
 
 BASELINE = "no_connector"
 
@@ -76,8 +76,8 @@ class _Model:
         self.caches = {f"layers.{n}": layer.transpose(1, 2) for n, layer in enumerate(self._memory)}
         self._last_step: torch.cuda.Event | None = None
 
-    def forward(self, batch: list[Piece], waits: list[Callable[[str], None]]) -> list[int]:
-        slots = torch.cat([_slots(piece) for piece in batch])
+    def forward(self, batch: list[Span], waits: list[Callable[[str], None]]) -> list[int]:
+        slots = torch.cat([_slots(span) for span in batch])
         if self._memory.is_cuda:
             slots = slots.pin_memory().to(self._memory.device, non_blocking=True)
         x = self._inputs[: len(slots)].clone()
@@ -123,9 +123,7 @@ def measure(work: Workload, device: torch.device, seconds: float) -> Result:
         for name, sealed in (("plain", False), ("packed_sealed", True)):
             # Room for about one round, so that saves evict as they do in a long-running engine.
             options = Options(capacity=size, pack=sealed, seal=sealed)
-            worker = Worker(
-                Pages(model.caches, work.blocks), "bench", PAGE_TOKENS, options, Place()
-            )
+            worker = Worker(Pages(model.caches, work.blocks), "bench", PAGE_TOKENS, options, Role())
             stack.callback(worker.close)
             assert worker.store is not None
             stores[name], engine = worker.store, engines[name]
@@ -138,7 +136,7 @@ def measure(work: Workload, device: torch.device, seconds: float) -> Result:
     return Result(timings, saved)
 
 
-def _slots(piece: Piece) -> torch.Tensor:
-    positions = np.arange(piece.start, piece.stop)
-    pages = np.array(piece.pages)[positions // PAGE_TOKENS]
+def _slots(span: Span) -> torch.Tensor:
+    positions = np.arange(span.start, span.stop)
+    pages = np.array(span.pages)[positions // PAGE_TOKENS]
     return torch.from_numpy(pages * PAGE_TOKENS + positions % PAGE_TOKENS)

@@ -22,7 +22,7 @@ from tokenferry.bench.timing import Stage, Timing, require_memory
 from tokenferry.errors import Error, InvalidArgument
 from tokenferry.kv import KVStore
 
-_PIECE = 2**20
+_BLOCK = 2**20
 _NAMES = "tokenferry:*"
 
 
@@ -115,7 +115,7 @@ def measure_disk(cache: Cache, parent: Path, seconds: float) -> Case:
 
 
 def _read(files: list[Path], flags: int) -> None:
-    with mmap.mmap(-1, 8 * _PIECE) as buffer:
+    with mmap.mmap(-1, 8 * _BLOCK) as buffer:
         for path in files:
             with os.fdopen(os.open(path, os.O_RDONLY | flags), "rb", buffering=0) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -142,9 +142,9 @@ def measure_remote(cache: Cache, url: str, seconds: float) -> Case:
         stack.callback(lambda: [client.unlink(name) for name in client.scan_iter(_NAMES, 1000)])
         cold = stack.enter_context(_filled(cache, remote=url))
         stored = cold.store.stats()["stored_bytes"]
-        names = [f"tokenferry:bench:{index}" for index in range(-(-stored // _PIECE))]
+        names = [f"tokenferry:bench:{index}" for index in range(-(-stored // _BLOCK))]
         for index, name in enumerate(names):
-            client.set(name, secrets.token_bytes(min(_PIECE, stored - index * _PIECE)))
+            client.set(name, secrets.token_bytes(min(_BLOCK, stored - index * _BLOCK)))
         pool_restore = _pool_restore(cache, stack)
         threads = stack.enter_context(ThreadPoolExecutor(4))
 

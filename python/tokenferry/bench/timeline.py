@@ -134,11 +134,11 @@ class _TimedLink:
 
     def flights(self) -> list[tuple[float, float] | None]:
         """For each call, when its rows began and ended to cross, if any did. A call opens with a
-        trade of notes, which has the same sizes every time."""
-        notes = [at for at, (_, sizes) in enumerate(self._begun) if sizes == self._begun[0][1]]
+        exchange of headers, which has the same sizes every time."""
+        headers = [at for at, (_, sizes) in enumerate(self._begun) if sizes == self._begun[0][1]]
         return [
-            (self._begun[note + 1][0], self._ended[end - 1]) if end > note + 1 else None
-            for note, end in pairwise([*notes, len(self._begun)])
+            (self._begun[header + 1][0], self._ended[end - 1]) if end > header + 1 else None
+            for header, end in pairwise([*headers, len(self._begun)])
         ]
 
 

@@ -172,8 +172,8 @@ class _Asker:
 
 
 def _next_token(model: Any, cache: StoredCache, tokens: list[int]) -> int:
-    for piece in torch.tensor([tokens], device=model.device).split(_PREFILL_TOKENS, dim=1):
-        logits = model(piece, use_cache=True, logits_to_keep=1, **cache.as_argument(model)).logits
+    for part in torch.tensor([tokens], device=model.device).split(_PREFILL_TOKENS, dim=1):
+        logits = model(part, use_cache=True, logits_to_keep=1, **cache.as_argument(model)).logits
     return int(logits[0, -1].argmax())
 
 

@@ -94,11 +94,11 @@ def ranks(
         torch.set_num_threads(
             max(1, min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // here))
         )
-        place = index if folder else int(os.environ.get("LOCAL_RANK", index))
-        device = pick_device(choice, place)
+        local_rank = index if folder else int(os.environ.get("LOCAL_RANK", index))
+        device = pick_device(choice, local_rank)
         if any_device and (other := other_accelerator(choice)):
             module = torch.get_device_module(other)
-            device = torch.device(other.type, place % module.device_count())
+            device = torch.device(other.type, local_rank % module.device_count())
             module.set_device(device)
         if folder is None and count > 1:
             dist.init_process_group("gloo")

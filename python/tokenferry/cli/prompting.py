@@ -9,7 +9,7 @@ from tokenferry.errors import InvalidArgument
 from tokenferry.planning.files import open_file
 
 _MOST_CHARACTERS_A_TOKEN = 32
-_PLACE = "\ue000"  # A private-use character, which no template holds.
+_MARKER = "\ue000"  # A private-use character, which no template holds.
 
 
 def read_context(path: Path, max_tokens: int) -> str:
@@ -43,9 +43,9 @@ def tokenize(tokenizer: Any, context: str, question: str) -> tuple[list[int], li
     opening, closing = tokenizer.bos_token or "", "\n"
     if tokenizer.chat_template:
         chat = tokenizer.apply_chat_template(
-            [{"role": "user", "content": _PLACE}], tokenize=False, add_generation_prompt=True
+            [{"role": "user", "content": _MARKER}], tokenize=False, add_generation_prompt=True
         )
-        opening, _, closing = chat.partition(_PLACE)
+        opening, _, closing = chat.partition(_MARKER)
     return (
         encode(opening, from_user=False) + encode(context, from_user=True),
         encode(f"\n\n{question}", from_user=True) + encode(closing, from_user=False),

@@ -28,7 +28,7 @@ def unknown_cards(count: int, sysfs: Path = Path("/sys")) -> dict[str, Any]:
 
 def _any_host() -> dict[str, Any]:
     note = f"every host is like this one, and a hop takes {_LAUNCH_US} µs"
-    # The engine takes the network leg and the local leg in turn.
+    # The engine takes the network stage and the local stage in turn.
     return {"pipelined": False, "launch_us": _LAUNCH_US, "assumed": [note]}
 
 

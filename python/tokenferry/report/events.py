@@ -74,21 +74,21 @@ class TraceFile:
                 self.flaw = f"is damaged after event {count:,} ({_problem(error)})"
 
     def read(self, size: int) -> bytes:
-        """Full pieces, since the parser scans a long string again with each. A fault is raised
+        """Full blocks, since the parser scans a long string again with each. A fault is raised
         only after the text before it has been handed over."""
         self._advance(self._file.tell())
-        piece = bytearray()
+        block = bytearray()
         try:
             # `read` would lose what it had unpacked when a gzip stream breaks off.
-            while not self._fault and (more := self._stream.read1(size - len(piece))):
-                piece += more[: self._limits.feed(more)]
+            while not self._fault and (more := self._stream.read1(size - len(block))):
+                block += more[: self._limits.feed(more)]
                 if self._limits.problem:
                     self._fault = _PastLimit(self._limits.problem)
         except _BROKEN as error:
             self._fault = error
-        if self._fault and size and not piece:
+        if self._fault and size and not block:
             raise self._fault
-        return bytes(piece)
+        return bytes(block)
 
     def _rewind(self) -> None:
         self._fault = None

@@ -76,7 +76,7 @@ class Calls:
     lags: Floats | None = None
     """On a GPU: how long after that moment of the hosts its device had its rows ready."""
     network: Floats | None = None
-    """The time of the leg between hosts."""
+    """The time of the network stage."""
     combines: Floats | None = None
     """1 for a combine, and 0 for a dispatch."""
 

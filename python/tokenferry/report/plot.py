@@ -45,8 +45,8 @@ def draw(path: Path, title: str, processes: Sequence[Process], summary: Summary)
     reference = max(shown, key=lambda i: sum(map(len, processes[i].busy.values())))
     detail = _detail(processes[reference])
     below = bool(summary.traffic or summary.experts)
-    lanes = len(shown) * (len(kinds) + processes[0].profiled)
-    heights = [min(0.9 + 0.2 * lanes, 4.5)] * (2 if detail else 1) + [3.2] * below
+    tracks = len(shown) * (len(kinds) + processes[0].profiled)
+    heights = [min(0.9 + 0.2 * tracks, 4.5)] * (2 if detail else 1) + [3.2] * below
     figure = Figure(figsize=(10, 0.9 + sum(heights)), layout="constrained")
     figure.suptitle(title, parse_math=False, fontsize=10)
     panels = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
@@ -106,15 +106,15 @@ def _timeline(
     """A column's colour is the mix of what fills it, so a million spans draw as fast as ten."""
     for row, (process, shift) in enumerate(placed):
         own = edges - shift
-        lanes = [[(process.compute, _COMPUTE)]] if process.compute is not None else []
+        tracks = [[(process.compute, _COMPUTE)]] if process.compute is not None else []
         for kind in kinds:
             exposed, hidden = _COLOURS[kind]
-            lanes.append([(process.busy[kind], hidden), (process.exposed[kind], exposed)])
+            tracks.append([(process.busy[kind], hidden), (process.exposed[kind], exposed)])
             if kind == ALLTOALL:
-                lanes[-1].append((process.waiting, _WAITING))
-        image = np.ones((max(len(lanes), 1), _COLUMNS, 3))
+                tracks[-1].append((process.waiting, _WAITING))
+        image = np.ones((max(len(tracks), 1), _COLUMNS, 3))
         image[:, (own[1:] < 0) | (own[:-1] > process.length)] = to_rgb(_UNRECORDED)
-        for pixels, layers in zip(image, lanes, strict=False):
+        for pixels, layers in zip(image, tracks, strict=False):
             under = np.ones(3)
             for spans, colour in layers:  # Each layer lies within the last.
                 filled = np.diff(spans.before(own)) / max(own[1] - own[0], 1e-9)

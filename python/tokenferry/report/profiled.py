@@ -45,7 +45,7 @@ class _Series:
         self.numbers = array("d")
 
 
-class _Lane:
+class _Track:
     """What a device did, or the host."""
 
     def __init__(self) -> None:
@@ -79,8 +79,8 @@ class ProfiledReader:
         about = header.get("distributedInfo")
         counts = about.items() if isinstance(about, dict) else ()
         self._about = {key: n for key, value in counts if (n := count_in(value)) is not None}
-        self._host = _Lane()
-        self._devices: defaultdict[str, _Lane] = defaultdict(_Lane)
+        self._host = _Track()
+        self._devices: defaultdict[str, _Track] = defaultdict(_Track)
         self._arithmetic: defaultdict[Any, SpanLog] = defaultdict(SpanLog)
         self._communicating: defaultdict[Any, SpanLog] = defaultdict(SpanLog)
         self._operators = SpanLog()
@@ -107,18 +107,18 @@ class ProfiledReader:
     def _kernel(self, event: Event) -> None:
         self._run(self._device(event), event)
 
-    def _device(self, event: Event) -> _Lane:
-        lane = self._devices[str(event["pid"])[:LONGEST_NAME]]
+    def _device(self, event: Event) -> _Track:
+        track = self._devices[str(event["pid"])[:LONGEST_NAME]]
         if len(self._devices) > _MOST_DEVICES:
             raise TooVaried(f"{_MOST_DEVICES} devices")
-        return lane
+        return track
 
-    def _series(self, lane: _Lane, kernel: Kernel, group: str = "") -> _Series:
-        if (series := lane.series.get((kernel, group))) is None:
+    def _series(self, track: _Track, kernel: Kernel, group: str = "") -> _Series:
+        if (series := track.series.get((kernel, group))) is None:
             self._series_count += 1
             if self._series_count > MOST_SERIES:
                 raise TooVaried(f"{MOST_SERIES:,} kinds of communication")
-            series = lane.series[kernel, group]
+            series = track.series[kernel, group]
         return series
 
     def _thread(self, event: Event) -> str:
@@ -136,34 +136,34 @@ class ProfiledReader:
         if bool(_NPU_COMPUTE.search(task)) if task else event["name"].startswith("hcom_"):
             self._run(self._devices["npu"], event)
 
-    def _run(self, lane: _Lane, event: Event) -> None:
+    def _run(self, track: _Track, event: Event) -> None:
         args = event.get("args") or {}
         name, collective = event["name"], args.get("Collective name", "")
         kernel = classify(name[:LONGEST_NAME], collective[:LONGEST_NAME])
         if kernel is None:
             return
         if kernel.kind == COMPUTE:
-            lane.compute.add(event)
+            track.compute.add(event)
             return
         if kernel.kind == UNKNOWN:
-            listed = kernel.name in lane.unknown or len(lane.unknown) < MOST_SERIES
-            lane.unknown[kernel.name if listed else "others"] += lane.compute.add(event)
+            listed = kernel.name in track.unknown or len(track.unknown) < MOST_SERIES
+            track.unknown[kernel.name if listed else "others"] += track.compute.add(event)
             return
         group = f"{args.get('Process Group Name', '')} {args.get('Process Group Ranks', '')}"
-        series = self._series(lane, kernel, group[:LONGEST_NAME] if kernel.together else "")
+        series = self._series(track, kernel, group[:LONGEST_NAME] if kernel.together else "")
         length = series.log.add(event)
         if kernel.together:
             if "Seq" in args:
                 series.numbers.append(quantity(args["Seq"]))
-            lane.send(messages.of_kernel(args, self._about.get("world_size")), length)
+            track.send(messages.of_kernel(args, self._about.get("world_size")), length)
 
     def _copy(self, event: Event) -> None:
         name = event["name"]
         if link := "to_device" if "HtoD" in name else "to_host" if "DtoH" in name else None:
-            lane = self._device(event)
-            length = self._series(lane, Kernel(TRANSFERS, name[:LONGEST_NAME])).log.add(event)
+            track = self._device(event)
+            length = self._series(track, Kernel(TRANSFERS, name[:LONGEST_NAME])).log.add(event)
             if size := event.get("args", {}).get("bytes"):
-                lane.flows[link + "_pageable" * ("Pageable" in name)].add(quantity(size), length)
+                track.flows[link + "_pageable" * ("Pageable" in name)].add(quantity(size), length)
 
     def _operator(self, event: Event) -> None:
         name = event["name"]
@@ -187,17 +187,17 @@ class ProfiledReader:
             self._offloaded = True
 
     def finish(self) -> list[Process]:
-        lanes = {name: lane for name, lane in self._devices.items() if lane.logs()}
+        tracks = {name: track for name, track in self._devices.items() if track.logs()}
         # A rank may touch a device that is not its own, to copy a tensor.
-        lanes = {name: lane for name, lane in lanes.items() if lane.compute} or lanes
-        if not lanes:
+        tracks = {name: track for name, track in tracks.items() if track.compute} or tracks
+        if not tracks:
             return self._on_the_host()
         found = []
-        for name, lane in lanes.items():
-            lane.series.update(self._host.series)
-            origin, process = self._process(lane.logs(), self._device_name(name))
-            process.label = f"device {text(name)}" * (len(lanes) > 1)
-            found.append(self._filled(process, lane, origin, lane.compute.spans(origin)))
+        for name, track in tracks.items():
+            track.series.update(self._host.series)
+            origin, process = self._process(track.logs(), self._device_name(name))
+            process.label = f"device {text(name)}" * (len(tracks) > 1)
+            found.append(self._filled(process, track, origin, track.compute.spans(origin)))
         return found
 
     def _on_the_host(self) -> list[Process]:
@@ -239,16 +239,16 @@ class ProfiledReader:
             notes=list(self._notes),
         )
 
-    def _device_name(self, lane: str) -> str:
+    def _device_name(self, track: str) -> str:
         listed = self._header.get("deviceProperties")
         for device in listed if isinstance(listed, list) else []:
-            if isinstance(device, dict) and str(device.get("id")) == lane and device.get("name"):
+            if isinstance(device, dict) and str(device.get("id")) == track and device.get("name"):
                 return text(device["name"])
-        return "npu" if lane == "npu" else "gpu"
+        return "npu" if track == "npu" else "gpu"
 
-    def _filled(self, process: Process, lane: _Lane, origin: float, compute: Spans) -> Process:
+    def _filled(self, process: Process, track: _Track, origin: float, compute: Spans) -> Process:
         named: defaultdict[tuple[str, str], list[SpanLog]] = defaultdict(list)
-        for (kernel, group), series in lane.series.items():
+        for (kernel, group), series in track.series.items():
             if series.log:
                 named[kernel.kind, text(kernel.name)].append(series.log)
                 if kernel.together:
@@ -260,18 +260,18 @@ class ProfiledReader:
         for kind in KINDS:
             process.busy[kind] = union(*(spans for key, spans in sets.items() if key[0] == kind))
             process.exposed[kind] = process.busy[kind] - compute
-        process.compute, process.flows = compute, lane.flows
-        process.unknown = dict(lane.unknown)
-        idle = (series.log.spans(origin) for (k, _), series in lane.series.items() if k.waits)
+        process.compute, process.flows = compute, track.flows
+        process.unknown = dict(track.unknown)
+        idle = (series.log.spans(origin) for (k, _), series in track.series.items() if k.waits)
         process.waiting = union(*idle) & process.exposed[ALLTOALL]
-        ours = [kernel for kernel, _ in lane.series if kernel.name.startswith("tokenferry::ep")]
+        ours = [kernel for kernel, _ in track.series if kernel.name.startswith("tokenferry::ep")]
         if ours and not any(kernel.together for kernel in ours):
             process.notes.append(
                 "shows only the kernels of tokenferry's calls, which also wait and copy without"
                 " one; observe() traces all of that"
             )
         world = self._about.get("world_size", 0)
-        process.sent = lane.sent(world) or self._host.sent(world)
+        process.sent = track.sent(world) or self._host.sent(world)
         if process.sent and not process.flows["ranks"].us:
             count = self._host.flows["ranks"].count
             process.flows["ranks"] = Flow(0, process.busy[ALLTOALL].total(), count)

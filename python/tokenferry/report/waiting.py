@@ -65,7 +65,7 @@ def separate(processes: Sequence[Process]) -> None:
         waits = series.waits if series.exact else series.waits - series.waits.min(axis=0)
         for row, member in enumerate(series.members):
             found[member].append(between(series.starts[row], series.starts[row] + waits[row]))
-            # The leg between hosts comes first, and so takes the wait first.
+            # The network stage comes first, and so takes the wait first.
             network = float(np.minimum(series.on_device[row], series.network[row]).sum())
             local = float(series.on_device[row].sum()) - network
             inside = {"network": network, "local": local, "staged": local}

@@ -85,7 +85,7 @@ def test_sixteen_ranks_on_four_uneven_hosts(backend):
     run_ranks(16, random_cases, "cpu", backend, hosts=[7, 1, 5, 3])
 
 
-def crossings(rank):
+def network_rows(rank):
     """Every token goes to all experts of the other host. Returns the rows that left each host."""
     options = {"num_experts": 8, "hidden": 4096, "top_k": 4}
     x = torch.randn(64, 4096).bfloat16()
@@ -105,7 +105,7 @@ def crossings(rank):
 
 def test_a_token_crosses_once_for_each_rank_or_once_for_each_host():
     direct, relay = 2 * 64 * 2 * 2, 2 * 64 * 2
-    for rows in run_ranks(4, crossings, hosts=[2, 2]):
+    for rows in run_ranks(4, network_rows, hosts=[2, 2]):
         assert rows == pytest.approx([direct, relay] * len(BACKENDS), rel=0.05)
 
 

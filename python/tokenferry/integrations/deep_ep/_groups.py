@@ -14,7 +14,7 @@ from tokenferry.integrations.deep_ep._streams import capturing
 
 # A limit only: no memory is sized by it.
 _MOST_TOKENS = 1 << 24
-MOST_LEGS = 32
+MOST_DESTINATIONS = 32
 
 
 class Groups:
@@ -38,14 +38,14 @@ class Groups:
         self, operation: str, device: torch.device, dtype: torch.dtype, hidden: int
     ) -> Engine:
         """Each rank is one expert, so a token arrives once on a rank."""
-        legs = min(self.ranks, MOST_LEGS)
-        return self._get(operation, device, dtype, hidden, self.ranks, legs, _MOST_TOKENS)
+        destinations = min(self.ranks, MOST_DESTINATIONS)
+        return self._get(operation, device, dtype, hidden, self.ranks, destinations, _MOST_TOKENS)
 
     def padded(
         self, operation: str, x: torch.Tensor, num_experts: int, top_k: int, tokens: int
     ) -> _native.ExpertGroup | None:
         """Each expert has a row for every token of every rank. None where the engine cannot."""
-        if len(self.hosts) > 1 or top_k > MOST_LEGS:
+        if len(self.hosts) > 1 or top_k > MOST_DESTINATIONS:
             return None
         sizes = (x.shape[1], num_experts, top_k, tokens, self.ranks * tokens)
         native = self._get(operation, x.device, x.dtype, *sizes)

@@ -8,7 +8,7 @@ from tokenferry.errors import InvalidArgument
 from tokenferry.experts._calls import unit_stride
 from tokenferry.experts._engine import Engine, Route
 from tokenferry.integrations.deep_ep import _checks
-from tokenferry.integrations.deep_ep._groups import MOST_LEGS, Groups
+from tokenferry.integrations.deep_ep._groups import MOST_DESTINATIONS, Groups
 
 FP8 = torch.float8_e4m3fn
 Planes = dict[str, torch.Tensor]
@@ -70,13 +70,13 @@ def destinations(in_rank: torch.Tensor) -> torch.Tensor:
     """Each token's ranks as the ids of `Groups.by_rank`."""
     ranks = in_rank.shape[1]
     ids = torch.where(in_rank, torch.arange(ranks, dtype=torch.int32, device=in_rank.device), -1)
-    if ranks <= MOST_LEGS:
+    if ranks <= MOST_DESTINATIONS:
         return ids
-    if (in_rank.sum(1) > MOST_LEGS).any():
+    if (in_rank.sum(1) > MOST_DESTINATIONS).any():
         raise InvalidArgument(
-            f"dispatch: is_token_in_rank must send a token to at most {MOST_LEGS} ranks"
+            f"dispatch: is_token_in_rank must send a token to at most {MOST_DESTINATIONS} ranks"
         )
-    return ids.topk(MOST_LEGS).values
+    return ids.topk(MOST_DESTINATIONS).values
 
 
 def trade_counts(native: Engine, per_expert: torch.Tensor, ranks: int) -> list[int]:

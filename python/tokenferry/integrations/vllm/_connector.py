@@ -23,7 +23,7 @@ from tokenferry.integrations.vllm._pages import Pages
 from tokenferry.integrations.vllm._restart import find_restart
 from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
 from tokenferry.integrations.vllm._scopes import Scopes
-from tokenferry.integrations.vllm._worker import Place, Worker
+from tokenferry.integrations.vllm._worker import Role, Worker
 
 _log = logging.getLogger("vllm.tokenferry")  # Under vLLM's logger, to share its format and level.
 
@@ -149,11 +149,11 @@ class TokenferryConnector(KVConnectorBase_V1):
             require_known_weights(self._vllm_config)
         labels = [vllm.__version__, self._options.namespace]
         model = identity(self._vllm_config, kv_caches, labels)
-        place = self._place()
-        self._worker = Worker(pages, model, self._page_tokens, self._options, place)
+        role = self._role()
+        self._worker = Worker(pages, model, self._page_tokens, self._options, role)
         _workers[self._kv_transfer_config.engine_id] = self._worker
-        if place.stores:
-            _log.info("tokenferry: shard %d of %d, %s, %s", *place.shard, model, self._options)
+        if role.stores:
+            _log.info("tokenferry: shard %d of %d, %s, %s", *role.shard, model, self._options)
 
     def unregister_kv_caches(self) -> None:
         if hasattr(self, "_worker"):
@@ -192,11 +192,11 @@ class TokenferryConnector(KVConnectorBase_V1):
         if hasattr(self, "_worker"):
             self._worker.close()
 
-    def _place(self) -> Place:
+    def _role(self) -> Role:
         tensor, stage = get_tp_group(), get_pp_group()
         engine = self._vllm_config.parallel_config.data_parallel_index
         if 1 < tensor.world_size == self._kv_cache_config.kv_tp_replicas:
             shard = stage.rank_in_group, stage.world_size
-            return Place(shard, engine, tensor.broadcast, stores=tensor.rank_in_group == 0)
+            return Role(shard, engine, tensor.broadcast, stores=tensor.rank_in_group == 0)
         index = stage.rank_in_group * tensor.world_size + tensor.rank_in_group
-        return Place((index, stage.world_size * tensor.world_size), engine)
+        return Role((index, stage.world_size * tensor.world_size), engine)

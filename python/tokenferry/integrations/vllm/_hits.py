@@ -24,43 +24,43 @@ class Hits:
         self._running: dict[int, tuple[Future[Hit | None], float]] = {}
         self._answers: list[tuple[int, int]] = []
 
-    def find(self, ticket: int, prefix: Prefix) -> int:
-        return self._hold(ticket, self._look(prefix))
+    def find(self, lookup_id: int, prefix: Prefix) -> int:
+        return self._hold(lookup_id, self._look(prefix))
 
-    def start(self, ticket: int, prefix: Prefix) -> None:
+    def start(self, lookup_id: int, prefix: Prefix) -> None:
         if self._threads is None:
-            self._answers.append((ticket, self.find(ticket, prefix)))
+            self._answers.append((lookup_id, self.find(lookup_id, prefix)))
         else:
             deadline = time.monotonic() + PATIENCE
-            self._running[ticket] = self._threads.submit(self._look, prefix), deadline
+            self._running[lookup_id] = self._threads.submit(self._look, prefix), deadline
 
     def answers(self) -> list[tuple[int, int]]:
-        """(ticket, tokens) of the lookups that have ended since the last call."""
-        for ticket, (future, deadline) in list(self._running.items()):
+        """(lookup_id, tokens) of the lookups that have ended since the last call."""
+        for lookup_id, (future, deadline) in list(self._running.items()):
             if future.done():
-                del self._running[ticket]
-                self._answers.append((ticket, self._hold(ticket, future.result())))
+                del self._running[lookup_id]
+                self._answers.append((lookup_id, self._hold(lookup_id, future.result())))
             elif time.monotonic() > deadline:
                 _log.warning("tokenferry: a lookup took over %g s, and is a miss", PATIENCE)
-                self.release(ticket)
-                self._answers.append((ticket, 0))
+                self.release(lookup_id)
+                self._answers.append((lookup_id, 0))
         answers, self._answers = self._answers, []
         return answers
 
-    def take(self, ticket: int) -> Hit:
-        if ticket not in self._held:
+    def take(self, lookup_id: int) -> Hit:
+        if lookup_id not in self._held:
             raise Error("the cache was reset after the lookup")
-        return self._held.pop(ticket)
+        return self._held.pop(lookup_id)
 
-    def release(self, ticket: int) -> None:
-        if hit := self._held.pop(ticket, None):
+    def release(self, lookup_id: int) -> None:
+        if hit := self._held.pop(lookup_id, None):
             hit.release()
-        if (running := self._running.pop(ticket, None)) and not running[0].cancel():
+        if (running := self._running.pop(lookup_id, None)) and not running[0].cancel():
             running[0].add_done_callback(_release_late)
 
     def close(self) -> None:
-        for ticket in [*self._held, *self._running]:
-            self.release(ticket)
+        for lookup_id in [*self._held, *self._running]:
+            self.release(lookup_id)
         if self._threads is not None:
             self._threads.shutdown(wait=False)
 
@@ -71,10 +71,10 @@ class Hits:
             _log.warning("tokenferry: a lookup failed, and is a miss: %s", error)
             return None
 
-    def _hold(self, ticket: int, hit: Hit | None) -> int:
+    def _hold(self, lookup_id: int, hit: Hit | None) -> int:
         if hit is None:
             return 0
-        self._held[ticket] = hit
+        self._held[lookup_id] = hit
         return hit.tokens
 
 

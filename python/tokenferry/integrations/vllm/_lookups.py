@@ -15,7 +15,7 @@ Ask = Callable[[int, Prefix], int]
 
 @dataclass
 class _Lookup:
-    ticket: int
+    id: int
     answers: list[int] = field(default_factory=list)
 
 
@@ -26,7 +26,7 @@ class Lookups:
         self._workers = workers
         self._prefix = prefix
         self._direct = direct
-        self._tickets = itertools.count()
+        self._ids = itertools.count()
         self._expected: dict[str, None] = {}
         self._open: dict[str, _Lookup] = {}
         self._unsent: dict[int, Prefix] = {}
@@ -49,24 +49,24 @@ class Lookups:
 
     def take(self, request: str) -> int:
         """Hands the hit to a load, which releases it. vLLM may hold a load back for a step; if a
-        reset falls in between, the ticket is one that no worker knows, and the load fails."""
+        reset falls in between, the id is one that no worker knows, and the load fails."""
         lookup = self._open.pop(request, None)
-        return lookup.ticket if lookup else next(self._tickets)
+        return lookup.id if lookup else next(self._ids)
 
     def drop(self, request: str) -> None:
         self._expected.pop(request, None)
-        if (lookup := self._open.pop(request, None)) and not self._unsent.pop(lookup.ticket, None):
-            self._releases.append(lookup.ticket)
+        if (lookup := self._open.pop(request, None)) and not self._unsent.pop(lookup.id, None):
+            self._releases.append(lookup.id)
 
     def drop_all(self) -> None:
         for request in list(self._open):
             self.drop(request)
 
     def answer(self, found: list[tuple[int, int]]) -> None:
-        waiting = {lookup.ticket: lookup for lookup in self._open.values()}
-        for ticket, tokens in found:
-            if ticket in waiting:
-                waiting[ticket].answers.append(tokens)
+        waiting = {lookup.id: lookup for lookup in self._open.values()}
+        for lookup_id, tokens in found:
+            if lookup_id in waiting:
+                waiting[lookup_id].answers.append(tokens)
 
     def write(self, plan: Plan) -> None:
         while self._expected and len(self._open) < MOST_OPEN // 2:
@@ -76,8 +76,8 @@ class Lookups:
 
     def _ask(self, request: str) -> None:
         self._expected.pop(request, None)
-        self._open[request] = lookup = _Lookup(next(self._tickets))
+        self._open[request] = lookup = _Lookup(next(self._ids))
         if self._direct is None:
-            self._unsent[lookup.ticket] = self._prefix(request)
+            self._unsent[lookup.id] = self._prefix(request)
         else:
-            lookup.answers.append(self._direct(lookup.ticket, self._prefix(request)))
+            lookup.answers.append(self._direct(lookup.id, self._prefix(request)))

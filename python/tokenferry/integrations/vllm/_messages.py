@@ -16,10 +16,10 @@ class Prefix:
 
 @dataclass(frozen=True)
 class Load:
-    """Restores tokens `start` to `stop` of the hit that the lookup `ticket` holds."""
+    """Restores tokens `start` to `stop` of the hit that the lookup `lookup_id` holds."""
 
     request: str
-    ticket: int
+    lookup_id: int
     pages: list[int]
     start: int
     stop: int
@@ -33,7 +33,7 @@ class Save:
 
 @dataclass
 class Plan:
-    """From the scheduler to every worker. Lookups and saves go by ticket, loads by request."""
+    """From the scheduler to every worker. Lookups and saves go by id, loads by request."""
 
     reset: bool = False
     lookups: dict[int, Prefix] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Plan:
 class Report:
     """From the workers. Each names each lookup, load and save once, in whichever step it ends."""
 
-    found: list[tuple[int, int]] = field(default_factory=list)  # (ticket, tokens)
+    found: list[tuple[int, int]] = field(default_factory=list)  # (lookup id, tokens)
     loaded: list[str] = field(default_factory=list)
     damaged: list[tuple[str, list[int]]] = field(default_factory=list)  # (request, pages)
     saved: list[int] = field(default_factory=list)

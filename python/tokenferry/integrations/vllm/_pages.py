@@ -8,7 +8,7 @@ import torch
 from tokenferry.errors import InvalidArgument
 from tokenferry.integrations.vllm._options import OPERATION
 
-PIECE_BYTES = 32 * 2**20
+BROADCAST_BYTES = 32 * 2**20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -36,17 +36,17 @@ class Pages:
     def share(
         self, ids: list[int], broadcast: Callable[[torch.Tensor], object], source: bool
     ) -> None:
-        """Copies pages from the source rank to the others, in pieces that bound the memory."""
+        """Copies pages from the source rank to the others, in batches that bound the memory."""
         on_device = torch.tensor(ids).to(self.layers[0].device, non_blocking=True)
         for layer in self.layers:
             bits = layer.view(_INTEGERS[layer.element_size()])  # 8-bit floats cannot be indexed.
-            for part in on_device.split(max(1, PIECE_BYTES // bits[0].nbytes)):
-                piece = bits.new_empty((len(part), *bits.shape[1:]))
+            for part in on_device.split(max(1, BROADCAST_BYTES // bits[0].nbytes)):
+                buffer = bits.new_empty((len(part), *bits.shape[1:]))
                 if source:
-                    torch.index_select(bits, 0, part, out=piece)
-                broadcast(piece.view(torch.uint8))
+                    torch.index_select(bits, 0, part, out=buffer)
+                broadcast(buffer.view(torch.uint8))
                 if not source:
-                    bits.index_copy_(0, part, piece)
+                    bits.index_copy_(0, part, buffer)
 
 
 def _by_numbers(name: str) -> tuple[list[int], str]:

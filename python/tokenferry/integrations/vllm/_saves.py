@@ -38,7 +38,7 @@ class Saves:
     def __init__(self, workers: int, pool: Any) -> None:
         self._workers = workers
         self._pool = pool
-        self._tickets = itertools.count()
+        self._ids = itertools.count()
         self._held: dict[int, _Held] = {}
         self._unsent: dict[int, Save] = {}
         self._short = False
@@ -51,34 +51,34 @@ class Saves:
         return any(held.request is request for held in self._held.values())
 
     def start(self, request: Any, prefix: Prefix, blocks: list[Any]) -> None:
-        ticket = next(self._tickets)
+        save_id = next(self._ids)
         self._pool.touch(blocks)
-        self._held[ticket] = _Held(request, request.num_preemptions, blocks, self._workers)
-        self._unsent[ticket] = Save(prefix, [block.block_id for block in blocks])
+        self._held[save_id] = _Held(request, request.num_preemptions, blocks, self._workers)
+        self._unsent[save_id] = Save(prefix, [block.block_id for block in blocks])
 
     def hurry(self) -> bool:
         """For when blocks have run out. Whether some will come back soon."""
         self._short = any(held.alone for held in self._held.values())
         return self._short
 
-    def end(self, tickets: list[int]) -> None:
-        for ticket in tickets:
-            held = self._held[ticket]
+    def end(self, save_ids: list[int]) -> None:
+        for save_id in save_ids:
+            held = self._held[save_id]
             held.workers_left -= 1
             if not held.workers_left:
                 # The end of a sequence first, as vLLM frees them, so that it is evicted first.
-                self._pool.free_blocks(reversed(self._held.pop(ticket).blocks))
+                self._pool.free_blocks(reversed(self._held.pop(save_id).blocks))
 
     def write(self, plan: Plan) -> None:
         now = time.monotonic()
         patience = PATIENCE_WHEN_SHORT if self._short else PATIENCE
         self._short = False
-        for ticket, held in self._held.items():
+        for save_id, held in self._held.items():
             if held.cancelled or not held.alone:
                 continue
             if held.alone_since is None:
                 held.alone_since = now
             elif now - held.alone_since >= patience:
                 held.cancelled = True
-                plan.cancelled_saves.append(ticket)
+                plan.cancelled_saves.append(save_id)
         plan.saves, self._unsent = self._unsent, {}

@@ -18,7 +18,7 @@ _log = logging.getLogger("vllm.tokenferry")
 
 
 @dataclass(frozen=True)
-class Place:
+class Role:
     """A rank's part in its engine."""
 
     shard: tuple[int, int] = (0, 1)
@@ -36,16 +36,16 @@ class _Loading:
 
 class Worker:
     def __init__(
-        self, pages: Pages, model: str, page_tokens: int, options: Options, place: Place
+        self, pages: Pages, model: str, page_tokens: int, options: Options, role: Role
     ) -> None:
         self._pages = pages
         self._page_tokens = page_tokens
         self._options = options
-        self._place = place
+        self._role = role
         self.store: KVStore | None = None
         self._hits: Hits | None = None
-        if place.stores:
-            keywords = options.for_store(page_tokens, place.shard, place.engine)
+        if role.stores:
+            keywords = options.for_store(page_tokens, role.shard, role.engine)
             self.store = KVStore(pages.layers, model=model, **keywords)
             self._hits = Hits(self.store, may_block=options.remote is not None)
         self._loads: dict[str, _Loading] = {}
@@ -56,10 +56,10 @@ class Worker:
         self._damaged: set[int] = set()
         self._report = Report()
 
-    def find(self, ticket: int, prefix: Prefix) -> int:
+    def find(self, lookup_id: int, prefix: Prefix) -> int:
         """For a scheduler in this process."""
         assert self._hits is not None
-        return self._hits.find(ticket, prefix)
+        return self._hits.find(lookup_id, prefix)
 
     def begin(self, plan: Plan) -> None:
         """Before the step's forward pass, so that the transfers run beside it."""
@@ -72,7 +72,7 @@ class Worker:
         if self._options.layerwise:
             # Some models read KV without announcing the layer, so trust only what has been seen.
             announced = len(self._waiting_layers) == len(self._pages.layers)
-            if self._place.broadcast is not None or not announced:
+            if self._role.broadcast is not None or not announced:
                 self._end_loads(wait=True)
             self._share(list(self._unshared))
         else:
@@ -103,12 +103,12 @@ class Worker:
     def report(self) -> Report:
         if self._hits is not None:
             self._report.found += self._hits.answers()
-        for ticket in [ticket for ticket, save in self._saves.items() if save.done()]:
+        for save_id in [save_id for save_id, save in self._saves.items() if save.done()]:
             try:
-                self._saves.pop(ticket).wait()
+                self._saves.pop(save_id).wait()
             except Error as error:
                 _log.warning("tokenferry: a save failed: %s", error)
-            self._report.saved.append(ticket)
+            self._report.saved.append(save_id)
         report, self._report = self._report, Report()
         return report
 
@@ -140,41 +140,41 @@ class Worker:
             _log.warning("tokenferry: not everything was saved: %s", error)
 
     def _start(self, plan: Plan, store: KVStore, hits: Hits) -> None:
-        for ticket in plan.releases:
-            hits.release(ticket)
+        for lookup_id in plan.releases:
+            hits.release(lookup_id)
         for name in plan.cancelled_loads:
             if (loading := self._loads.get(name)) and loading.transfer is not None:
                 loading.transfer.cancel()
-        for ticket in reversed(plan.cancelled_saves):  # Or each would start as the last one stops.
-            if ticket in self._saves:
+        for save_id in reversed(plan.cancelled_saves):  # Or each would start as the last one stops.
+            if save_id in self._saves:
                 _log.warning("tokenferry: a slow save was dropped, to give its blocks back")
-                self._saves[ticket].cancel()
+                self._saves[save_id].cancel()
         # Keys have changed already. This only makes room, and tiers are not one engine's to empty.
         if plan.reset and not self._options.tiered:
             store.reset()
         for load in plan.loads:
             self._load(load, store, hits)
-        for ticket, prefix in plan.lookups.items():
-            hits.start(ticket, prefix)
-        for ticket, save in plan.saves.items():
-            self._save(ticket, save, store)
+        for lookup_id, prefix in plan.lookups.items():
+            hits.start(lookup_id, prefix)
+        for save_id, save in plan.saves.items():
+            self._save(save_id, save, store)
 
     def _load(self, load: Load, store: KVStore, hits: Hits) -> None:
         self._loads[load.request] = loading = _Loading(self._filled(load))
         try:
-            with hits.take(load.ticket) as hit:
+            with hits.take(load.lookup_id) as hit:
                 loading.transfer = store.load(hit, load.pages, start=load.start, stop=load.stop)
         except Error as error:
             self._fail(load.request, loading.pages, error)
 
-    def _save(self, ticket: int, save: Save, store: KVStore) -> None:
+    def _save(self, save_id: int, save: Save, store: KVStore) -> None:
         try:
-            self._saves[ticket] = store.save(
+            self._saves[save_id] = store.save(
                 save.prefix.tokens, save.pages, extra=save.prefix.extra
             )
         except Error as error:
             _log.warning("tokenferry: a save failed: %s", error)
-            self._report.saved.append(ticket)
+            self._report.saved.append(save_id)
 
     def _end_loads(self, wait: bool) -> None:
         for name, loading in list(self._loads.items()):
@@ -189,7 +189,7 @@ class Worker:
                     self._fail(name, named or loading.pages, error)
             del self._loads[name]
             self._report.loaded.append(name)
-            if self._place.broadcast is not None:
+            if self._role.broadcast is not None:
                 self._unshared[name] = loading.pages
             elif not self._options.layerwise:
                 self._ready.add(name)
@@ -200,9 +200,9 @@ class Worker:
         self._report.damaged.append((request, pages))
 
     def _share(self, requests: list[str]) -> None:
-        if requests and self._place.broadcast is not None:
+        if requests and self._role.broadcast is not None:
             ids = [page for name in requests for page in self._unshared.pop(name)]
-            self._pages.share(ids, self._place.broadcast, source=self._place.stores)
+            self._pages.share(ids, self._role.broadcast, source=self._role.stores)
 
     def _filled(self, load: Load) -> list[int]:
         return load.pages[load.start // self._page_tokens :]

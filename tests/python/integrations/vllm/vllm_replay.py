@@ -17,7 +17,7 @@ from tokenferry.integrations.vllm._options import Options
 from tokenferry.integrations.vllm._pages import Pages
 from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
 from tokenferry.integrations.vllm._scopes import Scopes
-from tokenferry.integrations.vllm._worker import Place, Worker
+from tokenferry.integrations.vllm._worker import Role, Worker
 from tokenferry.kv import Hit
 
 PAGE, CHUNK, LAYERS = 16, 32, 3
@@ -79,7 +79,7 @@ class Replay(Engine):
         self._inboxes = [deque() for _ in range(ranks)]
         parsed = Options.parse({"capacity": "16MiB", "chunk_tokens": CHUNK} | options)
         self.workers = [
-            Worker(Pages(caches, blocks), "replay", PAGE, parsed, self._place(rank, ranks))
+            Worker(Pages(caches, blocks), "replay", PAGE, parsed, self._role(rank, ranks))
             for rank, caches in enumerate(self.caches)
         ]
         restart = self.preempt if parsed.layerwise else None
@@ -126,22 +126,22 @@ class Replay(Engine):
         for worker in self.workers:
             worker.close()
 
-    def _place(self, rank, ranks):
+    def _role(self, rank, ranks):
         if not self.mla or ranks == 1:
-            return Place((rank, ranks))
+            return Role((rank, ranks))
 
-        def send(piece):
-            self.broadcasts.append(piece.nbytes)
+        def send(span):
+            self.broadcasts.append(span.nbytes)
             for inbox in self._inboxes[1:]:
-                inbox.append(piece.clone())
+                inbox.append(span.clone())
 
-        def receive(piece):
-            piece.copy_(self._inboxes[rank].popleft())
+        def receive(span):
+            span.copy_(self._inboxes[rank].popleft())
 
-        return Place(broadcast=receive if rank else send, stores=rank == 0)
+        return Role(broadcast=receive if rank else send, stores=rank == 0)
 
     def _model(self, batch, waits):
-        self.computed += sum(piece.stop - piece.start for piece in batch)
+        self.computed += sum(span.stop - span.start for span in batch)
         known = [
             states((p.request.all_token_ids + p.request.pending)[: p.stop], p.request.cache_salt)
             for p in batch
@@ -153,8 +153,8 @@ class Replay(Engine):
                 seed = 3 * layer + (0 if self.mla else 17 * rank)
                 slots = [_slots(bits(cache), p, s, seed) for p, s in zip(batch, known, strict=True)]
                 view = bits(cache).transpose(1, 2)
-                for piece, good, (block, row, values) in zip(batch, sound, slots, strict=True):
-                    new = slice(piece.start, None)
+                for span, good, (block, row, values) in zip(batch, sound, slots, strict=True):
+                    new = slice(span.start, None)
                     view[block[new], row[new]] = values[new] if good else ~values[new]
                 if self.announces:
                     wait(name)
@@ -167,10 +167,10 @@ def bits(cache):
     return cache.view({1: torch.uint8, 2: torch.int16}[cache.element_size()])
 
 
-def _slots(cache, piece, state, seed):
+def _slots(cache, span, state, seed):
     _, heads, kernel_tokens, content = cache.shape
-    position = np.arange(piece.stop)
-    slot = np.array(piece.pages)[position // PAGE] * PAGE + position % PAGE
+    position = np.arange(span.stop)
+    slot = np.array(span.pages)[position // PAGE] * PAGE + position % PAGE
     values = (state[:, None] + seed + np.arange(heads * content)).astype(np.int16)
     block, row, values = (
         torch.from_numpy(array).to(cache.device)
