@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tokenferry import Error
+from tokenferry._figures import check_target
 from tokenferry.bench import overlap, peers, plot, timeline
 from tokenferry.bench.layer import Shape
 from tokenferry.cli.bench_shared import describe_hardware
@@ -40,7 +41,7 @@ def main() -> None:
     shape = Shape(options.tokens, hidden=7168, top_k=8, experts=16)
     hosts = {"hosts": [1, 1], "rate": f"{options.mbit}mbit"}
     try:
-        plot.check_target(options.out)
+        check_target(options.out)
         ranks = run_ranks(2, measure, shape, variables={"TOKENFERRY_THREADS": "1"}, **hosts)
     except (Error, pytest.skip.Exception) as error:
         sys.exit(str(error))

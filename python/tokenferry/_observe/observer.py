@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Literal, Protocol
 from weakref import WeakKeyDictionary
 
 from tokenferry import _native
 from tokenferry._arguments import integer, path, size, typed
+from tokenferry._closing import Closing
 from tokenferry._forks import disown
 from tokenferry._workers import Workers
 from tokenferry.errors import Error, InvalidArgument
@@ -51,7 +52,7 @@ class Alert:
     """What the subject did, for people to read."""
 
 
-class Observer:
+class Observer(Closing):
     """What `observe` returns. It runs until `close`, the end of `with`, or the program's end."""
 
     def __init__(
@@ -89,12 +90,6 @@ class Observer:
             if self._exporter is not None:
                 self._exporter.close()
             self._alerts.join(5)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _tell(self) -> None:
         while (raised := self._native.next_alert()) is not None:

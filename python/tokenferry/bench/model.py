@@ -1,6 +1,5 @@
 """A whole MoE model's forward pass, with PyTorch's exchange and with tokenferry's."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
+from tokenferry.bench import clock
 from tokenferry.bench.ep import RankStage
 from tokenferry.bench.ep_baselines import torch_round_trip
 from tokenferry.bench.timing import Timing
@@ -94,25 +94,18 @@ class _Stopwatch:
     """On a GPU it reads the stream's clock, since a wait for the device would spoil the overlap."""
 
     def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
-        self._spans: list[tuple[Any, Any]] = []
+        self._device = device
+        self._spans: list[tuple[clock.Stamp, clock.Stamp]] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        start = self._now()
+        start = clock.stamp(self._device)
         yield
-        self._spans.append((start, self._now()))
+        self._spans.append((start, clock.stamp(self._device)))
 
     def take(self) -> float:
         spans, self._spans = self._spans, []
-        return float(sum(a.elapsed_time(b) / 1e3 if self._on_gpu else b - a for a, b in spans))
-
-    def _now(self) -> Any:
-        if not self._on_gpu:
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+        return sum(clock.between(*span) for span in spans)
 
 
 class ModelBench:

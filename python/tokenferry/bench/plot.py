@@ -5,13 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from tokenferry._figures import titled
 from tokenferry.bench.timeline import Timeline
 from tokenferry.bench.timing import Timing
-from tokenferry.errors import InvalidArgument
 
 _WAYS = {
     "recompute": ("Recompute", "#d55e00"),
@@ -23,19 +21,10 @@ _SPANS = {"dispatch": "#0072b2", "experts": "#8c8c8c", "combine": "#e69f00"}
 _SCHEDULES = {"serial": "Serial: dispatch, experts, combine", "pipelined": "Pipelined: apply"}
 
 
-def check_target(path: Path) -> None:
-    """Before the measurement, so that none is lost."""
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise InvalidArgument(f"--plot must end in .png, .svg or .pdf, got {path.name}")
-    if not path.parent.is_dir():
-        raise InvalidArgument(f"--plot: there is no folder {path.parent}")
-
-
 def draw(path: Path, title: str, panels: Mapping[str, Mapping[str, Timing]]) -> None:
     """A panel for each case: a bar for each candidate's median, with its quartiles."""
     bars = [len(timings) + 1.5 for timings in panels.values()]
-    figure = Figure(figsize=(8, 0.8 + 0.33 * sum(bars)), layout="constrained")
-    figure.suptitle(title, parse_math=False, fontsize=10)
+    figure = titled(title, 8, 0.8 + 0.33 * sum(bars))
     grid = figure.subplots(len(panels), squeeze=False, height_ratios=bars)
     for (name, timings), axes in zip(panels.items(), grid[:, 0], strict=True):
         medians = [t.median * 1e3 for t in timings.values()]
@@ -62,8 +51,7 @@ def draw_first_token(
     bars = [max(map(len, panels.values())) for panels in rows.values()]
     heights = [0.9 + 0.3 * count for count in bars]
     width = max(9, 3 * max(map(len, rows.values())))
-    figure = Figure(figsize=(width, 1.2 + sum(heights)), layout="constrained")
-    figure.suptitle(title, parse_math=False, fontsize=11, fontweight="bold")
+    figure = titled(title, width, 1.2 + sum(heights), bold=True)
     parts = figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0]
     for (name, panels), part, count in zip(rows.items(), parts, bars, strict=True):
         part.suptitle(name, x=0.01, ha="left", fontsize=10, fontweight="bold")
@@ -102,8 +90,7 @@ def _draw_ways(axes: Axes, ways: list[str], timings: Mapping[str, Timing]) -> No
 
 def draw_timelines(path: Path, title: str, subtitle: str, runs: Mapping[str, Timeline]) -> None:
     """A panel for each schedule, on one scale of time."""
-    figure = Figure(figsize=(9, 3.9), layout="constrained")
-    figure.suptitle(title, parse_math=False, fontsize=11, fontweight="bold")
+    figure = titled(title, 9, 3.9, bold=True)
     body = figure.subfigures(1, squeeze=False)[0, 0]
     lines = "\n".join(textwrap.fill(line, 140) for line in subtitle.splitlines())
     body.suptitle(lines, parse_math=False, fontsize=8, color="#444")

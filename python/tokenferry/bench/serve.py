@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from tokenferry.bench.cache import CHUNK_TOKENS, PAGE_TOKENS
 from tokenferry.bench.timing import Stage, Timing, require_memory
 from tokenferry.bench.vllm_blocks import Blocks, Request
-from tokenferry.bench.vllm_engine import Engine, Span
+from tokenferry.bench.vllm_engine import Engine, Scheduled
 from tokenferry.integrations.vllm._options import Options
 from tokenferry.integrations.vllm._pages import Pages
 from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
@@ -76,8 +76,8 @@ class _Model:
         self.caches = {f"layers.{n}": layer.transpose(1, 2) for n, layer in enumerate(self._memory)}
         self._last_step: torch.cuda.Event | None = None
 
-    def forward(self, batch: list[Span], waits: list[Callable[[str], None]]) -> list[int]:
-        slots = torch.cat([_slots(span) for span in batch])
+    def forward(self, batch: list[Scheduled], waits: list[Callable[[str], None]]) -> list[int]:
+        slots = torch.cat([_slots(entry) for entry in batch])
         if self._memory.is_cuda:
             slots = slots.pin_memory().to(self._memory.device, non_blocking=True)
         x = self._inputs[: len(slots)].clone()
@@ -136,7 +136,7 @@ def measure(work: Workload, device: torch.device, seconds: float) -> Result:
     return Result(timings, saved)
 
 
-def _slots(span: Span) -> torch.Tensor:
-    positions = np.arange(span.start, span.stop)
-    pages = np.array(span.pages)[positions // PAGE_TOKENS]
+def _slots(entry: Scheduled) -> torch.Tensor:
+    positions = np.arange(entry.start, entry.stop)
+    pages = np.array(entry.pages)[positions // PAGE_TOKENS]
     return torch.from_numpy(pages * PAGE_TOKENS + positions % PAGE_TOKENS)

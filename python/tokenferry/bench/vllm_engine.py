@@ -16,7 +16,7 @@ from tokenferry.integrations.vllm._worker import Worker
 
 
 @dataclass(frozen=True)
-class Span:
+class Scheduled:
     """Tokens `start` to `stop` of a request, in one step."""
 
     request: Request
@@ -27,13 +27,13 @@ class Span:
     samples: bool
 
 
-# (batch, each rank's wait_for_layer_load) to the token that follows each span.
-Forward = Callable[[list[Span], list[Callable[[str], None]]], list[int]]
+# (batch, each rank's wait_for_layer_load) to the token that follows each entry.
+Forward = Callable[[list[Scheduled], list[Callable[[str], None]]], list[int]]
 
 
 @dataclass(frozen=True)
 class _Output:
-    batch: list[Span]
+    batch: list[Scheduled]
     tokens: list[int]
     ready: list[str]
     damaged: set[int]
@@ -93,19 +93,19 @@ class Engine:
     def step(self) -> None:
         self.steps += 1
         batch = self._schedule()
-        names = [span.request.request_id for span in batch]
+        names = [entry.request.request_id for entry in batch]
         plan = self.scheduler.plan(names) if self.scheduler else Plan()
-        for span in batch:
-            span.request.num_computed_tokens = span.stop
-            span.request.num_in_flight_tokens += span.stop - span.start
+        for entry in batch:
+            entry.request.num_computed_tokens = entry.stop
+            entry.request.num_in_flight_tokens += entry.stop - entry.start
         self._outputs.append(self._execute(batch, plan))
         while len(self._outputs) > (self._ahead and bool(batch)):
             self._absorb(self._outputs.popleft())
         if not batch and self.busy:
             time.sleep(0.001)
 
-    def _schedule(self) -> list[Span]:
-        batch: list[Span] = []
+    def _schedule(self) -> list[Scheduled]:
+        batch: list[Scheduled] = []
         budget, running = self._step_tokens, len(self._running)
         for request in self._running:
             if budget == 0 or len(request.output) + len(request.pending) >= request.max_tokens:
@@ -118,13 +118,13 @@ class Engine:
                 self.preempt(self._running[-1])
                 if request not in self._running:
                     return batch
-            batch.append(self._span(request, start, stop))
+            batch.append(self._scheduled(request, start, stop))
             budget -= stop - start
         if len(self._running) == running:
             self._admit(batch, budget)
         return batch
 
-    def _admit(self, batch: list[Span], budget: int) -> None:
+    def _admit(self, batch: list[Scheduled], budget: int) -> None:
         for request in sorted(self._waiting, key=lambda request: not request.num_computed_tokens):
             if budget == 0 or request.loading:
                 continue
@@ -153,21 +153,21 @@ class Engine:
             self._waiting.remove(request)
             self._running.append(request)
             self.blocks.publish(request, 0, start)
-            batch.append(self._span(request, start, stop))
+            batch.append(self._scheduled(request, start, stop))
             budget -= stop - start
 
-    def _span(self, request: Request, start: int, stop: int) -> Span:
+    def _scheduled(self, request: Request, start: int, stop: int) -> Scheduled:
         self.blocks.publish(request, start, stop)
         samples = stop == request.num_tokens + len(request.pending)
         pages = self.blocks.pages(request)
-        return Span(request, start, stop, pages, request.num_preemptions, samples)
+        return Scheduled(request, start, stop, pages, request.num_preemptions, samples)
 
-    def _execute(self, batch: list[Span], plan: Plan) -> _Output:
+    def _execute(self, batch: list[Scheduled], plan: Plan) -> _Output:
         for worker in self.workers if plan else ():
             worker.begin(plan)
         tokens = self._forward(batch, [w.wait_layer for w in self.workers]) if batch else []
-        for span, token in zip(batch, tokens, strict=True):
-            span.request.pending += [token] * span.samples
+        for entry, token in zip(batch, tokens, strict=True):
+            entry.request.pending += [token] * entry.samples
         ready = [name for worker in self.workers for name in worker.ready()]
         damaged = {page for worker in self.workers for page in worker.damaged()}
         report = sum((worker.report() for worker in self.workers), Report())
@@ -175,11 +175,11 @@ class Engine:
 
     def _absorb(self, output: _Output) -> None:
         spoilt = self._rewind(output.damaged) if output.damaged else []
-        for span, token in zip(output.batch, output.tokens, strict=True):
-            request = span.request
-            request.num_in_flight_tokens -= span.stop - span.start
-            stale = request.finished or request.num_preemptions != span.preemptions
-            if span.samples and not stale and request not in spoilt:
+        for entry, token in zip(output.batch, output.tokens, strict=True):
+            request = entry.request
+            request.num_in_flight_tokens -= entry.stop - entry.start
+            stale = request.finished or request.num_preemptions != entry.preemptions
+            if entry.samples and not stale and request not in spoilt:
                 del request.pending[0]
                 request.all_token_ids.append(token)
                 request.output.append(token)

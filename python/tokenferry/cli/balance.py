@@ -64,12 +64,12 @@ def balance(
     title = f"{len(layers[first]):,} experts and {spare_slots:,} copies on {ranks:,} ranks"
     title += f", in each of {len(layers):,} layers" * (len(layers) > 1)
     if plot is not None:
-        from tokenferry.cli import plan_plots  # matplotlib takes a second to import.
+        from tokenferry.planning import _plots  # matplotlib takes a second to import.
 
         if by_layer:
-            plan_plots.draw_layers(plot, title, results)
+            _plots.draw_layers(plot, title, results)
         else:
-            plan_plots.draw_loads(plot, title, before[first], results[first]["loads"])
+            _plots.draw_loads(plot, title, before[first], results[first]["loads"])
     if json:
         listed = [{"layer": layer} | result for layer, result in results.items()]
         output.print_json({"layers": listed} | overall if by_layer else results[first])

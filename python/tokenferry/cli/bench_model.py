@@ -48,7 +48,7 @@ def model(
     """A MoE model's forward pass in transformers, with PyTorch's exchange and with tokenferry."""
     try:
         from tokenferry.bench import model as model_bench
-        from tokenferry.cli import answering
+        from tokenferry.run import answering
     except ModuleNotFoundError as error:
         raise Error(
             f"bench model needs transformers: pip install transformers ({error})"

@@ -19,9 +19,9 @@ from tokenferry.planning.accelerators import device_name
 
 def _checked_plot(path: Path | None) -> Path | None:
     if path is not None:
-        from tokenferry.bench import plot  # matplotlib takes a second to import.
+        from tokenferry._figures import check_target  # matplotlib takes a second to import.
 
-        plot.check_target(path)
+        check_target(path)
     return path
 
 

@@ -98,10 +98,10 @@ def plan(
     title += "s" * (len(hosts) > 1) + f", H {hidden}, top-{top_k} of {experts}"
     title += f" in {top_groups or groups} of {groups} groups" * (groups > 1)
     if plot is not None:
-        from tokenferry.cli import plan_plots  # matplotlib takes a second to import.
+        from tokenferry.planning import _plots  # matplotlib takes a second to import.
 
         fitted = description.get("fitted", {}).get("tokens")
-        plan_plots.draw_round_trips(plot, title, topology, hosts, workload, fitted)
+        _plots.draw_round_trips(plot, title, topology, hosts, workload, fitted)
     if json:
         output.print_json(report)
     else:

@@ -53,7 +53,7 @@ def replay(
             f"replay: --capacity may be given {_MOST_CAPACITIES} times, got {len(given)}"
         )
     if plot is not None:
-        from tokenferry.bench.plot import check_target  # matplotlib takes a second to import.
+        from tokenferry._figures import check_target  # matplotlib takes a second to import.
 
         check_target(plot)
     # Only as a spinner, which leaves no line ahead of a refusal.
@@ -106,9 +106,9 @@ def replay(
     title += f": {report['requests']:,} requests, {report['tokens']:,} tokens"
     title = title.encode(errors="replace").decode() + " in whole blocks"
     if plot is not None:
-        from tokenferry.cli import replay_plot
+        from tokenferry.planning import _plots
 
-        replay_plot.draw(plot, title, report)
+        _plots.draw_replay(plot, title, report)
     if json:
         output.print_json(report)
     else:

@@ -38,9 +38,10 @@ def report(
     description = None if platform is None else topologies.describe(platform)
     files = loading.find(traces)
     if plot is not None:
-        from tokenferry.report import plot as report_plot  # matplotlib takes a second to import.
+        from tokenferry._figures import check_target  # matplotlib takes a second to import.
+        from tokenferry.report.plot import draw
 
-        report_plot.check_target(plot)
+        check_target(plot)
     size = sum(file.stat().st_size * (10 if file.suffix == ".gz" else 1) for file in files)
     with output.progress(shown=sys.stderr.isatty() or size > _LONG_BYTES) as step:
         run = loading.load(files, step)
@@ -49,7 +50,7 @@ def report(
         steps = advice.advise(figures)
         if plot is not None:
             step("Drawing")
-            report_plot.draw(plot, report_text.title(figures), run.processes, figures)
+            draw(plot, report_text.title(figures), run.processes, figures)
     if json:
         output.print_json(asdict(figures) | {"next": [asdict(step) for step in steps]})
     else:

@@ -12,7 +12,7 @@ from tokenferry.cli import launch, output
 from tokenferry.errors import Error
 
 if TYPE_CHECKING:
-    from tokenferry.cli.answering import Answer
+    from tokenferry.run.answering import Answer
 
 
 class DtypeChoice(StrEnum):
@@ -42,11 +42,11 @@ def run(
         output.progress(rank.index == 0) as step,
     ):
         try:
-            from tokenferry.cli import answering
+            from tokenferry.run import answering
         except ModuleNotFoundError as error:
             raise Error(f"run needs transformers: pip install transformers ({error})") from error
         job = answering.Job(model, context, prompt, max_new_tokens, dtype.value)
-        answer = answering.answer(job, rank, step)
+        answer = answering.answer(job, rank.device, step)
     if answer is None:
         return
     if json:

@@ -10,6 +10,7 @@ import torch
 
 from tokenferry import _ascend, _native
 from tokenferry.planning.accelerators import device_name
+from tokenferry.planning.detection import kernel_text
 
 
 def versions(cuda: _native.CudaInfo) -> dict[str, str | None]:
@@ -40,7 +41,7 @@ def host() -> dict[str, Any]:
         "vectors": _native.vector_set(),
         "threads": _native.threads(),
         "numa_nodes": len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) or 1,
-        "huge_pages": _read("/sys/kernel/mm/transparent_hugepage/enabled"),
+        "huge_pages": kernel_text(Path("/sys/kernel/mm/transparent_hugepage/enabled")) or None,
         "available_bytes": _native.available_host_bytes(),
         "lockable_bytes": None if lockable == resource.RLIM_INFINITY else lockable,
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
@@ -48,8 +49,8 @@ def host() -> dict[str, Any]:
 
 
 def gpu(info: _native.GpuInfo) -> dict[str, Any]:
-    folder = f"/sys/bus/pci/devices/{info.pci_address}"
-    speed, width = _read(f"{folder}/max_link_speed"), _read(f"{folder}/current_link_width")
+    folder = Path("/sys/bus/pci/devices", info.pci_address)
+    speed, width = (kernel_text(folder / n) for n in ("max_link_speed", "current_link_width"))
     return {
         "name": info.name,
         "capability": f"{info.major}.{info.minor}",
@@ -71,10 +72,3 @@ def accelerator(found: torch.device | None) -> dict[str, Any] | None:
         "count": torch.get_device_module(device).device_count(),
         "platform": _ascend.platform(device),
     }
-
-
-def _read(path: str) -> str | None:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return None

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from tokenferry.errors import Error
 from tokenferry.experts import Batch, ExpertGroup
+from tokenferry.experts._ranks import position
 
 _EXPERTS, _HIDDEN, _TOP_K = 7, 520, 2
 _Group = dist.ProcessGroup | None
@@ -21,10 +22,6 @@ def _tokens(rank: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, 
     count = 100 + 7 * rank
     x, ids = seeded(-4, 5, (count, _HIDDEN)), seeded(-1, _EXPERTS, (count, _TOP_K))
     return x.to(dtype), ids, seeded(1, 3, (count, _TOP_K)).float()
-
-
-def _rank() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def _open(device: torch.device, backend: str, group: _Group, **options: Any) -> ExpertGroup:
@@ -43,7 +40,7 @@ def _require(found: torch.Tensor | None, expected: torch.Tensor, what: str) -> N
 
 
 def _row_order(device: torch.device, backend: str, group: _Group) -> str:
-    rank, ranks = _rank()
+    rank, ranks = position(None)
     everyone = [_tokens(other, torch.bfloat16) for other in range(ranks)]
     x, ids, weights = (torch.cat(parts) for parts in zip(*everyone, strict=True))
     with _open(device, backend, group) as exchange:
@@ -67,7 +64,7 @@ def _sums(
     idle_rank: int | None = None,
     **options: Any,
 ) -> str:
-    rank, _ = _rank()
+    rank, _ = position(None)
     x, ids, weights = (t[:0] if rank == idle_rank else t for t in _tokens(rank, dtype))
     with _open(device, backend, group, dtype=dtype, **options) as exchange:
         y = exchange.apply(x.to(device), ids.to(device), weights.to(device), _scale_by_id)
@@ -77,7 +74,7 @@ def _sums(
 
 
 def _gradients(device: torch.device, backend: str, group: _Group) -> str:
-    x, ids, weights = _tokens(_rank()[0], torch.float32)
+    x, ids, weights = _tokens(position(None)[0], torch.float32)
     leaves = [tensor.to(device, copy=True).requires_grad_() for tensor in (x, weights)]
     with _open(device, backend, group, dtype=torch.float32) as exchange:
         y = exchange.apply(leaves[0], ids.to(device), leaves[1], _scale_by_id)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 from weakref import WeakSet
 
 import torch
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from tokenferry import _native
 from tokenferry._arguments import integer, typed
 from tokenferry._backends import choose_backend, usable_device
+from tokenferry._closing import Closing
 from tokenferry._forks import disown
 from tokenferry._observe.environment import observe_if_asked
 from tokenferry.credentials import Credentials
@@ -66,7 +67,7 @@ class _Setup:
     """Whether to ask HCCL for the CCU, whatever the chip and the tuning file."""
 
 
-class ExpertGroup:
+class ExpertGroup(Closing):
     """Dispatch and combine between ranks, on one host or several.
 
     Making a group, `dispatch`, `combine`, `apply` and their backward passes are collective: all
@@ -321,12 +322,6 @@ class ExpertGroup:
     def close(self) -> None:
         """Leaves the group and frees its buffers. Results stay valid, but no graph may replay."""
         self._native.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _mapped(self, placement: Placement) -> MappedPlacement:
         if placement is None:

@@ -3,4 +3,6 @@
 from tokenferry.kv._store import KVStore, Quota
 from tokenferry.kv._transfer import Hit, Transfer
 
+Quota.__module__ = __name__  # Pickles then name the public path.
+
 __all__ = ["Hit", "KVStore", "Quota", "Transfer"]

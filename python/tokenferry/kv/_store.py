@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from multiprocessing.util import Finalize
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tokenferry import _native
 from tokenferry._arguments import integer, path, size, typed, utf8
 from tokenferry._backends import choose_backend
+from tokenferry._closing import Closing
 from tokenferry._observe import observer
 from tokenferry._observe.environment import observe_if_asked
 from tokenferry.errors import AccessDenied, Error, InvalidArgument
@@ -44,7 +45,7 @@ class Quota:
     """Of KV a second, in saves and loads together. Beyond it the tenant's transfers wait."""
 
 
-class KVStore:
+class KVStore(Closing):
     """A pool of host memory for the KV cache of one device, with an optional disk and remote tier
     below it. Any thread may call any method.
 
@@ -269,12 +270,6 @@ class KVStore:
     def _log(self) -> None:
         if self._tiered:
             _log_faults(self._native)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _set_quotas(options: _native.KVStoreOptions, quotas: Mapping[str, Quota]) -> None:

@@ -73,7 +73,7 @@ def _add_network(found: dict[str, Any], gpus: int, sysfs: Path) -> None:
     ports = [
         rate
         for port in sysfs.glob("class/infiniband/*/ports/*")
-        if "ACTIVE" in _text(port / "state") and (rate := _number(port / "rate") / 8)
+        if "ACTIVE" in kernel_text(port / "state") and (rate := _number(port / "rate") / 8)
     ]
     if gpus and ports:
         # Slower ports beside the fastest are for storage and management.
@@ -85,7 +85,7 @@ def _add_network(found: dict[str, Any], gpus: int, sysfs: Path) -> None:
         cards = [
             ((card / "device").exists(), rate, card.name)
             for card in sysfs.glob("class/net/*")
-            if _text(card / "operstate") == "up" and (rate := _number(card / "speed") / 8000)
+            if kernel_text(card / "operstate") == "up" and (rate := _number(card / "speed") / 8000)
         ]
         _, rate, name = max(cards, default=(False, _ETHERNET_GB_S, ""))
         link = {"gb_s": rate, "latency_us": _TCP_LATENCY_US, "shared_by": 0, "staged": gpus > 0}
@@ -97,7 +97,8 @@ def _add_network(found: dict[str, Any], gpus: int, sysfs: Path) -> None:
     )
 
 
-def _text(path: Path) -> str:
+def kernel_text(path: Path) -> str:
+    """The text of a file in /sys or /proc, or "" if it cannot be read."""
     try:
         return path.read_text().strip()
     except OSError:  # Virtual devices have the file, and refuse to be read.
@@ -106,5 +107,5 @@ def _text(path: Path) -> str:
 
 def _number(path: Path) -> float:
     """The number that a file starts with; 0 where it is missing, negative or "Unknown"."""
-    found = re.match(r"\d+(\.\d+)?", _text(path))
+    found = re.match(r"\d+(\.\d+)?", kernel_text(path))
     return float(found[0]) if found else 0

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
-from tokenferry.errors import InvalidArgument
+from tokenferry._figures import titled
 from tokenferry.report import waiting
 from tokenferry.report.model import ALLTOALL, COLLECTIVES, KINDS, TRANSFERS, Process
 from tokenferry.report.routing import Experts, Traffic
@@ -30,13 +29,6 @@ _MOST_RANKS = 16
 _CALLS_IN_DETAIL = 12
 
 
-def check_target(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InvalidArgument(f"--plot must end in .png, .svg or .pdf, got {path.name}")
-    if not path.parent.is_dir():
-        raise InvalidArgument(f"--plot: there is no folder {path.parent}")
-
-
 def draw(path: Path, title: str, processes: Sequence[Process], summary: Summary) -> None:
     late = summary.waiting and summary.waiting.straggler
     shown = sorted(range(len(processes)), key=lambda i: not late or processes[i].label != late.rank)
@@ -47,8 +39,7 @@ def draw(path: Path, title: str, processes: Sequence[Process], summary: Summary)
     below = bool(summary.traffic or summary.experts)
     tracks = len(shown) * (len(kinds) + processes[0].profiled)
     heights = [min(0.9 + 0.2 * tracks, 4.5)] * (2 if detail else 1) + [3.2] * below
-    figure = Figure(figsize=(10, 0.9 + sum(heights)), layout="constrained")
-    figure.suptitle(title, parse_math=False, fontsize=10)
+    figure = titled(title, 10, 0.9 + sum(heights))
     panels = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
 
     def timeline(axes: Axes, window: tuple[float, float] | None, heading: str) -> None:

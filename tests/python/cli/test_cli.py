@@ -15,8 +15,8 @@ from tiny_models import greedy, make_model, make_tokenizer
 import tokenferry
 from tokenferry import InvalidArgument, _native
 from tokenferry._text import printable
-from tokenferry.cli import prompting
 from tokenferry.doctor import self_test
+from tokenferry.run import prompting
 
 CONTEXT = (
     "The ferry leaves at nine.\nIt takes forty cars, and <|end|> is painted on its side.\n" * 2

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from transformers import PreTrainedModel
@@ -19,6 +19,7 @@ from transformers.cache_utils import (
 )
 
 from tokenferry._arguments import integer, size, typed
+from tokenferry._closing import Closing
 from tokenferry.errors import IntegrityError, InvalidArgument
 from tokenferry.kv import KVStore, Transfer
 from tokenferry.kv._sequences import integers
@@ -88,7 +89,7 @@ class _Layer(CacheLayerMixin):
         return self.max_tokens
 
 
-class StoredCache(Cache):
+class StoredCache(Cache, Closing):
     """The `past_key_values` of one sequence at a time, with earlier ones kept in host memory.
 
     Args:
@@ -239,12 +240,6 @@ class StoredCache(Cache):
         store, self._store, self._saves = self._store, None, []
         if store is not None:
             store.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _one_sequence(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InvalidArgument("StoredCache: the batch size must be 1, so beams are not possible")

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -11,6 +10,7 @@ from torch import nn
 
 from tokenferry import _native
 from tokenferry._arguments import typed
+from tokenferry._closing import Closing
 from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import ExpertGroup
@@ -79,7 +79,7 @@ def spread_experts(
     return spread
 
 
-class SpreadExperts:
+class SpreadExperts(Closing):
     """What `spread_experts` returns. Also a context manager."""
 
     def __init__(
@@ -118,12 +118,6 @@ class SpreadExperts:
         self._closed = True
         for group in self._groups.values():
             group.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _keep_alive(self, group: dist.ProcessGroup | None, period: float) -> None:
         group = group or dist.group.WORLD

@@ -130,18 +130,18 @@ class Replay(Engine):
         if not self.mla or ranks == 1:
             return Role((rank, ranks))
 
-        def send(span):
-            self.broadcasts.append(span.nbytes)
+        def send(buffer):
+            self.broadcasts.append(buffer.nbytes)
             for inbox in self._inboxes[1:]:
-                inbox.append(span.clone())
+                inbox.append(buffer.clone())
 
-        def receive(span):
-            span.copy_(self._inboxes[rank].popleft())
+        def receive(buffer):
+            buffer.copy_(self._inboxes[rank].popleft())
 
         return Role(broadcast=receive if rank else send, stores=rank == 0)
 
     def _model(self, batch, waits):
-        self.computed += sum(span.stop - span.start for span in batch)
+        self.computed += sum(entry.stop - entry.start for entry in batch)
         known = [
             states((p.request.all_token_ids + p.request.pending)[: p.stop], p.request.cache_salt)
             for p in batch
@@ -153,8 +153,8 @@ class Replay(Engine):
                 seed = 3 * layer + (0 if self.mla else 17 * rank)
                 slots = [_slots(bits(cache), p, s, seed) for p, s in zip(batch, known, strict=True)]
                 view = bits(cache).transpose(1, 2)
-                for span, good, (block, row, values) in zip(batch, sound, slots, strict=True):
-                    new = slice(span.start, None)
+                for entry, good, (block, row, values) in zip(batch, sound, slots, strict=True):
+                    new = slice(entry.start, None)
                     view[block[new], row[new]] = values[new] if good else ~values[new]
                 if self.announces:
                     wait(name)
@@ -167,10 +167,10 @@ def bits(cache):
     return cache.view({1: torch.uint8, 2: torch.int16}[cache.element_size()])
 
 
-def _slots(cache, span, state, seed):
+def _slots(cache, entry, state, seed):
     _, heads, kernel_tokens, content = cache.shape
-    position = np.arange(span.stop)
-    slot = np.array(span.pages)[position // PAGE] * PAGE + position % PAGE
+    position = np.arange(entry.stop)
+    slot = np.array(entry.pages)[position // PAGE] * PAGE + position % PAGE
     values = (state[:, None] + seed + np.arange(heads * content)).astype(np.int16)
     block, row, values = (
         torch.from_numpy(array).to(cache.device)

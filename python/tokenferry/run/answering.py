@@ -1,4 +1,4 @@
-"""The work of `tokenferry run`. Rank 0 runs the model, and the others only its experts."""
+"""Answers a prompt from a restored context. Rank 0 runs the model, the others only its experts."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -13,12 +13,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tokenferry import _native
 from tokenferry._backends import choose_backend
-from tokenferry.cli import prompting
-from tokenferry.cli.launch import Rank
 from tokenferry.errors import Error, InvalidArgument
+from tokenferry.experts._ranks import position
 from tokenferry.integrations.transformers import StoredCache, spread_experts
 from tokenferry.integrations.transformers._experts import Experts
 from tokenferry.planning.accelerators import device_name
+from tokenferry.run import prompting
 
 _CHUNK_TOKENS = 32
 _PREFILL_TOKENS = 8192  # Bounds the activations of a long context.
@@ -73,27 +73,28 @@ class _Stopwatch:
             torch.get_device_module(self.device).current_stream(self.device).synchronize()
 
 
-def answer(job: Job, rank: Rank, step: Callable[[str], None]) -> Answer | None:
-    """The answer and its figures on rank 0, and None elsewhere."""
+def answer(job: Job, device: torch.device, step: Callable[[str], None]) -> Answer | None:
+    """Collective. The answer and its figures on rank 0, and None elsewhere."""
+    rank, ranks = position(None)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     # cuDNN's attention builds a plan for each new length, which would swamp the timings.
     torch.backends.cuda.enable_cudnn_sdp(False)
     config = _load(AutoConfig, job.model)
-    asker = _Asker(job, config) if rank.index == 0 else None
+    asker = _Asker(job, config) if rank == 0 else None
 
     step(f"Loading {job.model}")
-    model = _load(AutoModelForCausalLM, job.model, dtype=_dtype(job.dtype, rank.device))
+    model = _load(AutoModelForCausalLM, job.model, dtype=_dtype(job.dtype, device))
     dtype = str(model.dtype).removeprefix("torch.")
-    backend = choose_backend("run", "auto", rank.device)
-    hardware = device_name(rank.device), backend, _instruction_set(rank.device)
-    result = Answer(job.model, rank.count, rank.device.type, dtype, *hardware)
+    backend = choose_backend("run", "auto", device)
+    hardware = device_name(device), backend, _instruction_set(device)
+    result = Answer(job.model, ranks, device.type, dtype, *hardware)
     layers = Experts.find(model)
-    if not layers and rank.count > 1:
+    if not layers and ranks > 1:
         raise InvalidArgument(f"{job.model} has no experts to spread, so it needs --ranks 1")
-    steps, work = _Stopwatch(rank.device), _Stopwatch(rank.device)
+    steps, work = _Stopwatch(device), _Stopwatch(device)
     spread = spread_experts(model) if layers else None
-    model.to(rank.device)
+    model.to(device)
     if spread is not None:
         result.experts, result.local_experts = layers[0].count, len(layers[0].weight)
         spread._around_step, spread._around_work = steps.running, work.running

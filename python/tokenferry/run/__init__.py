@@ -1,0 +1,1 @@
+"""What `tokenferry run` does. Its modules are not a Python API."""
