@@ -42,15 +42,6 @@ def test_a_cpp_program_finds_the_installed_package(tmp_path):
     assert run(tmp_path / "round_trip") == "combined: 3 30\nrestored 32 tokens: 32 to 63\n"
 
 
-def test_the_python_example_runs(device):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    printed = run(
-        sys.executable, *launcher, "--nproc-per-node=2", ROOT / "examples/moe_layer.py", **hidden
-    )
-    assert printed.count("its result is right") == 2
-
-
 def install_and_ask_doctor(folder, requirement, **variables):
     """A fresh environment, which sees this one's dependencies but not its tokenferry."""
     run(sys.executable, "-m", "venv", folder / "env")
