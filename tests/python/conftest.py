@@ -3,7 +3,6 @@ import os
 import lazy_device
 import pytest
 import torch
-from fake_host import doctor, root  # noqa: F401 - Fixtures.
 from hypothesis import HealthCheck, settings
 
 from tokenferry import KVStore, _native

@@ -42,15 +42,15 @@ class Pipeline:
 
     def _run(self, tokens: Tokens, own_parts: int) -> torch.Tensor:
         sizes = part_sizes(len(tokens.x), own_parts) if own_parts > 1 else []
-        pieces = _split(tokens, sizes) if sizes else [tokens]
+        inputs = _split(tokens, sizes) if sizes else [tokens]
         deferred = own_parts > 1 or self.meanwhile is not None
-        first = self.calls.dispatch(pieces[0], self.mapped, self.fp8, deferred, own_parts)
+        first = self.calls.dispatch(inputs[0], self.mapped, self.fp8, deferred, own_parts)
         self.unmade = True
 
         def dispatch(part: int) -> Callable[[], Batch]:
-            if part == len(pieces):
-                pieces.append(_nothing(pieces[-1]))
-            return self.calls.dispatch(pieces[part], self.mapped, self.fp8, True)
+            if part == len(inputs):
+                inputs.append(_nothing(inputs[-1]))
+            return self.calls.dispatch(inputs[part], self.mapped, self.fp8, True)
 
         coming = deque([dispatch(1)] if own_parts > 1 else [])
         if self.meanwhile is not None:
@@ -120,7 +120,7 @@ def choose_parts(
 def _split(tokens: Tokens, sizes: list[int]) -> list[Tokens]:
     scales = [None] * len(sizes) if tokens.scales is None else tokens.scales.split(sizes)
     columns = (tokens.x.split(sizes), scales, tokens.ids.split(sizes), tokens.weights.split(sizes))
-    return [Tokens(*piece) for piece in zip(*columns, strict=True)]
+    return [Tokens(*part) for part in zip(*columns, strict=True)]
 
 
 def _nothing(tokens: Tokens) -> Tokens:

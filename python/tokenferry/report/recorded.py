@@ -45,7 +45,7 @@ class _Exchanges:
         self.waits = array("d")
         self.trades = array("d")
         self.lags = array("d")
-        self.network = array("d")
+        self.network_times = array("d")
         self.dispatches = array("b")
         self.received: list[Any] = []
         self.local = Flow()
@@ -105,14 +105,14 @@ class RecordedReader:
         number = quantity(args["call"])
         waited = quantity(args["waited_us"]) if "waited_us" in args else np.nan
         traded = quantity(args["traded_us"]) if "traded_us" in args else waited
-        lag, network = quantity(args.get("lag_us", 0)), quantity(args.get("network_us", 0))
+        lag, network_us = quantity(args.get("lag_us", 0)), quantity(args.get("network_us", 0))
         dispatch = event["name"] == "dispatch"
         calls.log.add(event)
         calls.numbers.append(number)
         calls.waits.append(waited)
         calls.trades.append(traded)
         calls.lags.append(lag)
-        calls.network.append(network)
+        calls.network_times.append(network_us)
         calls.dispatches.append(dispatch)
         if dispatch:
             calls.group.tokens += quantity(args["tokens"])
@@ -239,11 +239,11 @@ def _in_order(calls: _Exchanges, origin: float, finishes: list[Spans]) -> Calls:
     starts = np.asarray(calls.log.starts)[order] - origin
     combines = 1.0 - np.asarray(calls.dispatches)[order]
     if not np.isnan(calls.waits).any():
-        fields = (calls.waits, calls.trades, calls.lags, calls.network)
-        waits, trades, lags, network = (np.asarray(field)[order] for field in fields)
+        fields = (calls.waits, calls.trades, calls.lags, calls.network_times)
+        waits, trades, lags, network_times = (np.asarray(field)[order] for field in fields)
         # What a host waits before its device has reached the call costs nothing.
         waits = np.minimum(waits, trades)
-        return Calls(numbers, starts + trades - waits, waits, True, lags, network, combines)
+        return Calls(numbers, starts + trades - waits, waits, True, lags, network_times, combines)
     # A static call waits for its peers as it finishes, and one of each kind is under way.
     lengths = np.asarray(calls.log.lengths)[order]
     for dispatch, spans in enumerate(finishes):

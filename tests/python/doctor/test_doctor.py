@@ -1,5 +1,7 @@
 """`doctor`'s minimums and warnings, against a made-up /proc and /sys."""
 
+# ruff: noqa: F811 - Tests take the imported fixtures by name.
+
 import contextlib
 import json
 import os
@@ -10,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fake_host import HOST, add_test
+from fake_host import HOST, add_test, doctor, root  # noqa: F401 - Fixtures.
 from in_process import refusal
 from ranks import run_ranks
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from fake_host import doctor, root  # noqa: F401 - Fixtures.
 from in_process import attempt, run
 from paths import ROOT
 from ranks import run_ranks
@@ -37,7 +38,7 @@ def follow(block):
 
 
 @pytest.fixture(autouse=True)
-def _site(tmp_path, monkeypatch, doctor):
+def _site(tmp_path, monkeypatch, doctor):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     run("keygen", "admin.keys")
     run("keys", "issue", "admin.keys", "worker.keys", "--tenant", "acme", "--tenant", "globex")

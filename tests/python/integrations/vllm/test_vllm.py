@@ -105,7 +105,7 @@ def test_the_next_turn_finds_what_was_generated(replay, ahead):
     assert engine.serve([*start, *expected(start, 2 * CHUNK - 19), 1, 2]) == 2 * CHUNK
 
 
-def test_mla_is_stored_once_and_shared_in_bounded_pieces(replay, monkeypatch):
+def test_mla_is_stored_once_and_shared_in_bounded_batches(replay, monkeypatch):
     monkeypatch.setattr(_pages, "BROADCAST_BYTES", 60_000)
     one, four = (stored(replay(mla=True, ranks=ranks), prompt(1)) for ranks in (1, 4))
     assert four.serve(prompt(1)) == 4 * CHUNK
