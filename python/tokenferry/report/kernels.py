@@ -28,10 +28,12 @@ _REDUCTION = re.compile(
     r"all_?reduce|all_?gather|reduce_?scatter|cross_device_reduce", re.IGNORECASE
 )
 _PRODUCT = re.compile(r"gemm|matmul|mega_?moe|FusedDeepMoe|DispatchFFNCombine", re.IGNORECASE)
+# Inductor names a kernel after the operators around it, collectives too, but only computes in it.
+_INDUCTOR = re.compile(r"triton_(poi|red|per|tem|for|spl|mix|unk)_|(cpp|cutlass)_fused_")
 _NPU_HELPER = re.compile(r"^hccl|AicpuKernel", re.IGNORECASE)
 _MATH_LIBRARY = re.compile(
     r"(^|::)(at|at_cuda_detail|c10|cub|thrust|rocprim|cutlass|flash|ck|ck_tile)::|^_ZN2at|cublas"
-    r"|cudnn|^nvjet|^Cijk_|^triton_(poi|red|per|tem|for)_|^aclnn"
+    r"|cudnn|^nvjet|^Cijk_|^aclnn"
 )
 _MOVES_DATA = re.compile(r"dispatch|combine|shmem|send|recv|exchange|barrier|p2p", re.IGNORECASE)
 _MATH = re.compile(
@@ -75,7 +77,8 @@ def classify(name: str, collective: str = "") -> Kernel | None:
         return Kernel(COLLECTIVES, shown)
     if _NPU_HELPER.search(bare):
         return None
-    if not _PRODUCT.search(bare):  # A product that is fused with its exchange hides it.
+    # A product that is fused with its exchange hides it.
+    if not (_PRODUCT.search(bare) or _INDUCTOR.match(bare)):
         if _EXPERT_LIBRARY.search(bare) or _ALLTOALL.search(bare):
             return Kernel(ALLTOALL, text(bare), together=True)
         if _REDUCTION.search(bare):
