@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
@@ -55,8 +55,12 @@ def from_csv(text: str, column: str | None, decimal: str | None) -> Counts:
 
     header, rows = _table(rows, delimiter, column)
     if len(rows) == 1 and column is None and not _named(header, _COUNT_NAME):
+        _refuse_spaces(rows, range(len(rows[0].cells)))
         return counts((rows[0].line, cell) for cell in rows[0].cells)
     chosen, key, layer_key = _columns(header, rows, column)
+    name = header[chosen] if header else ""
+    if not _COUNT_NAME.fullmatch(name) and name.lower() != (column and column.lower()):
+        _refuse_spaces(rows, [chosen])
     layers = {0: rows} if layer_key is None else _by_layer(rows, layer_key)
     check_size(len(layers), max(map(len, layers.values())))
     ordered = [row for own in layers.values() for row in _in_order(own, key)]
@@ -129,7 +133,7 @@ def _table(rows: list[_Row], delimiter: str, column: str | None) -> tuple[list[s
             f" {shown(above[-1].cells[0])}; leave only the number, or add a header below it"
         )
     header = _header(above, column)
-    if delimiter == "," and _is_one_grouped_column(header, rows):
+    if delimiter == "," and _is_one_grouped_column(header, rows, column):
         rows = [_Row(line, [",".join(cells)]) for line, cells in rows]
     _check_rows(rows, delimiter)
     width = len(rows[0].cells)
@@ -169,14 +173,33 @@ def _header(above: list[_Row], column: str | None) -> list[str]:
     return names if known or not _named(last, _COUNT_NAME) else last
 
 
-def _is_one_grouped_column(header: list[str], rows: list[_Row]) -> bool:
+def _is_one_grouped_column(header: list[str], rows: list[_Row], column: str | None) -> bool:
     """Whether the commas are thousands separators that nobody quoted."""
     if len(header) > 1 or not all(_GROUPED.fullmatch(",".join(cells)) for _, cells in rows):
         return False
-    if _named(header, _COUNT_NAME):
+    if _named(header, _COUNT_NAME) or (header and header[0].lower() == (column or "").lower()):
         return True
     # With rows of one width, or numbered ones, the commas may as well separate columns.
-    return len({len(cells) for _, cells in rows}) > 1 and bool(_misnumbered(rows, 0))
+    if len({len(cells) for _, cells in rows}) > 1:
+        return bool(_misnumbered(rows, 0))
+    looks_grouped = header or any(cells[-1].startswith("0") for _, cells in rows)
+    if looks_grouped and column is None and len(rows) > 1 and len(rows[0].cells) > 1:
+        raise _one_or_several(rows[0].line, ",".join(rows[0].cells))
+    return False
+
+
+def _refuse_spaces(rows: list[_Row], columns: Sequence[int]) -> None:
+    """Spaces separate values as often as thousands, unless a header says that a cell is a count."""
+    for line, cells in rows:
+        if spaced := next((cells[i] for i in columns if re.search(r"\d \d", cells[i])), None):
+            raise _one_or_several(line, spaced)
+
+
+def _one_or_several(line: int, text: str) -> ValueError:
+    return ValueError(
+        f"line {line} could hold one count or several values, got {shown(text)}; separate values"
+        " with commas, and name the columns in a header, such as count or expert,count"
+    )
 
 
 def _check_rows(rows: list[_Row], delimiter: str) -> None:
@@ -201,6 +224,8 @@ def _columns(
     """Those of the counts, of the experts' ids and of the layers."""
     columns = range(len(rows[0].cells))
     named, keys, layers = (_named(header, name) for name in (_COUNT_NAME, _ID_NAME, _LAYER_NAME))
+    if layers and not keys and len({cells[layers[0]] for _, cells in rows}) == len(rows):
+        layers = []  # One count a layer leaves nothing to place within one: the rows are placed.
     if not keys and len(columns) > 1 and 0 not in named + layers and not _misnumbered(rows, 0):
         keys = [0]
     if column is not None:

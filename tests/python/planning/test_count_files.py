@@ -93,6 +93,9 @@ def test_each_layer_gets_its_own_placement(saved, tmp_path):
         "expert;count\n0;30,0\n1;1.200,0\n2;5,0",
         "expert;count\n0;30\n1;1\u202f200\n2;5",
         "30\n1'200\n5 tokens",
+        "count\n30\n1 200\n5",
+        "expert;tokens\n0;30\n1;1 200\n2;5",
+        "layer,count\n1,1200\n0,30\n2,5",
         "expert,hits\n-,tokens\n2,5\n0,30\n1,1200",
         "Run 7 of May\nexpert,ms,count\n,(ms),(tokens)\n0.0,2,30.0\n1.0,2,1200.0\n2.0,2,5.0",
         "expert,count\n-,-\n0,30\n1,1200\n2,5",
@@ -112,6 +115,15 @@ def test_a_mark_that_could_be_either_takes_an_option_or_another_count(saved):
     assert read_counts(path, decimal=".") == [30, 1.2]
     assert read_counts(saved("1.200\n0.5")) == [1.2, 0.5]
     assert read_counts(saved("1.200\n1.000.000")) == [1200, 10**6]
+
+
+def test_a_column_settles_whether_a_mark_separates_values(saved):
+    path = saved("tokens routed\n1,234\n2,345")
+    assert read_counts(path, "tokens routed") == [1234, 2345]
+    assert read_counts(path, "2") == read_counts(saved("1,234\n2,345")) == [234, 345]
+    assert read_counts(saved("hits\n1 234\n2 345"), "hits") == [1234, 2345]
+    path = saved("1 234\n2 345")
+    assert "one count or several" in answer("balance", path, "--ranks", 2, "--column", 1)
 
 
 class Planted:
@@ -135,6 +147,12 @@ def test_a_dump_cannot_run_code(saved, tmp_path):
     [
         ("1,300\n2,200\n3", "line 3 must have as many values"),
         ("expert,count\n0,1,200\n1,2,300", "in quotes"),
+        ("120 345 678 910\n100 200 300 400", "line 1 could hold one count or several values"),
+        ("120 345 678", "line 1 could hold one count or several values"),
+        ("0\t120 345\n1\t100 200", "line 1 could hold one count or several values"),
+        ("expert count\n1 120\n2 345\n3 678", "line 2 could hold one count or several values"),
+        ("tokens routed\n1,234\n2,345", "line 2 could hold one count or several values"),
+        ("1,234\n2,001", "line 1 could hold one count or several values"),
         ("count\n-\n30", "line 2: a count must be a number"),
         ('// May\n{"logical_count": [1]}', "has text before its JSON"),
         ("1,20\n30\n1.5", "line 2 must have as many values"),
