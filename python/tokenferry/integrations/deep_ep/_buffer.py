@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import Rows
+from tokenferry.experts._starts import AbandonOnFailure
 from tokenferry.integrations.deep_ep import _checks, _normal
 from tokenferry.integrations.deep_ep._groups import Groups
 from tokenferry.integrations.deep_ep._hints import Config, Hints
@@ -111,7 +112,10 @@ class Buffer(Hints, LowLatencyCalls):
             if topk_idx is not None or topk_weights is not None:
                 raise InvalidArgument(f"{name}: handle excludes topk_idx and topk_weights")
             planes = _normal.planes_of(x, routing.route.tokens, routing.device)
-            with self._streams.run(routing.device, previous_event, beside) as (share, event):
+            with (
+                AbandonOnFailure(groups, name),
+                self._streams.run(routing.device, previous_event, beside) as (share, event),
+            ):
                 got = routing.scatter(planes, beside)
                 share(*planes.values(), *got.values())
             return _rows(got), None, None, None, None, event
@@ -136,7 +140,10 @@ class Buffer(Hints, LowLatencyCalls):
         counter = groups.for_counts(name, device)
         native = groups.by_rank(name, device, dtype, hidden)
 
-        with self._streams.run(device, previous_event, beside) as (share, event):
+        with (
+            AbandonOnFailure(groups, name),
+            self._streams.run(device, previous_event, beside) as (share, event),
+        ):
             if topk_idx is not None:
                 _checks.ids_in_range(name, topk_idx, experts)
             destinations = _normal.destinations(in_rank)
@@ -174,7 +181,10 @@ class Buffer(Hints, LowLatencyCalls):
             for one in (bias if isinstance(bias, tuple) else [bias])
             if one is not None
         ]
-        with self._streams.run(x.device, previous_event, async_finish) as (share, event):
+        with (
+            AbandonOnFailure(self._groups, name),
+            self._streams.run(x.device, previous_event, async_finish) as (share, event),
+        ):
             got = routing.combine(planes, bool(async_finish))
             if biases:
                 got["x"].copy_(sum(biases, got["x"].float()))

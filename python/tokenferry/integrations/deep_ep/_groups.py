@@ -61,6 +61,11 @@ class Groups:
         for group in self._made.values():
             group.check()
 
+    def abandon(self, why: str) -> None:
+        """Ends all groups, since a call may use several, and the peers may wait in any."""
+        for group in self._made.values():
+            group._native.abandon(why)
+
     def close(self) -> None:
         self._closed = True
         while self._made:

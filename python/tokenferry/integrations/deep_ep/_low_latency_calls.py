@@ -7,6 +7,7 @@ import torch
 
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import Rows
+from tokenferry.experts._starts import AbandonOnFailure
 from tokenferry.integrations.deep_ep import _checks
 from tokenferry.integrations.deep_ep._groups import Groups
 from tokenferry.integrations.deep_ep._low_latency import (
@@ -73,19 +74,20 @@ class LowLatencyCalls:
         else:
             by_slot = groups.by_slot(name, x, num_experts, most * top_k)
             handle = SlotHandle(groups, by_slot, x, topk_idx, shape)
-        if not (x.is_cuda and padded):
-            _checks.ids_in_range(name, topk_idx, num_experts)
+        with AbandonOnFailure(groups, name):
+            if not (x.is_cuda and padded):
+                _checks.ids_in_range(name, topk_idx, num_experts)
 
-        scales = None
-        if use_fp8:
-            columns = hidden // 512 if use_ue8m0 else -(-hidden // 128)
-            kind = torch.int32 if use_ue8m0 else torch.float32
-            scales = x.new_empty((local, columns, room), dtype=kind)
-        rows = x.new_empty(shape, dtype=torch.float8_e4m3fn if use_fp8 else x.dtype)
-        out = Padded(rows, scales, x.new_empty(local, dtype=torch.int32), totals)
+            scales = None
+            if use_fp8:
+                columns = hidden // 512 if use_ue8m0 else -(-hidden // 128)
+                kind = torch.int32 if use_ue8m0 else torch.float32
+                scales = x.new_empty((local, columns, room), dtype=kind)
+            rows = x.new_empty(shape, dtype=torch.float8_e4m3fn if use_fp8 else x.dtype)
+            out = Padded(rows, scales, x.new_empty(local, dtype=torch.int32), totals)
 
-        # On the caller's stream, which is then free to overwrite the inputs.
-        finish = handle.dispatch(x.detach(), topk_idx, out, bool(round_scale))
+            # On the caller's stream, which is then free to overwrite the inputs.
+            finish = handle.dispatch(x.detach(), topk_idx, out, bool(round_scale))
         used = (rows, scales, out.counts, totals)
         waits = self._finish(x.device, finish, used, async_finish, return_recv_hook)
         return rows if scales is None else (rows, scales.mT), out.counts, handle, *waits
@@ -131,10 +133,11 @@ class LowLatencyCalls:
         _checks.tensor(name, "x", x, handle.shape, [handle.dtype], device)
         _checks.tensor(name, "topk_idx", topk_idx, slots, _checks.IDS, device)
         _checks.tensor(name, "topk_weights", topk_weights, slots, _checks.ROWS, device)
-        y = x.new_empty(sums) if out is None else out
-        _checks.tensor(name, "out", y, sums, [handle.dtype], device)
+        with AbandonOnFailure(self._groups, name):
+            y = x.new_empty(sums) if out is None else out
+            _checks.tensor(name, "out", y, sums, [handle.dtype], device)
 
-        finish = handle.combine(x.detach(), topk_idx, topk_weights.detach(), y)
+            finish = handle.combine(x.detach(), topk_idx, topk_weights.detach(), y)
         return y, *self._finish(device, finish, (x, y), async_finish, return_recv_hook)
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:

@@ -1,5 +1,8 @@
 """DeepEP's Buffer against a plain reference."""
 
+from functools import partial
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -196,3 +199,46 @@ def test_a_token_reaches_32_of_many_ranks(device):
     assert destinations(in_rank).sort().values.tolist() == [[*range(8, 40)], [-1] * 31 + [0]]
     with pytest.raises(InvalidArgument, match="is_token_in_rank must send a token to at most 32"):
         destinations(torch.ones_like(in_rank))
+
+
+def calls_and_their_allocations(buffer, x, ids, weights):
+    x = x.T.contiguous().T
+    layout = dict(zip(LAYOUT, buffer.get_dispatch_layout(ids, EXPERTS), strict=False))
+    dispatch = partial(buffer.dispatch, x, **layout)
+    rows, *_, handle, _ = dispatch()
+    fast = partial(buffer.low_latency_dispatch, x, ids, MOST_TOKENS, EXPERTS, use_fp8=False)
+    padded, _, fast_handle, *_ = fast()
+    return [
+        (dispatch, "torch.where"),
+        (dispatch, "torch.Tensor.tolist"),  # Between its two exchanges.
+        (partial(buffer.dispatch, x, handle), "torch.Tensor.contiguous"),
+        (partial(buffer.combine, rows.T.contiguous().T, handle), "torch.Tensor.contiguous"),
+        (fast, "torch.Tensor.new_empty"),
+        (
+            partial(buffer.low_latency_combine, padded, ids, weights, fast_handle),
+            "torch.Tensor.new_empty",
+        ),
+    ]
+
+
+def rank_zero_lacks_memory(rank, device, homes):
+    put_on_host(homes[rank])
+    for case in range(6):
+        buffer = Buffer(None)
+        inputs = make_everyone(2, 0)[0].to(device)
+        call, allocation = calls_and_their_allocations(buffer, *inputs)[case]
+        dist.barrier()
+        if rank == 0:
+            with patch(allocation, side_effect=MemoryError), pytest.raises(MemoryError):
+                call()
+        else:
+            with pytest.raises(PeerLost):  # noqa: PT012 (on a GPU the call may only queue work)
+                call()
+                buffer.check()
+        dist.barrier()  # Ends long before the timeout, with rank 0 still in the buffer.
+        buffer.destroy()
+
+
+@pytest.mark.parametrize("homes", ["aa", "ab"])
+def test_a_rank_that_cannot_start_a_call_tells_its_peers(device, homes):
+    run_ranks(2, rank_zero_lacks_memory, device, homes)
