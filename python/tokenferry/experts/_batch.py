@@ -42,6 +42,8 @@ class Origin:
     tie: torch.Tensor | None = None
     """Makes combine depend on the dispatch, also on a rank whose experts ignore their rows."""
     has_copies: bool = False
+    call: int = 0
+    """The dispatch's number in its group's `Order`."""
 
 
 class Handle(Generic[T]):

@@ -76,7 +76,7 @@ class Calls:
         self.number = number
         self.static = static
         self.power_of_two = False
-        self.order = Order()
+        self.order = Order(static)
 
     def dispatch(
         self, tokens: Tokens, mapped: MappedPlacement, fp8: bool, deferred: bool, parts: int = 1
@@ -97,11 +97,11 @@ class Calls:
             placement_map=mapped.native,
             deferred=deferred,
         )
-        self.order.latest += 1
+        started = self.order.started(outward=True)
 
         def batch_of(out: Outcome) -> Batch:
             route = out.route.tensors() if self.static else out.route
-            origin = Origin(self.number, route, has_copies=mapped.has_copies)
+            origin = Origin(self.number, route, has_copies=mapped.has_copies, call=started)
             x, *scales = out.planes
             scale = scales[0] if scales else None
             return Batch(
@@ -146,7 +146,8 @@ class Calls:
         call = self.native.combine(
             route, (rows,), weighted, None if trains else out, False, deferred
         )
-        self.order.latest += 1
+        self.order.started(outward=False)
+        self.order.finished_by_all(origin.call)
         if not trains:
 
             def finish() -> torch.Tensor:

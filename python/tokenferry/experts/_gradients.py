@@ -11,7 +11,7 @@ Ranks share only the order of their starts, so reverse calls start in the opposi
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary, ref
 
 import torch
@@ -43,27 +43,56 @@ class Order:
     all calls that started after that finish; and at the start node, with all later calls. Between
     the two, a call's turn comes once the next call's reverse has started. Calls without a gradient
     count too, since a checkpoint may repeat them in the backward pass.
+
+    In a static group, a start blocks until all ranks have finished the last call in its direction.
+    Ranks may block only at points that they share, or one would wait here while another waits in
+    some other collective. So a reverse call that could block is held until its start node.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, static: bool) -> None:
         self.latest = 0
+        self._static = static
+        # By whether it goes to the experts, the last call if some rank may not have finished it.
+        # A reverse call has the negative of its call's number.
+        self._unfinished: dict[bool, int] = {}
         self._reversed: tuple[int, int] | None = None  # The backward pass, and the call's number.
         self._held: WeakValueDictionary[tuple[int, int], Link] = WeakValueDictionary()
 
+    def started(self, outward: bool) -> int:
+        """Returns the call's number."""
+        self.latest += 1
+        self._unfinished[outward] = self.latest
+        return self.latest
+
+    def finished_by_all(self, number: int) -> None:
+        """At a point that no rank passes without having finished this call."""
+        self._unfinished = {way: last for way, last in self._unfinished.items() if last != number}
+
     def offer(self, link: "Link") -> None:
         """At the finish node."""
+        self.finished_by_all(link.number)
         backward = torch._C._current_graph_task_id()
         self._held[backward, link.number] = link
         if not link.overtaken or self._reversed == (backward, link.number + 1):
-            self.release(link.number)
+            self.release(link.number, early=True)
 
-    def release(self, number: int) -> None:
+    def release(self, number: int, early: bool) -> None:
         """Starts this call's reverse if it is held, and those that were held only for it."""
         backward = torch._C._current_graph_task_id()
-        while (link := self._held.pop((backward, number), None)) is not None:
+        while (link := self._held.get((backward, number))) is not None:
+            if early and self._static and link.reverse_outward in self._unfinished:
+                return
+            del self._held[backward, number]
             link.start_reverse(followed=(backward, number - 1) in self._held)
             self._reversed = (backward, number)
-            number -= 1
+            self._unfinished[link.reverse_outward] = -number
+            number, early = number - 1, True
+
+    def reverse_finished(self, number: int) -> None:
+        """At the start node. The next reverse call may have been held only for this one's end."""
+        self.finished_by_all(-number)
+        if self._reversed is not None and self._reversed[0] == torch._C._current_graph_task_id():
+            self.release(self._reversed[1] - 1, early=True)
 
 
 @dataclass(slots=True)
@@ -76,6 +105,8 @@ class _Offer:
 class Link:
     """What a call's two nodes share. It holds no result of theirs, which would be a cycle."""
 
+    reverse_outward: ClassVar[bool]
+    """Whether the gradients go to the experts."""
     route: Route
     overtaken: bool
     """Whether another call started before this one was waited for."""
@@ -130,10 +161,12 @@ class Link:
             self._reverse = self._send(offer.gradients, kept, self.deferred or followed)
 
     def finish_reverse(self) -> Gradients:
-        self.order.release(self.number)
+        self.order.release(self.number, early=False)
         call, self._reverse = self._reverse, None
         with AbandonOnFailure(self.native, "backward"):
-            return self._gradients(self.native.finish(call))
+            gradients = self._gradients(self.native.finish(call))
+        self.order.reverse_finished(self.number)
+        return gradients
 
     def _given(self, gradients: Gradients, index: int) -> torch.Tensor:
         """Zeros for a result that this rank has not used."""
@@ -158,6 +191,7 @@ class Trained:
 
 
 class DispatchLink(Link):
+    reverse_outward = False
     slots: torch.Tensor
 
     def __init__(
@@ -193,6 +227,8 @@ class DispatchLink(Link):
 
 
 class CombineLink(Link):
+    reverse_outward = True
+
     def __init__(self, native: Engine, order: Order, deferred: bool, weighted: bool) -> None:
         super().__init__(native, order, deferred)
         self._weighted = weighted

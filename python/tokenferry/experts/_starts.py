@@ -1,11 +1,14 @@
 """What a rank prepares before a call starts, and how its peers learn that this has failed."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from tokenferry.errors import InvalidArgument, PeerLost
-from tokenferry.experts._engine import Engine
+
+
+class _Abandonable(Protocol):
+    def abandon(self, why: str, /) -> None: ...
 
 
 class AbandonOnFailure:
@@ -14,7 +17,7 @@ class AbandonOnFailure:
 
     __slots__ = ("_native", "_operation")
 
-    def __init__(self, native: Engine, operation: str) -> None:
+    def __init__(self, native: _Abandonable, operation: str) -> None:
         self._native = native
         self._operation = operation
 

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from ranks import run_ranks
+from torch.distributed.nn.functional import all_reduce
 from torch.utils.checkpoint import checkpoint
 
 from tokenferry import ExpertGroup
@@ -37,10 +38,11 @@ class Program:
     """Microbatches that each pass one or two layers. All ranks share `steps`, the order of starts.
 
     Some microbatches have no gradient of their own, and some are left out of the loss. All have the
-    same shapes, so that swapped gradients would fit.
+    same shapes, so that swapped gradients would fit. With several groups, the microbatches take
+    turns among them, and all-reduces, which block in both passes, come between the starts.
     """
 
-    def __init__(self, seed, ranks, device):
+    def __init__(self, seed, ranks, device, groups=1):
         self.seed, choices = seed, random.Random(seed)
         count = choices.randint(2, 4)
         self.layers = [choices.randint(1, 2) for _ in range(count)]
@@ -57,7 +59,8 @@ class Program:
             for m, layers in enumerate(self.layers)
         ]
         queues += [[(kind, 0)] for kind in ("dropped", "no_grad") if choices.random() < 0.4]
-        self.steps = []
+        queues += [[("all_reduce", 0)] for _ in range(2 * (groups > 1))]
+        self.steps, self.ranks = [], ranks
         while queues := [queue for queue in queues if queue]:
             self.steps.append(choices.choice(queues).pop(0))
 
@@ -82,11 +85,11 @@ class Program:
         for m, layers in enumerate(self.layers):
             for _ in range(layers):
                 ys[m] = plain_layer(self.scales, ys[m], self.ids[rank][m], self.weights[rank][m])
-        return self.loss(ys)
+        return self.loss(ys) + self.ranks * self.steps.count(("all_reduce", 0))
 
-    def run(self, group, rank, most_parts, *xs):
+    def run(self, groups, rank, most_parts, *xs):
         own = random.Random(f"{self.seed} {rank}")
-        values, handles = list(xs), {}
+        values, handles, reduced = list(xs), {}, 0
 
         def wait(microbatches):
             own.shuffle(microbatches)
@@ -96,8 +99,14 @@ class Program:
         for kind, m in self.steps:
             wait([other for other in handles if other == m or own.random() < 0.3])
             routing = self.ids[rank][m], self.weights[rank][m]
-            if kind == "dropped":
-                group.dispatch(xs[m], *routing, wait=False)
+            group = groups[m % len(groups)]
+            if kind == "all_reduce":
+                reduced += all_reduce(torch.ones((), requires_grad=True))
+            elif kind == "dropped":
+                unused = group.dispatch(xs[m], *routing, wait=False)
+                if len(groups) > 1 and own.random() < 0.5:
+                    unused.wait()
+                del unused
             elif kind == "no_grad":
                 with torch.no_grad():
                     group.dispatch(xs[m], *routing)
@@ -112,17 +121,17 @@ class Program:
                     result = group.combine(experts(self.scales, values[m]), values[m], wait=at_once)
                 (values if at_once else handles)[m] = result
         wait(list(handles))
-        return self.loss(values)
+        return self.loss(values) + reduced
 
 
-def check_program(group, rank, ranks, device, kind, seed):
-    program = Program(seed, ranks, device)
+def check_program(groups, rank, ranks, device, kind, seed):
+    program = Program(seed, ranks, device, len(groups))
     leaves = [t for t in (*program.x[rank], *program.weights[rank]) if t.requires_grad]
     losses = [program.plain(r) for r in range(ranks)]
     *expected, scales = torch.autograd.grad(
         sum(losses), [*leaves, program.scales], materialize_grads=True
     )
-    run = partial(program.run, group, rank, 1 if kind == "static" else 3)
+    run = partial(program.run, groups, rank, 1 if kind == "static" else 3)
     mode = ("plain", "retained", "checkpoint", "reentrant")[seed % 4]
     if mode in ("checkpoint", "reentrant"):
         run = partial(checkpoint, run, use_reentrant=mode == "reentrant")
@@ -130,9 +139,10 @@ def check_program(group, rank, ranks, device, kind, seed):
     passes = 2 if mode == "retained" else 1
     for left in reversed(range(passes)):
         (loss / passes).backward(retain_graph=left > 0)
-    group.check()
+    for group in groups:
+        group.check()
     found = [torch.zeros_like(t) if t.grad is None else t.grad for t in leaves]
-    held = group.local_experts
+    held = groups[0].local_experts
     torch.testing.assert_close(
         (loss, found, program.scales.grad[held]),
         (losses[rank], expected, scales[held]),
@@ -169,7 +179,10 @@ def in_own_orders(rank, ranks, device, seeds):
     for kind in KINDS:
         with make_group(device, kind) as group:
             for seed in seeds:
-                check_program(group, rank, ranks, device, kind, seed)
+                check_program([group], rank, ranks, device, kind, seed)
+            with make_group(device, kind) as other:
+                for seed in seeds[: 16 if kind == "static" else 4] if ranks > 1 else ():
+                    check_program([group, other], rank, ranks, device, kind, seed)
             places = ["before", "after", "inside"]
             check_handle_around_a_checkpoint(group, rank, device, False, places[rank])
             check_handle_around_a_checkpoint(group, rank, device, True, places[rank % 2])
@@ -178,6 +191,33 @@ def in_own_orders(rank, ranks, device, seeds):
 def test_random_programs_match_the_plain_layers(device):
     in_own_orders(0, 1, device, range(4))
     run_ranks(3, in_own_orders, 3, device, range(24))
+
+
+def beside_other_collectives(rank, device):
+    ids = torch.tensor([[0, 4]] * 3, device=device)
+    xs = [torch.ones(3, HIDDEN, device=device, requires_grad=True) for _ in range(4)]
+    with make_group(device, "static") as a, make_group(device, "static") as b:
+        going = [
+            g.dispatch(x, ids, ids.float(), wait=False)
+            for g, x in zip((a, b, a, b), xs, strict=True)
+        ]
+        order = ((1, 3, 0, 2), (0, 2, 1, 3))[rank]
+        sum((call + 1) * going[call].wait().x.sum() for call in order).backward()
+        assert [x.grad.unique().tolist() for x in xs] == [[2], [4], [6], [8]]
+
+        # Only rank 0 finishes the second dispatch, and only it waits after the all-reduce.
+        batch = a.dispatch(xs[0], ids, ids.float())
+        unused = a.dispatch(xs[1], ids, ids.float(), wait=False)
+        coming = a.combine(batch.x, batch, wait=False)
+        (unused, coming)[rank].wait()
+        reduced = all_reduce(torch.ones((), requires_grad=True))
+        (coming.wait().sum() + reduced).backward()
+        a.check()
+        assert xs[0].grad.unique().tolist() == [2 + 4]
+
+
+def test_a_static_group_blocks_only_where_all_ranks_do(device):
+    run_ranks(2, beside_other_collectives, device)
 
 
 class Recorder:
@@ -205,6 +245,24 @@ def test_gradients_travel_beside_what_ran_beside_their_calls(device, backend, or
         events.clear()
         loss.backward()
     assert events == ["start", "start", "work", "finish", "finish"]
+
+
+def test_a_static_group_overlaps_one_gradient_in_each_direction(device):
+    program, events = Program(1, 1, device), []
+    x, ids, weights = program.x[0][0], program.ids[0][0], program.weights[0][0]
+
+    def beside(handle):
+        work = x * 2
+        work.register_hook(lambda _: events.append("work"))
+        return work.sum(), handle.wait()
+
+    with make_group(device, "static") as group:
+        first, batch = beside(group.dispatch(x, ids, weights, wait=False))
+        second, y = beside(group.combine(batch.x, batch, wait=False))
+        for link in (batch.x.grad_fn.link, y.grad_fn.link):
+            link.native = Recorder(link.native, events)
+        (first + second + y.sum()).backward()
+    assert events == ["start", "work", "finish"] * 2
 
 
 def test_a_failed_backward_pass_leaves_no_gradients_for_the_next(device, backend):
