@@ -48,16 +48,21 @@ def run_tests(tests: Path) -> tuple[list[Count], dict[str, bool]]:
 def host_lines(tests: Path, kernels: dict[str, bool]) -> dict[tuple[Path, int], bool]:
     """Whether each line in a `cuda` folder ran, less the stubs that nvcc makes for kernels."""
     ran: dict[tuple[Path, int], bool] = {}
-    for notes in (tests / "CMakeFiles/cuda_under_test.dir").rglob("*.gcno"):
-        report = subprocess.check_output(["gcov", "-jt", notes], stderr=subprocess.DEVNULL)
+    build = tests.parents[1]
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        compiled = re.search(r" -o (\S+/cuda_under_test\.dir/\S+)", entry["command"])
+        if compiled is None:
+            continue
+        command = ["gcov", "-jt", compiled[1]]
+        report = subprocess.check_output(command, cwd=entry["directory"], stderr=subprocess.DEVNULL)
         for file in json.loads(report)["files"]:
-            path = (tests.parents[1] / file["file"]).resolve()
+            path = (Path(entry["directory"]) / file["file"]).resolve()
             if path.parent.name != "cuda" or not path.is_relative_to(SOURCE):
                 continue
             names = {one["name"]: one["demangled_name"] for one in file["functions"]}
             for line in file["lines"]:
                 function = names.get(line.get("function_name"), "")
-                if function.partition("(")[0] not in kernels:
+                if function.partition("(")[0] not in kernels and "__device_stub" not in function:
                     place = (path, line["line_number"])
                     ran[place] = ran.get(place, False) or line["count"] > 0
     return ran

@@ -207,6 +207,7 @@ void Engine::begin(const Handle& handle, Start start, const Send& send) {
   const observe::Range range(handle->name, " start");
   held.tracer.start(*handle, start.stream);
   handle->stream = start.stream;
+  handle->captured = held.fabric.backend().capture(start.stream) != 0;
   handle->deferred = start.deferred;
   handle->inputs = std::move(start.inputs);
   try {
@@ -223,6 +224,8 @@ void Engine::begin(const Handle& handle, Start start, const Send& send) {
   }
   held.open.push_back(handle);
   held.tracer.started(*handle, start.stream);
+  // Nothing travels, and a graph that replayed meanwhile would overwrite the call's buffers.
+  if (options_.static_shapes && shape_.ranks() == 1) conclude(handle, start.stream, true);
 }
 
 /// Finishes the open calls that `operation` displaces, and those that nobody will wait for.
@@ -247,6 +250,14 @@ void Engine::make_room(const Operation& operation, Stream stream) {
 void Engine::conclude(const Handle& handle, Stream stream, bool wanted) {
   Resources& held = *held_;
   Operation& operation = *handle;
+  if (operation.captured != (held.fabric.backend().capture(stream) != 0)) {
+    if (operation.captured && !wanted) {  // Its capture has failed, so it never runs.
+      std::erase(held.open, handle);
+      return;
+    }
+    refuse(operation.name, "a call must start and finish both inside CUDA graphs, or both outside;",
+           " wait for every handle before a capture begins, and before it ends");
+  }
   const observe::Range range(operation.name, " finish");
   held.tracer.finish(operation, stream);
   held.exchange->wait(operation, stream);

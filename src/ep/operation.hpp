@@ -104,7 +104,8 @@ struct Operation {
   bool deferred = false;  ///< Whether the caller has other work before the finish.
   /// Of a batch with fixed shapes. A gradient adds up all rows, so none may hold rubbish.
   bool zeroes_tail = false;
-  Stream stream{};  ///< Of the start.
+  Stream stream{};        ///< Of the start.
+  bool captured = false;  ///< Whether the start went into a graph.
   Payload payload;
   std::shared_ptr<const Routing> routing;
   std::shared_ptr<void> inputs;  ///< Keeps what the planes point into.

@@ -50,8 +50,11 @@ struct Link {
 /// A rank's own state.
 struct Progress {
   std::int64_t calls;
-  CallHeader current[2];   ///< By way: the call that is under way.
-  std::int64_t checked;    ///< The last combine whose peers a block has waited for.
+  CallHeader current[2];  ///< By way: the call that is under way.
+  /// Twice the number of the last combine whose peers a block has waited for; 1 more if it sent the
+  /// other blocks away.
+  std::int64_t checked;
+  std::uint32_t open[2];   ///< By way: whether a call has sent, and has yet to receive.
   std::uint32_t started;   ///< Blocks of the running kernel.
   std::uint32_t finished;  ///< Likewise.
   std::uint32_t broken;    ///< A peer is lost, so nothing more is sent or waited for.

@@ -9,6 +9,7 @@ namespace tokenferry::ep {
 namespace {
 
 constexpr std::int64_t kAlignment = 256;
+constexpr std::int64_t kMostTokensInOneLaunch = 256;
 
 std::string describe(const CallHeader& header) {
   if (header.call == Call::dispatch) return "dispatch";
@@ -202,12 +203,15 @@ void StaticExchange::wait(Operation& operation, Stream /*stream*/) {
 const Peer* StaticExchange::locate_rows(Operation& operation, Stream stream) {
   const Routing& routing = *operation.routing;
   if (operation.new_routing) operation.signals.origin = routing.parts().origin;
-  if (operation.new_routing || (operation.to_experts() && operation.signals.on())) {
+  // The last kernel of a small combine waits by itself. In a large one, a launch more costs
+  // nothing.
+  const bool waits_apart = operation.to_experts() || routing.tokens > kMostTokensInOneLaunch;
+  if (operation.new_routing || (waits_apart && operation.signals.on())) {
     context_.kernels.lay_out(
         {operation.signals, false, operation.new_routing != nullptr, context_.shape,
-         static_cast<int>(context_.options.expert_alignment), static_cast<int>(routing.layout.rows),
-         static_cast<int>(context_.tuning.expert_rows), state_.peers[0], slots_at_, state_.totals,
-         routing.tables()},
+         static_cast<int>(routing.tokens), static_cast<int>(context_.options.expert_alignment),
+         static_cast<int>(routing.layout.rows), static_cast<int>(context_.tuning.expert_rows),
+         state_.peers[0], slots_at_, state_.totals, routing.tables()},
         stream);
   }
   return state_.peers[operation.to_experts() ? 0 : 1];

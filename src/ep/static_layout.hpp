@@ -11,6 +11,7 @@ struct LayoutArgs {
   bool releases;  ///< No kernel will read the rows, so the peers may overwrite them.
   bool lays_out;
   Shape shape;
+  std::int32_t tokens;  ///< This rank's.
   std::int32_t alignment;
   std::int32_t max_rows;
   std::int32_t expert_rows;    ///< If not 0, each expert has this many, used or not.
@@ -34,7 +35,7 @@ struct LayoutArgs {
 
   TF_HOST_DEVICE void describe(int source) const {
     tables.peers[source] = windows[source];
-    tables.peers[source].tokens = count(source, shape.tokens_bin());
+    tables.peers[source].tokens = source == shape.rank ? tokens : count(source, shape.tokens_bin());
     if (source == shape.rank) return;
     const int destination = ((source - shape.rank + shape.ranks()) % shape.ranks()) - 1;
     tables.replies[destination] = count(source, shape.reply_bin(shape.rank));

@@ -82,17 +82,19 @@ class CudaKernels final : public Kernels {
     const bool waits = args.signals.on() && args.live == nullptr;
     const std::int64_t items = std::max(args.lists, divide_up(args.late.tokens, 4));
     launcher_.launch(waits ? sum_static : sum_rows,
-                     rows_grid(items, args.planes, kSumUnits, args.signals), stream, args);
+                     rows_grid(items, args.planes, kSumUnits, args.signals, 2), stream, args);
   }
 
  private:
-  /// A block for each item, with threads enough to take a row in one round. A kernel that signals
-  /// gets about one wave, since each of its blocks pays for a fence, and never none.
+  /// A block for each item, with threads enough to take `units` each of a row in one round. A
+  /// kernel that signals gets at least one block. It may wait, so it leaves a quarter of the GPU to
+  /// others: an SM holds two blocks that sum, and four of any other kind.
   [[nodiscard]] device::Grid rows_grid(std::int64_t items, const Planes& planes, int units,
-                                       const Signals& signals) const {
+                                       const Signals& signals, int blocks_an_sm = 4) const {
     const std::int64_t threads = round_up(divide_up(planes.items[0].bytes, kWide * units), kWarp);
-    const std::int64_t most = std::int64_t{launcher_.multiprocessors()} * (signals.on() ? 4 : 256);
-    return {std::clamp<std::int64_t>(items, signals.on() ? 1 : 0, most),
+    const std::int64_t wave = std::int64_t{launcher_.multiprocessors()} * blocks_an_sm;
+    return {signals.on() ? std::clamp<std::int64_t>(items, 1, wave * 3 / 4)
+                         : std::min(items, wave * 64),
             static_cast<int>(std::min<std::int64_t>(threads, kRowThreads))};
   }
 

@@ -103,9 +103,10 @@ __global__ void __launch_bounds__(kRowThreads, 1) sum_rows(const __grid_constant
 
 /// The finish of a static combine.
 __global__ void __launch_bounds__(kRowThreads, 1) sum_static(const __grid_constant__ SumArgs args) {
-  await_senders_together(args.signals);
-  const bool failed = args.signals.failed();
-  for (std::int64_t list = blockIdx.x; list < args.lists; list += gridDim.x) {
+  const unsigned blocks = await_senders_together(args.signals);
+  const bool failed = blocks > 0 && args.signals.failed();
+  for (std::int64_t list = blocks == 1 ? 0 : blockIdx.x; blocks > 0 && list < args.lists;
+       list += blocks) {
     if (!failed) add_list(args, list);
     for (int i = 0; failed && i < args.planes.count; ++i) fill_row(args.planes.items[i], list, ~0U);
   }

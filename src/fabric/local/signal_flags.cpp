@@ -62,7 +62,10 @@ void SignalFlags::notice_losses() {
 void SignalFlags::notice_kernels_loss() {
   const auto lost = static_cast<int>(observe(page(rank_).lost)) - 1;
   if (lost < 0 || observe(page(rank_).ended) != 0) return;
-  const PeerLost why = mailboxes_.loss("exchange", {lost});
+  const PeerLost why =
+      lost == rank_
+          ? PeerLost("a graph was replayed while a call of its group was under way", {lost})
+          : mailboxes_.loss("exchange", {lost});
   // A program that only replays graphs makes no call that could raise.
   if (!told_.exchange(true)) {
     std::fprintf(stderr, "tokenferry: rank %d: %s; results are NaN from now on\n", rank_,

@@ -1,5 +1,6 @@
 // What only a static exchange does: its signals, and its layout on the device.
 #include <cmath>
+#include <deque>
 
 #include "ep/reference.hpp"
 #include "support/expect.hpp"
@@ -97,7 +98,7 @@ TEST_P(Static, RoutesMoreTokensThanOneBlockTakes) {
   const ExpertGroupOptions options{.num_experts = 70,
                                    .hidden = 2,
                                    .top_k = 17,
-                                   .max_tokens = 150,
+                                   .max_tokens = 260,
                                    .expert_alignment = 3,
                                    .static_shapes = true};
   Scenario scenario = one_call(options, 2);
@@ -138,6 +139,56 @@ TEST_P(Static, ARankThatIsLateIsNamedAtTheTimeout) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Paths, Static, every_path(), path_name);
+
+// Each rank's sums wait for a peer whose kernels need SMs that other groups' sums hold.
+TEST(GpuStatic, SumsThatWaitLeaveRoomForOtherStreams) {
+  auto options = few_tokens();
+  options.max_tokens = 40;
+  options.timeout = 30s;
+  Scenario scenario = one_call(options, 2);
+  run_ranks(2, [&](ThreadRank& self) {
+    const int rank = self.rank();
+    std::deque<Rig> rigs;
+    std::vector<Outcome> batches;
+    for (int group = 0; group < 6; ++group) {
+      Rig& rig = rigs.emplace_back(Path::gpu_peers, options, self);
+      batches.push_back(scenario.calls[0][rank].dispatch(rig));
+      rig->check();
+      check_and_run_experts(scenario, scenario.calls[0], rank, batches.back());
+    }
+    std::vector<Tensor> sums;
+    for (int turn = 0; turn < 6; ++turn) {
+      const int group = (turn + (3 * rank)) % 6;
+      if (turn == 3) std::this_thread::sleep_for(300ms);
+      sums.push_back(rigs[group].combine(batches[group], true, rigs[group].new_stream()));
+    }
+    for (Rig& rig : rigs) rig->check();
+    for (const Tensor& y : sums) check_sums(scenario, scenario.calls[0][rank], rank, true, y);
+  });
+}
+
+TEST(GpuStatic, ACallThatIsUnderWayMeetsNoCaptureAndNoReplay) {
+  Scenario scenario = one_call(few_tokens(), 2);
+  run_ranks(2, [&](ThreadRank& self) {
+    Rig rig(Path::gpu_peers, few_tokens(), self);
+    Tokens& tokens = scenario.calls[0][self.rank()];
+    const Stream stream = rig.new_stream();
+    const auto graph =
+        rig.gpu().capture(stream, [&] { rig.combine(tokens.dispatch(rig, stream), true, stream); });
+    std::mt19937 random(1);
+    Tokens one(few_tokens(), 1, random);
+    const auto open = rig->dispatch(one.request(rig), {stream, true});
+    rig.gpu().capture(stream, [&] {
+      expect_error<InvalidArgument>("wait for every handle", [&] { tokens.dispatch(rig, stream); });
+    });
+    rig.gpu().replay(graph, stream);
+    expect_error<PeerLost>("a graph was replayed while a call", [&] {
+      rig->finish(open, stream);
+      rig.synchronize(stream);
+      rig->check();
+    });
+  });
+}
 
 }  // namespace
 }  // namespace tokenferry::ep

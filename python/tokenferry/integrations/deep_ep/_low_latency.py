@@ -99,7 +99,8 @@ class PaddedHandle(LowLatencyHandle):
         rows = unit_stride(x.flatten(0, 1))
         call = self._native.combine_padded(self.route, rows, ids, weights, sums)
 
-        def finish() -> None:
+        # In a graph, nothing else keeps the rows until the kernel that reads them.
+        def finish(_rows: torch.Tensor = rows) -> None:
             self._native.finish(call)
             if sums is not out:
                 out.copy_(sums)
