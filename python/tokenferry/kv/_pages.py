@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
@@ -13,6 +14,8 @@ from tokenferry.errors import InvalidArgument
 Pages: TypeAlias = Sequence[torch.Tensor | Sequence[torch.Tensor]]
 Layers: TypeAlias = list[list[torch.Tensor]]
 Describe: TypeAlias = Callable[[str, Layers], Sequence[Sequence[object]]]
+
+MOVED = "a page tensor got new memory before the transfer had ended; wait for it first"
 
 
 class Snapshot:
@@ -38,7 +41,15 @@ class Snapshot:
         self._held = [
             (t, t.untyped_storage()) for layer in self.aliases for t in layer if _dense(t)
         ]
-        self._noted_addresses: list[int] = []
+        self._views = [
+            (index, tensor, base)
+            for index, layer in enumerate(self.given)
+            for tensor in layer
+            if (base := tensor._base) is not None and _dense(tensor) and _dense(base)
+        ]
+        self._tensors += {id(base): base for _, _, base in self._views}.values()
+        self._noted_ties = [_tie(view, base) for _, view, base in self._views]
+        self._noted_addresses: list[object] = []
         self._noted_extents: list[tuple[int, int]] = []
 
     def note_addresses(self) -> "Snapshot":
@@ -51,14 +62,32 @@ class Snapshot:
         return self._extents() != self._noted_extents
 
     def moved(self) -> bool:
-        """Also true if a tensor has taken another storage, as in `set_` or `tensor.data = ...`."""
+        """Also true if a tensor, or one that it is a view of, has taken another storage or another
+        layout, as in `set_` or `tensor.data = ...`."""
         return self._addresses() != self._noted_addresses or self.freed()
 
-    def _addresses(self) -> list[int]:
-        return [tensor.data_ptr() for tensor in self._tensors]
+    def refuse_stale_views(self, operation: str) -> None:
+        """A view does not follow its base, and only the caller knows how to take it again."""
+        for (index, view, base), noted in zip(self._views, self._noted_ties, strict=True):
+            own, of_base = _tie(view, base)
+            if own == noted[0] and of_base != noted[1]:
+                raise InvalidArgument(
+                    f"{operation}: pages[{index}] is a view of a tensor that has got new memory or"
+                    " a new layout; take the views again, and pass them to rebind"
+                )
+
+    def _addresses(self) -> list[object]:
+        return [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in self._tensors]
 
     def _extents(self) -> list[tuple[int, int]]:
         return [(alias.data_ptr(), storage.nbytes()) for alias, storage in self._held]
+
+
+@dataclass(slots=True)
+class Period:
+    """The time until the pages next move or are rebound. Loads that start in it share it."""
+
+    ended_by_move: bool = False
 
 
 class PageBinding:
@@ -68,6 +97,7 @@ class PageBinding:
         self._native, self._describe = native, describe
         self._snapshot: Snapshot | None = snapshot.note_addresses()
         self._changing = threading.RLock()
+        self.period = Period()
 
     def follow(self, operation: str) -> None:
         """Before a transfer starts: gives the engine the tensors' present memory, or refuses."""
@@ -76,6 +106,7 @@ class PageBinding:
         with self._changing:
             if (snapshot := self._snapshot) is None or not snapshot.moved():
                 return
+            snapshot.refuse_stale_views(operation)
             try:
                 self.rebind(snapshot.given)
             except InvalidArgument as error:
@@ -90,17 +121,17 @@ class PageBinding:
             return
         with self._changing:
             if self._snapshot is not None and self._snapshot.moved():
-                self._native.abort(
-                    "a page tensor got new memory before the transfer had ended; wait for it first",
-                    with_saves=self._snapshot.freed(),  # Otherwise they still read the right KV.
-                )
+                self.period.ended_by_move = True
+                self.period = Period()
+                # Saves still read the right KV from memory that has not been freed.
+                self._native.abort(MOVED, with_saves=self._snapshot.freed())
 
     def rebind(self, pages: Pages) -> None:
         with self._changing:
             self.stop_if_moved()
             snapshot = Snapshot("rebind", pages)
             self._native.rebind(self._describe("rebind", snapshot.aliases))
-            self._snapshot = snapshot.note_addresses()
+            self._snapshot, self.period = snapshot.note_addresses(), Period()
 
     def release(self) -> None:
         self._snapshot = None
@@ -108,6 +139,13 @@ class PageBinding:
 
 def _dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _tie(view: torch.Tensor, base: torch.Tensor) -> tuple[object, ...]:
+    """Where each lies, in terms that stay the same when a storage that they share is moved."""
+    return tuple(
+        (t.untyped_storage()._cdata, t.storage_offset(), t.stride(), t.dtype) for t in (view, base)
+    )
 
 
 def _whole(operation: str, name: str, value: object) -> torch.Tensor:

@@ -182,6 +182,7 @@ class KVStore(Closing):
             ),
             self._pages,
             self._driver,
+            loads=False,
         )
 
     def lookup(self, tokens: _Integers, *, tenant: str = "default", extra: _Extra = b"") -> Hit:
@@ -218,6 +219,7 @@ class KVStore(Closing):
             ),
             self._pages,
             self._driver,
+            loads=True,
         )
 
     def flush(self) -> bool:

@@ -5,7 +5,8 @@ from typing import Self
 
 from tokenferry import _native
 from tokenferry._arguments import integer
-from tokenferry.kv._pages import PageBinding
+from tokenferry.errors import Error
+from tokenferry.kv._pages import MOVED, PageBinding, Period
 from tokenferry.kv._torch.backend import TorchBackend
 
 
@@ -38,16 +39,21 @@ class Transfer:
     """
 
     def __init__(
-        self, native: _native.Transfer, pages: PageBinding, driver: TorchBackend | None
+        self, native: _native.Transfer, pages: PageBinding, driver: TorchBackend | None, loads: bool
     ) -> None:
         self._native, self._driver = native, driver
         self._pages = weakref.ref(pages)  # A transfer does not keep its store open.
+        # A load may have filled memory that a tensor had left. Once its end has been seen, later
+        # moves no longer count.
+        self._period = pages.period if loads else Period()
+        self._seen_ended = False
 
     def wait_layer(self, layer: int) -> None:
         """The current stream waits for one layer; the host, only until that layer is queued."""
         index = integer("wait_layer", "layer", layer)
-        if not self._native.done() and index == 0:  # Once is enough, and models have many layers.
+        if index == 0:  # Once is enough, and models have many layers.
             self._stop_if_moved()
+        self._raise_if_moved()
         if self._driver is not None:
             self._driver.link.refuse_capture("wait_layer")
         event = self._native.wait_layer(index)
@@ -59,18 +65,31 @@ class Transfer:
 
         Only this raises `IntegrityError`, so call it before using what was computed from a load.
         """
-        if not self._native.done():
-            self._stop_if_moved()
+        self._stop_if_moved()
         self._native.wait()
+        self._note_end()
+        self._raise_if_moved()
 
     def done(self) -> bool:
         """Whether `wait()` would return or raise at once."""
-        return self._native.done()
+        if not self._native.done():
+            return False
+        self._stop_if_moved()
+        self._note_end()
+        return True
 
     def cancel(self) -> None:
         """Stops early. A save that it stops stores nothing; a load leaves pages partly written."""
         self._native.cancel()
+        self._note_end()
 
     def _stop_if_moved(self) -> None:
-        if (pages := self._pages()) is not None:
+        if not self._seen_ended and (pages := self._pages()) is not None:
             pages.stop_if_moved()
+
+    def _note_end(self) -> None:
+        self._seen_ended, self._period = True, Period(self._period.ended_by_move)
+
+    def _raise_if_moved(self) -> None:
+        if self._period.ended_by_move:
+            raise Error(f"load: {MOVED}")

@@ -1,5 +1,6 @@
 """Page tensors that get new memory: a transfer is right, or refused."""
 
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -43,6 +44,7 @@ MOVES = {
     "free_and_allocate": free_and_allocate,
     "set": lambda tensor: tensor.set_(tensor.clone()),
     "data": assign_data,
+    "same_address": lambda tensor: tensor.as_strided_(tensor.shape, (256, 16 * 256, 1)),
 }
 
 
@@ -129,3 +131,48 @@ def test_a_waiting_save_survives_a_tensor_that_is_pointed_elsewhere_and_a_load_d
         again = store.load(store.lookup(range(1, 9), tenant="a"), range(4))
     again.wait()
     assert torch.equal(pages[1][:4], saved)
+
+
+def test_pages_that_shrink_in_place_bound_the_ids(device):
+    store, pages, _ = make(device)
+    with store:
+        for tensor in pages:
+            tensor.resize_(6, 2, 256)
+        with pytest.raises(InvalidArgument, match="page_ids must be from 0 to 5"):
+            load(store)
+
+
+@pytest.mark.parametrize("move", ["set", "data", "share_memory"])
+def test_views_move_with_their_base_or_are_refused(device, move):
+    kv = torch.randn(2, 16, 2, 256, device=device)
+    saved = kv[:, :4].clone()
+    with KVStore([tuple(kv)], model="m", capacity="1MiB", page_tokens=2, chunk_tokens=4) as store:
+        store.save(TOKENS, range(4), tenant="a").wait()
+        MOVES[move](kv)
+        if move != "share_memory":
+            for call in (lambda: load(store), lambda: store.save(range(1, 9), range(4))):
+                with pytest.raises(InvalidArgument, match=r"pages\[0\] is a view.*rebind"):
+                    call()
+            store.rebind([tuple(kv)])
+        load(store).wait()
+        assert torch.equal(kv[:, 4:8], saved)
+
+
+def let_end_unseen(transfer):
+    while not transfer._native.done():
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("noticed_by", ["wait", "wait_layer", "done", "load", "close"])
+def test_a_move_fails_a_load_unless_its_end_was_seen_before(device, noticed_by):
+    store, pages, _ = make(device)
+    with store:
+        seen, unseen = load(store), load(store)
+        let_end_unseen(unseen)
+        assert seen.done()
+        pages[1].data = torch.zeros_like(pages[1])
+        others = {"done": unseen.done, "load": lambda: load(store).wait(), "close": store.close}
+        others.get(noticed_by, lambda: None)()
+        with pytest.raises(Error, match="load: a page tensor got new memory"):
+            unseen.wait_layer(0) if noticed_by == "wait_layer" else unseen.wait()
+        seen.wait()
