@@ -70,7 +70,8 @@ fuzz:
 	  -Isrc -Iinclude -Itests/cpp -DTF_TEST_DATA='"tests/data"' tests/cpp/record/parsers_fuzz.cpp \
 	  src/record/*.cpp src/record/cpu/*.cpp src/fabric/network/{messages,cpu/coder}.cpp \
 	  src/ep/{dispatch_layout,header,validation}.cpp \
-	  src/core/{secret_memory,thread_pool}.cpp src/device/cpu/backend.cpp -lcrypto -o build/fuzz/parsers
+	  src/core/{secret_memory,tensor,thread_pool}.cpp src/device/{backend,cuda/absent}.cpp \
+	  -lcrypto -o build/fuzz/parsers
 	build/fuzz/parsers -max_total_time=60 -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/data
 
 # Needs Open MPI or MPICH, for the MPI baseline.

@@ -15,7 +15,7 @@ void bind_keys(nanobind::module_& module);
 void bind_kv(nanobind::module_& module);
 void bind_observe(nanobind::module_& module);
 void bind_plan(nanobind::module_& module);
-void bind_porters(nanobind::module_& module);
+void bind_device_requests(nanobind::module_& module);
 void bind_replay(nanobind::module_& module);
 void bind_remote(nanobind::module_& module);
 void bind_router(nanobind::module_& module);

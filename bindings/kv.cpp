@@ -12,10 +12,11 @@
 #include "areas.hpp"
 #include "core/check.hpp"
 #include "core/interrupt.hpp"
+#include "device_requests.hpp"
 #include "integers.hpp"
-#include "kv/store.hpp"
-#include "kv/tiers/remote_queue.hpp"
-#include "porters.hpp"
+#include "kv/cache/tiers/remote_queue.hpp"
+#include "kv/client/store.hpp"
+#include "kv/client/torch/hardware.hpp"
 #include "process_owned.hpp"
 #include "tokenferry/kv_store.hpp"
 #include "torch.hpp"
@@ -28,7 +29,13 @@ using namespace nb::literals;
 using PageObjects = std::vector<std::vector<nb::object>>;
 using Extra = std::map<std::int64_t, nb::bytes>;
 
-/// `rows` is a `Rows` of the torch back end, by whose address its porters will know the tensor.
+/// With what only the Python package can give a store.
+struct StoreOptions : KVStoreOptions {
+  std::shared_ptr<kv::RemoteQueue> remote;
+  std::optional<kv::torch::Workers> workers;  ///< Those of the torch back end.
+};
+
+/// `rows` is a `Rows` of the torch back end, by whose address its workers will know the tensor.
 TensorView view_of_rows(const char* operation, const char* name, nb::handle rows) {
   const auto shape = nb::cast<std::vector<std::int64_t>>(rows.attr("shape"));
   const auto strides = nb::cast<std::vector<std::int64_t>>(rows.attr("strides"));
@@ -43,8 +50,8 @@ TensorView view_of_rows(const char* operation, const char* name, nb::handle rows
   return view;
 }
 
-Pages views_of(const char* operation, const PageObjects& layers, bool hosted) {
-  const auto view = hosted ? view_of_rows : view_of;
+Pages views_of(const char* operation, const PageObjects& layers, bool as_rows) {
+  const auto view = as_rows ? view_of_rows : view_of;
   Pages pages;
   for (const auto& tensors : layers) {
     const auto name = concat("pages[", pages.size(), "]");
@@ -60,8 +67,8 @@ KeyScope scope_of(const nb::bytes& tenant, const Extra& extra) {
   return scope;
 }
 
-/// The caller's stream. A store with porters has no `device`, and trades events instead.
-Stream stream_of(std::optional<Device> device, kv::hosted::Handle& event) {
+/// The caller's stream. A store with workers has no `device`, and trades events instead.
+Stream stream_of(std::optional<Device> device, kv::torch::Handle& event) {
   return device ? current_stream(*device) : Stream{&event};
 }
 
@@ -95,7 +102,7 @@ struct DeviceTransfer {
   /// Returns the event that the caller must still make its stream wait for, or None.
   [[nodiscard]] nb::object wait_layer(std::int64_t layer) const {
     const Transfer& own = *transfer;
-    kv::hosted::Handle event;
+    kv::torch::Handle event;
     const Stream stream = stream_of(device, event);
     waiting([&] { own.wait_layer(layer, stream); });
     return take_back(event);
@@ -125,10 +132,10 @@ class Warnings {
 
 class Store {
  public:
-  Store(PageObjects pages, const KVStoreOptions& options)
+  Store(PageObjects pages, const StoreOptions& options)
       : pages_(std::move(pages)),
-        store_(make(views_of("KVStore", pages_, options.porters != nullptr), options)) {
-    if (!options.porters) device_ = view_of("KVStore", "pages", pages_[0][0]).device;
+        store_(make(views_of("KVStore", pages_, options.workers.has_value()), options)) {
+    if (!options.workers) device_ = view_of("KVStore", "pages", pages_[0][0]).device;
   }
 
   DeviceTransfer save(nb::handle tokens, nb::handle page_ids, const nb::bytes& tenant,
@@ -182,9 +189,12 @@ class Store {
   std::vector<nb::bytes> take_warnings() { return warnings_.take(); }
 
  private:
-  std::unique_ptr<kv::Store> make(const Pages& pages, KVStoreOptions options) {
+  std::unique_ptr<kv::Store> make(const Pages& pages, StoreOptions options) {
     options.log = [this](const std::string& line) { warnings_.add(line); };
-    return without_gil([&] { return kv::open_store(pages, options); });
+    const auto hardware =
+        options.workers ? kv::torch::hardware(*options.workers, options) : kv::Hardware{};
+    return without_gil(
+        [&] { return std::make_unique<kv::Store>(pages, options, hardware, options.remote); });
   }
 
   Warnings warnings_;
@@ -227,7 +237,7 @@ std::map<std::string, std::int64_t> stats_of(Store& store) {
 }  // namespace
 
 void bind_kv(nb::module_& module) {
-  using Options = KVStoreOptions;
+  using Options = StoreOptions;
   nb::class_<Options>(module, "KVStoreOptions")
       .def(nb::init<>())
       .def_rw("model", &Options::model)
@@ -241,12 +251,7 @@ void bind_kv(nb::module_& module) {
       .def_rw("disk_capacity", &Options::disk_capacity)
       .def_rw("short_loads_pass", &Options::short_loads_pass)
       .def_rw("remote", &Options::remote)
-      .def(
-          "set_porters",
-          [](Options& self, const kv::hosted::Porters& porters) {
-            self.porters = std::make_shared<kv::hosted::Porters>(porters);
-          },
-          "porters"_a)
+      .def_rw("workers", &Options::workers)
       .def(
           "set_quota",
           [](Options& self, const nb::bytes& tenant, std::optional<std::int64_t> pool,

@@ -5,7 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "areas.hpp"
-#include "kv/tiers/remote.hpp"
+#include "kv/cache/tiers/remote.hpp"
 
 namespace tokenferry::python {
 
@@ -52,7 +52,7 @@ void bind_remote(nanobind::module_& module) {
           },
           "values"_a)
       .def("size", &Request::bytes)
-      .def("awaited", &Request::awaited, no_gil)
+      .def("awaited", &Request::awaited)
       .def("fail", &Request::fail, "cause"_a, no_gil);
 
   module.def("remote_prefix", kv::remote_prefix, "sealed"_a);

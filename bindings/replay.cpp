@@ -1,4 +1,4 @@
-#include "kv/replay.hpp"
+#include "kv/cache/replay.hpp"
 
 #include "areas.hpp"
 #include "integers.hpp"

@@ -3,12 +3,10 @@ add_library(tokenferry_engine OBJECT
   core/file_lock.cpp
   core/files.cpp
   core/secret_memory.cpp
-  core/task_queue.cpp
   core/tensor.cpp
   core/thread_pool.cpp
   core/worker.cpp
   device/backend.cpp
-  device/cpu/backend.cpp
   device/cpu/block_cache.cpp
   device/cpu/vectors.cpp
   device/host_memory.cpp
@@ -41,36 +39,35 @@ add_library(tokenferry_engine OBJECT
   fabric/network/network.cpp
   fabric/network/tls.cpp
   fabric/network/wire.cpp
-  kv/chunk_keys.cpp
-  kv/cpu/coder.cpp
-  kv/cpu/mover.cpp
-  kv/eviction.cpp
-  kv/hosted/hardware.cpp
-  kv/hosted/mover.cpp
-  kv/hosted/orders.cpp
-  kv/index.cpp
-  kv/job.cpp
-  kv/kv_store.cpp
-  kv/layout.cpp
-  kv/loading.cpp
-  kv/pool.cpp
-  kv/replay.cpp
-  kv/reuse.cpp
-  kv/saving.cpp
-  kv/scheduler.cpp
-  kv/shipment.cpp
-  kv/space.cpp
-  kv/store.cpp
-  kv/tiers/catalog.cpp
-  kv/tiers/disk.cpp
-  kv/tiers/disk_files.cpp
-  kv/tiers/fetch.cpp
-  kv/tiers/parcel.cpp
-  kv/tiers/remote.cpp
-  kv/tiers/remote_breaker.cpp
-  kv/tiers/remote_queue.cpp
-  kv/tiers/tier.cpp
-  kv/tiers/tiers.cpp
+  kv/cache/cache.cpp
+  kv/cache/eviction.cpp
+  kv/cache/index.cpp
+  kv/cache/read.cpp
+  kv/cache/replay.cpp
+  kv/cache/reuse.cpp
+  kv/cache/space.cpp
+  kv/cache/tiers/catalog.cpp
+  kv/cache/tiers/disk.cpp
+  kv/cache/tiers/disk_files.cpp
+  kv/cache/tiers/fetch.cpp
+  kv/cache/tiers/remote.cpp
+  kv/cache/tiers/remote_breaker.cpp
+  kv/cache/tiers/remote_queue.cpp
+  kv/cache/tiers/stored_chunk.cpp
+  kv/cache/tiers/tiers.cpp
+  kv/cache/write.cpp
+  kv/client/chunk_keys.cpp
+  kv/client/cpu/coder.cpp
+  kv/client/cpu/mover.cpp
+  kv/client/job.cpp
+  kv/client/kv_store.cpp
+  kv/client/layout.cpp
+  kv/client/record_batch.cpp
+  kv/client/scheduler.cpp
+  kv/client/store.cpp
+  kv/client/torch/hardware.cpp
+  kv/client/torch/mover.cpp
+  kv/client/transfers.cpp
   observe/audit.cpp
   observe/audit_file.cpp
   observe/audit_verify.cpp
@@ -92,7 +89,7 @@ add_library(tokenferry_engine OBJECT
   record/key_file.cpp
   record/key_ring.cpp
   record/key_text.cpp
-  record/tickets.cpp)
+  record/seal_contexts.cpp)
 target_link_libraries(tokenferry_engine PRIVATE tokenferry_internal OpenSSL::SSL)
 unite_folders(tokenferry_engine)
 
@@ -104,14 +101,14 @@ if(TOKENFERRY_HAS_CUDA)
     device/cuda/launcher.cpp
     ep/cuda/kernels.cu
     fabric/network/cuda/coder.cu
-    kv/cuda/kernels.cu
-    kv/cuda/loader.cpp
-    kv/cuda/mover.cpp
-    kv/cuda/saver.cpp
-    kv/cuda/staging.cpp)
+    kv/client/cuda/kernels.cu
+    kv/client/cuda/loader.cpp
+    kv/client/cuda/mover.cpp
+    kv/client/cuda/saver.cpp
+    kv/client/cuda/staging.cpp)
 else()
   set(device_sources
-    device/cuda/absent.cpp ep/cuda/absent.cpp fabric/network/cuda/absent.cpp kv/cuda/absent.cpp)
+    device/cuda/absent.cpp ep/cuda/absent.cpp fabric/network/cuda/absent.cpp kv/client/cuda/absent.cpp)
 endif()
 list(TRANSFORM device_sources PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(TOKENFERRY_DEVICE_SOURCES ${device_sources} PARENT_SCOPE)

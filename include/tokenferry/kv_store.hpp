@@ -18,11 +18,7 @@ namespace tokenferry {
 namespace kv {
 struct Found;
 class Job;
-class RemoteQueue;
 class Store;
-namespace hosted {
-struct Porters;
-}  // namespace hosted
 }  // namespace kv
 
 /// One entry a layer, each of one or more tensors with pages along dimension 0 and any strides.
@@ -56,10 +52,6 @@ struct KVStoreOptions {
   /// Hears of faults in the lower tiers, from any thread, and must not call the store. By default
   /// they go to the standard error stream.
   Log log{};
-  /// Private: the Python package's client for the remote tier.
-  std::shared_ptr<kv::RemoteQueue> remote{};
-  /// Private: the Python package's threads that drive the device through PyTorch.
-  std::shared_ptr<const kv::hosted::Porters> porters{};
   /// A short load runs beside much longer ones that were started before it, and not behind them.
   bool short_loads_pass = false;
 };
@@ -113,7 +105,6 @@ class Hit {
  private:
   friend class kv::Store;
   std::shared_ptr<const kv::Found> found_;
-  std::string tenant_;
   std::int64_t tokens_ = 0;
 };
 

@@ -1,6 +1,9 @@
 #include "core/worker.hpp"
 
+#include <iterator>
 #include <utility>
+
+#include "core/interrupt.hpp"
 
 namespace tokenferry {
 namespace {
@@ -14,43 +17,51 @@ Worker::~Worker() {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
-  changed_.notify_all();
-  if (thread_.joinable()) thread_.join();
+  posted_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
 }
 
 bool Worker::inside() { return is_worker; }
 
 std::int64_t Worker::submit(Task task, bool soon) {
   const std::scoped_lock lock(mutex_);
-  if (soon && finished_ == submitted_) {
+  if (soon && queue_.empty() && running_.empty()) {
     task();
-    ++finished_;
-  } else {
-    if (!thread_.joinable()) thread_ = std::thread([this] { work(); });
-    queue_.push_back(std::move(task));
-    changed_.notify_all();
+    return ++started_;
   }
-  return ++submitted_;
+  while (threads_.size() < thread_count_) threads_.emplace_back([this] { work(); });
+  queue_.push_back(std::move(task));
+  posted_.notify_one();
+  return started_ + std::ssize(queue_);
+}
+
+std::int64_t Worker::newest() {
+  const std::scoped_lock lock(mutex_);
+  return started_ + std::ssize(queue_);
 }
 
 bool Worker::done(std::int64_t number, Seconds patience) {
   std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, patience, [&] { return finished_ >= number; });
+  return wait_interruptibly(ended_, lock, patience, [&] {
+    return started_ >= number && (running_.empty() || *running_.begin() > number);
+  });
 }
 
 void Worker::work() {
   is_worker = true;
   std::unique_lock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
+    posted_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
     if (queue_.empty()) return;
-    const Task task = std::move(queue_.front());
+    Task task = std::move(queue_.front());
     queue_.pop_front();
+    const auto mine = running_.insert(++started_).first;
     lock.unlock();
     task();
+    task = nullptr;
     lock.lock();
-    ++finished_;
-    changed_.notify_all();
+    running_.erase(mine);
+    ended_.notify_all();
   }
 }
 

@@ -5,18 +5,21 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <set>
 #include <thread>
+#include <vector>
 
 #include "core/deadline.hpp"
 
 namespace tokenferry {
 
-/// Runs tasks one at a time, in order. One thread at a time may call it.
+/// Threads that start tasks in the order given. Any thread may call it.
 class Worker {
  public:
   using Task = std::function<void()>;  ///< Must not throw.
 
-  Worker() = default;
+  /// The threads start with the first task that needs them.
+  explicit Worker(std::size_t threads = 1) : thread_count_(threads) {}
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   /// Runs what is still queued.
@@ -24,9 +27,10 @@ class Worker {
 
   /// Returns the task's number. With `soon`, for a caller that will wait at once, the task runs on
   /// this thread unless others are ahead of it.
-  std::int64_t submit(Task task, bool soon);
-
-  /// Whether task `number` has run, after waiting at most `patience` for it.
+  std::int64_t submit(Task task, bool soon = false);
+  /// The number of the newest task, or 0.
+  std::int64_t newest();
+  /// Whether all tasks up to `number` have run and let go of what they held, within `patience`.
   bool done(std::int64_t number, Seconds patience = {});
 
   /// Whether the caller is a worker's own thread.
@@ -35,13 +39,15 @@ class Worker {
  private:
   void work();
 
+  std::size_t thread_count_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable posted_;
+  std::condition_variable ended_;
   std::deque<Task> queue_;
-  std::int64_t submitted_ = 0;
-  std::int64_t finished_ = 0;
+  std::int64_t started_ = 0;
+  std::set<std::int64_t> running_;
   bool stopping_ = false;
-  std::thread thread_;  // Started by the first task that needs it.
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace tokenferry

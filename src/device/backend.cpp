@@ -4,6 +4,8 @@
 #include <thread>
 #include <utility>
 
+#include "device/cpu/backend.hpp"
+
 namespace tokenferry::device {
 namespace {
 
@@ -47,6 +49,8 @@ void Backend::finish(Stream stream, Seconds timeout) {
   record(event, stream);
   finish(event, timeout);
 }
+
+std::shared_ptr<Backend> open_cpu() { return std::make_shared<CpuBackend>(); }
 
 std::shared_ptr<Backend> open_backend(Device device) {
   return device.kind == DeviceKind::cpu ? open_cpu() : open_cuda(device.index);

@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 
 #include "core/file_descriptor.hpp"
-#include "device/backend.hpp"
 
 namespace tokenferry::device {
+
+using Memory = std::shared_ptr<std::byte>;  // As in backend.hpp, which the KV cache may not see.
 
 /// What could be allocated now without swapping, or passing the limit of this process's cgroup or
 /// of one above it. Tests give another `root`, with a /proc and a /sys of their own.

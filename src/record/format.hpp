@@ -67,7 +67,7 @@ struct Binding {
 };
 
 /// All that it takes to seal or open one record.
-struct Ticket {
+struct SealContext {
   Identity identity;
   std::uint32_t key[8];
 

@@ -16,14 +16,15 @@ add_executable(tokenferry_tests
   ep/static_test.cpp
   fabric/fabric_test.cpp
   fabric/network_test.cpp
-  kv/chunk_keys_test.cpp
-  kv/eviction_test.cpp
-  kv/index_test.cpp
-  kv/records_test.cpp
-  kv/scheduling_test.cpp
-  kv/store_test.cpp
-  kv/tier_formats_test.cpp
-  kv/tiers_test.cpp
+  kv/cache/cache_test.cpp
+  kv/client/chunk_keys_test.cpp
+  kv/cache/eviction_test.cpp
+  kv/cache/index_test.cpp
+  kv/client/records_test.cpp
+  kv/client/scheduling_test.cpp
+  kv/client/store_test.cpp
+  kv/cache/tier_formats_test.cpp
+  kv/client/tiers_test.cpp
   observe/observer_test.cpp
   plan/balance_test.cpp
   plan/cost_test.cpp
@@ -65,8 +66,8 @@ add_library(stand_in OBJECT ${interpreter}
 target_link_libraries(tokenferry_tests PRIVATE cuda_under_test stand_in)
 target_sources(tokenferry_tests PRIVATE
   fabric/coder_test.cpp
-  kv/counts_test.cpp
-  kv/staging_test.cpp
+  kv/client/counts_test.cpp
+  kv/client/staging_test.cpp
   record/aead_kernels_test.cu
   stand_in/planted_faults_test.cu)
 foreach(target cuda_under_test stand_in tokenferry_tests)

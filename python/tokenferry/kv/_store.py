@@ -125,7 +125,7 @@ class KVStore(Closing):
         describe = _as_they_are if self._driver is None else self._driver.describe
         try:
             if self._driver is not None:
-                options.set_porters(self._driver.native)
+                options.workers = self._driver.native
             self._native = _native.KVStore(describe(operation, layers), options)
             self._pages = PageBinding(self._native, snapshot, describe)
         except BaseException:

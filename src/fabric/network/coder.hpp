@@ -13,7 +13,7 @@ namespace tokenferry::fabric {
 /// One segment of a record, with all that it takes to seal or open it.
 struct SegmentTask {
   record::Form form;
-  const record::Ticket* ticket;
+  const record::SealContext* context;
   std::byte* record;
   std::byte* raw;
   std::uint32_t raw_bytes;
@@ -23,7 +23,7 @@ struct SegmentTask {
 };
 
 /// The codec and the cipher of one device. Each call queues its work on the stream. The tasks and
-/// their tickets are in pinned memory.
+/// their seal contexts are in pinned memory.
 class Coder {
  public:
   virtual ~Coder() = default;

@@ -26,19 +26,19 @@ std::uint32_t largest_record(const Extent& extent) {
 }
 
 /// Without its key, which stays off the stack.
-record::Ticket next_ticket(Channel& channel, Content content, const Extent& extent) {
-  record::Ticket ticket{};
-  Header& header = ticket.identity.header;
+record::SealContext next_context(Channel& channel, Content content, const Extent& extent) {
+  record::SealContext context{};
+  Header& header = context.identity.header;
   header.version = record::kVersion;
   header.codec = extent.packed ? record::Codec::bfloat16 : record::Codec::none;
   header.record_bytes = largest_record(extent);
   header.raw_bytes = raw_bytes_of(extent);
   header.serial = channel.serial++;
   const std::array ends{channel.sender, channel.receiver};
-  std::memcpy(ticket.identity.chunk_key, ends.data(), sizeof ends);
-  ticket.identity.layer = static_cast<std::uint32_t>(content);
+  std::memcpy(context.identity.chunk_key, ends.data(), sizeof ends);
+  context.identity.layer = static_cast<std::uint32_t>(content);
   if (channel.key) header.cipher = record::Cipher::chacha20_poly1305;
-  return ticket;
+  return context;
 }
 
 /// The extents of each round. An extent's round is its start among its rank's bytes, over `most`.
@@ -63,7 +63,7 @@ std::vector<std::vector<Extent>> split(std::span<const Extent> extents, std::siz
 
 Messages::Messages(device::Backend& backend, MemoryKind memory_kind, std::uint32_t most_raw_bytes)
     : most_raw_bytes_(most_raw_bytes),
-      ticket_buffer_(backend, MemoryKind::keys),
+      context_buffer_(backend, MemoryKind::keys),
       task_buffer_(backend, MemoryKind::host),
       record_buffer_(backend, memory_kind) {}
 
@@ -88,20 +88,21 @@ void Messages::cut(std::span<const Extent> extents, std::span<Channel> channels,
 
   tasks_ = task_buffer_.reserve<SegmentTask>(segments);
   SegmentTask* task = tasks_.data();
-  record::Ticket* ticket = ticket_buffer_.reserve<record::Ticket>(messages_.size()).data();
+  record::SealContext* context =
+      context_buffer_.reserve<record::SealContext>(messages_.size()).data();
   std::byte* start = record_buffer_.reserve(bytes).data();
   for (Message& message : messages_) {
     const Extent& extent = message.extent;
     Channel& channel = channels[extent.part.rank];
-    *ticket = next_ticket(channel, content, extent);
-    if (channel.key) std::memcpy(ticket->key, channel.key->bytes().data(), sizeof ticket->key);
-    message.ticket = ticket++;
+    *context = next_context(channel, content, extent);
+    if (channel.key) std::memcpy(context->key, channel.key->bytes().data(), sizeof context->key);
+    message.context = context++;
     message.tasks = {task, segments_of(extent)};
     for (std::uint32_t number = 0; number < message.tasks.size(); ++number) {
       const std::uint32_t at = number * kSegmentBytes;
       const std::uint32_t raw_bytes = std::min(kSegmentBytes, raw_bytes_of(extent) - at);
       *task++ = {.form = record::raw_form(raw_bytes),
-                 .ticket = message.ticket,
+                 .context = message.context,
                  .record = start,
                  .raw = extent.part.bytes.data() + at,
                  .raw_bytes = raw_bytes,

@@ -62,14 +62,14 @@ class Messages {
  private:
   struct Message {
     Extent extent;
-    record::Ticket* ticket = nullptr;
+    record::SealContext* context = nullptr;
     std::span<SegmentTask> tasks;
 
-    [[nodiscard]] record::Header& header() const { return ticket->identity.header; }
+    [[nodiscard]] record::Header& header() const { return context->identity.header; }
   };
 
   std::uint32_t most_raw_bytes_;
-  Buffer ticket_buffer_;
+  Buffer context_buffer_;
   Buffer task_buffer_;
   Buffer record_buffer_;
   std::vector<Message> messages_;  // By round, and within one in the order of the extents.

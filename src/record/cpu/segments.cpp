@@ -8,8 +8,8 @@
 namespace tokenferry::record {
 namespace {
 
-Message message(const Ticket& ticket, const Binding& binding, const void* text) {
-  return {ticket.key,
+Message message(const SealContext& context, const Binding& binding, const void* text) {
+  return {context.key,
           nonce_of(binding.identity),
           std::as_bytes(std::span(&binding, 1)),
           {static_cast<const std::byte*>(text), binding.form.bytes}};
@@ -21,7 +21,7 @@ Form Segments::measure(std::uint32_t raw_bytes) const {
   return record::measure({values_.data(), raw_bytes / 2});
 }
 
-void Segments::write(const Ticket& ticket, std::uint32_t segment, Form form,
+void Segments::write(const SealContext& context, std::uint32_t segment, Form form,
                      std::uint32_t raw_bytes, std::byte* record) {
   const void* body = raw();
   if (form.mode == Mode::raw) {
@@ -31,28 +31,29 @@ void Segments::write(const Ticket& ticket, std::uint32_t segment, Form form,
     body = body_.data();
   }
   Entry entry{form, {}};
-  if (ticket.sealed()) {
-    entry.tag = aead_.seal(message(ticket, ticket.bind(segment, form), body), record + form.offset);
+  if (context.sealed()) {
+    entry.tag =
+        aead_.seal(message(context, context.bind(segment, form), body), record + form.offset);
   } else {
     std::memcpy(record + form.offset, body, form.bytes);
   }
   std::memcpy(record + entry_at(segment), &entry, sizeof entry);
 }
 
-const std::byte* Segments::read(const Ticket& ticket, std::uint32_t segment,
+const std::byte* Segments::read(const SealContext& context, std::uint32_t segment,
                                 std::uint32_t raw_bytes, const std::byte* record) {
-  const std::uint32_t record_bytes = ticket.identity.header.record_bytes;
+  const std::uint32_t record_bytes = context.identity.header.record_bytes;
   if (entry_at(segment + 1) > record_bytes) return nullptr;
   Entry entry{};
   std::memcpy(&entry, record + entry_at(segment), sizeof entry);
   if (!sound(entry.form, raw_bytes, record_bytes)) return nullptr;
   const void* body = record + entry.form.offset;
-  if (ticket.sealed()) {
+  if (context.sealed()) {
     // OpenSSL reads the text twice, to check it and to decrypt it. A private copy cannot change in
     // between.
     std::memcpy(body_.data(), body, entry.form.bytes);
     body = body_.data();
-    if (!aead_.open(message(ticket, ticket.bind(segment, entry.form), body), entry.tag,
+    if (!aead_.open(message(context, context.bind(segment, entry.form), body), entry.tag,
                     body_.data()))
       return nullptr;
   }

@@ -17,12 +17,12 @@ class Segments {
   [[nodiscard]] Form measure(std::uint32_t raw_bytes) const;
 
   /// Writes the segment and its entry.
-  void write(const Ticket& ticket, std::uint32_t segment, Form form, std::uint32_t raw_bytes,
+  void write(const SealContext& context, std::uint32_t segment, Form form, std::uint32_t raw_bytes,
              std::byte* record);
 
   /// The raw bytes, valid until the next call, or null if the segment fails its check. It reads
-  /// only within the ticket's `record_bytes`.
-  const std::byte* read(const Ticket& ticket, std::uint32_t segment, std::uint32_t raw_bytes,
+  /// only within the seal context's `record_bytes`.
+  const std::byte* read(const SealContext& context, std::uint32_t segment, std::uint32_t raw_bytes,
                         const std::byte* record);
 
   /// Ends a run of segments.

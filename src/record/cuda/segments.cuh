@@ -40,13 +40,13 @@ class SegmentMeasurer {
 class SegmentCoder {
  protected:
   /// By a whole warp.
-  __device__ __forceinline__ void read_ticket(const Ticket& ticket, SegmentAddress segment) {
+  __device__ __forceinline__ void read_context(const SealContext& context, SegmentAddress segment) {
     constexpr int kIdentityUnits = sizeof(Identity) / kUnit;
     const int unit = device::lane();
-    if (unit < sizeof(Ticket) / kUnit) {
+    if (unit < sizeof(SealContext) / kUnit) {
       uint4* to = unit < kIdentityUnits ? reinterpret_cast<uint4*>(&aead_.binding) + unit
                                         : aead_.key + (unit - kIdentityUnits);
-      *to = reinterpret_cast<const uint4*>(&ticket)[unit];
+      *to = reinterpret_cast<const uint4*>(&context)[unit];
     }
     __syncwarp();
     if (unit != 0) return;
@@ -70,9 +70,9 @@ class SegmentCoder {
 class SegmentSealer : SegmentCoder {
  public:
   /// By a whole warp, before a barrier. `form` has its offset.
-  __device__ __forceinline__ void prepare(const Ticket& ticket, SegmentAddress segment,
+  __device__ __forceinline__ void prepare(const SealContext& context, SegmentAddress segment,
                                           const Form& form, std::uint32_t record_bytes) {
-    read_ticket(ticket, segment);
+    read_context(context, segment);
     if (device::lane() != 0) return;
     header().record_bytes = record_bytes;
     this->form() = form;
@@ -118,8 +118,8 @@ class SegmentOpener : SegmentCoder {
   __device__ __forceinline__ void initialize() { unpacker_.initialize(); }
 
   /// By a whole warp, between barriers.
-  __device__ __forceinline__ void prepare(const Ticket& ticket, SegmentAddress segment) {
-    read_ticket(ticket, segment);
+  __device__ __forceinline__ void prepare(const SealContext& context, SegmentAddress segment) {
+    read_context(context, segment);
     if (device::lane() != 0) return;
     const std::uint32_t record_bytes = header().record_bytes;
     sound_ = entry_at(segment.number + 1) <= record_bytes;

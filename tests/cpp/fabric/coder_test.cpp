@@ -21,21 +21,21 @@ struct CoderRig {
   std::unique_ptr<Coder> coder;
   Bytes raw;
   Bytes stored;
-  stand_in::Vector<record::Ticket> ticket;
+  stand_in::Vector<record::SealContext> context;
   stand_in::Vector<SegmentTask> tasks;
 
   CoderRig(bool on_gpu, std::span<const std::uint32_t> sizes, std::size_t shift)
-      : coder(on_gpu ? cuda_coder(0) : cpu_coder(1)), ticket(1) {
+      : coder(on_gpu ? cuda_coder(0) : cpu_coder(1)), context(1) {
     std::size_t bytes = 0;
     for (const std::uint32_t size : sizes) bytes += size;
     raw.resize(shift + bytes);
     stored.resize(record::entry_at(sizes.size()) + bytes + (record::kUnit * sizes.size()));
-    ticket[0].identity.header.cipher = record::Cipher::chacha20_poly1305;
-    std::ranges::fill(ticket[0].key, 0x12345678);
+    context[0].identity.header.cipher = record::Cipher::chacha20_poly1305;
+    std::ranges::fill(context[0].key, 0x12345678);
     std::byte* next = raw.data() + shift;
     for (const std::uint32_t size : sizes) {
       const auto number = static_cast<std::uint32_t>(tasks.size());
-      tasks.push_back({{}, ticket.data(), stored.data(), next, size, number, true, false});
+      tasks.push_back({{}, context.data(), stored.data(), next, size, number, true, false});
       next += size;
     }
   }
@@ -59,7 +59,7 @@ struct CoderRig {
     run(&Coder::measure);
     std::vector<record::Form> forms;
     for (const SegmentTask& task : tasks) forms.push_back(task.form);
-    ticket[0].identity.header.record_bytes = record::arrange(forms.data(), forms.size());
+    context[0].identity.header.record_bytes = record::arrange(forms.data(), forms.size());
     for (SegmentTask& task : tasks) task.form = forms[task.number];
   }
 };
@@ -89,8 +89,8 @@ TEST(GpuCoder, OpensTheStoredSampleAndSealsItAgain) {
   const auto sample = std::as_bytes(std::span(file));
   CoderRig rig(true, testing::kSampleSegments, 0);
   std::ranges::copy(sample, rig.stored.begin());
-  rig.ticket[0] = testing::sample_tickets(record::Cipher::chacha20_poly1305)
-                      .to_read(testing::sample_subject(), sample);
+  rig.context[0] = testing::sample_contexts(record::Cipher::chacha20_poly1305)
+                       .to_read(testing::sample_subject(), sample);
   rig.run(&Coder::open);
   const std::string raw = testing::sample_file("record-v1.raw");
   ASSERT_TRUE(std::ranges::equal(rig.raw, std::as_bytes(std::span(raw))));
@@ -122,7 +122,7 @@ TEST(GpuCoder, BytesThatChangeAfterTheyAreMeasuredStayInTheirSegment) {
   rig.measure();
   rig.fill_with_normal_values(1e9);  // Every value is now an escape.
   rig.run(&Coder::seal);
-  const auto rest = std::span(rig.stored).subspan(rig.ticket[0].identity.header.record_bytes);
+  const auto rest = std::span(rig.stored).subspan(rig.context[0].identity.header.record_bytes);
   EXPECT_EQ(std::ranges::count(rest, std::byte{0}), std::ssize(rest));
   rig.run(&Coder::open);
   EXPECT_FALSE(rig.tasks[0].failed);

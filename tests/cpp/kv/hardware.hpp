@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "kv/store.hpp"
+#include "kv/client/store.hpp"
 #include "stand_in/stand_in.hpp"
 
 namespace tokenferry::kv {
@@ -26,7 +26,7 @@ class TestHardware {
 
   /// Null on the CPU.
   [[nodiscard]] const stand_in::Gpu* gpu() const { return on_gpu_ ? &gpu_ : nullptr; }
-  [[nodiscard]] const Pool& pool() const { return *pool_; }
+  [[nodiscard]] const PinnedPool& pool() const { return *pool_; }
 
   /// For a tensor whose memory is a `stand_in::Vector`.
   [[nodiscard]] TensorView on_device(TensorView view) const {
@@ -44,7 +44,7 @@ class TestHardware {
   stand_in::Gpu gpu_;
   std::int64_t staging_bytes_;
   std::int64_t pin_bytes_;
-  const Pool* pool_ = nullptr;
+  const PinnedPool* pool_ = nullptr;
 };
 
 }  // namespace tokenferry::kv

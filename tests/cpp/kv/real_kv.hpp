@@ -29,7 +29,7 @@ struct RealKv {
   Values values;
   Values saved;
   std::vector<std::int32_t> ids;  ///< The tokens too.
-  TestHardware hardware{true, shape.staging_bytes, Pool::kPinBytes};
+  TestHardware hardware{true, shape.staging_bytes, PinnedPool::kPinBytes};
   stand_in::Gpu gpu;
   std::unique_ptr<Store> store;
 

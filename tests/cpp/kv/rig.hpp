@@ -74,6 +74,7 @@ struct Rig {
   Pages pages{{hardware.on_device(tensors[0].view), hardware.on_device(tensors[1].view)},
               {hardware.on_device(tensors[2].view)}};
   KVStoreOptions options;
+  std::shared_ptr<RemoteQueue> remote;
   std::unique_ptr<Store> store;
 
   Rig(bool on_gpu, unsigned seed, std::int64_t chunks, Seconds timeout = 60s)
@@ -91,7 +92,7 @@ struct Rig {
   /// Replaces the store by one with the present `options`.
   void reopen() {
     store.reset();
-    store = std::make_unique<Store>(pages, options, hardware.get());
+    store = std::make_unique<Store>(pages, options, hardware.get(), remote);
   }
 
   Ids shuffled_pages() {

@@ -15,9 +15,9 @@ namespace {
 
 using testing::open_record;
 using testing::parses_as_keys;
+using testing::sample_contexts;
 using testing::sample_file;
 using testing::sample_subject;
-using testing::sample_tickets;
 using testing::unpacks;
 
 constexpr Cipher kSealed = Cipher::chacha20_poly1305;
@@ -80,7 +80,7 @@ TEST(KeyRing, ListedTenantsHaveTheirOwnKeysAndOthersDerivedOnes) {
   const std::string longer{'a', '\0'};
   EXPECT_NE(ring.of("test", "a").naming, ring.of("test", longer).naming);
   EXPECT_NE(ring.of("test", "a").sealing, ring.of("test", longer).sealing);
-  EXPECT_EQ(sample_tickets(kSealed).to_write(sample_subject()).identity.header.key_id, 2U);
+  EXPECT_EQ(sample_contexts(kSealed).to_write(sample_subject()).identity.header.key_id, 2U);
 }
 
 /// A key, and the part of the nonce that tells records apart.
@@ -88,16 +88,16 @@ using Use = std::pair<Digest, std::uint64_t>;
 using Uses = std::array<Use, 50>;
 
 Uses one_save() {
-  Tickets tickets = sample_tickets(kSealed);
+  SealContexts contexts = sample_contexts(kSealed);
   Uses uses;
   for (Use& use : uses) {
-    const Ticket ticket = tickets.to_write(sample_subject());
-    use = {std::bit_cast<Digest>(ticket.key), ticket.identity.header.serial};
+    const SealContext context = contexts.to_write(sample_subject());
+    use = {std::bit_cast<Digest>(context.key), context.identity.header.serial};
   }
   return uses;
 }
 
-TEST(Tickets, NoKeyMeetsANonceTwiceAcrossThreadsAndForks) {
+TEST(SealContexts, NoKeyMeetsANonceTwiceAcrossThreadsAndForks) {
   std::vector<Uses> saves{one_save(), one_save(), {}, {}};
   {
     const std::jthread first([&] { saves[2] = one_save(); });

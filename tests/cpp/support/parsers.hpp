@@ -11,7 +11,7 @@
 
 #include "fabric/network/messages.hpp"
 #include "record/cpu/segments.hpp"
-#include "record/tickets.hpp"
+#include "record/seal_contexts.hpp"
 #include "tokenferry/errors.hpp"
 
 // The stored samples, and the parsers as the tests and the fuzzer drive them.
@@ -31,7 +31,7 @@ inline record::Subject sample_subject() {
   return subject;
 }
 
-inline record::Tickets sample_tickets(record::Cipher cipher) {
+inline record::SealContexts sample_contexts(record::Cipher cipher) {
   static const auto keys =
       record::KeyRing::parse(sample_file("keys-v1.txt"), "sample").of("sample", "default");
   return {keys, record::Codec::bfloat16, cipher};
@@ -42,10 +42,10 @@ inline std::optional<std::string> open_record(std::span<const std::byte> bytes,
                                               record::Cipher cipher) {
   static record::Segments segments;
   const std::vector record(bytes.begin(), bytes.end());  // So that a sanitizer sees its end.
-  const auto ticket = sample_tickets(cipher).to_read(sample_subject(), record);
+  const auto context = sample_contexts(cipher).to_read(sample_subject(), record);
   std::string raw;
   for (std::uint32_t i = 0; i < kSampleSegments.size(); ++i) {
-    const std::byte* part = segments.read(ticket, i, kSampleSegments[i], record.data());
+    const std::byte* part = segments.read(context, i, kSampleSegments[i], record.data());
     if (part == nullptr) return std::nullopt;
     raw.append(reinterpret_cast<const char*>(part), kSampleSegments[i]);
   }

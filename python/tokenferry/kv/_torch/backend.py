@@ -16,8 +16,8 @@ class TorchBackend:
 
     def __init__(self, device: torch.device, movers: int) -> None:
         self.link = Link(device)
-        self.native = _native.Porters(str(device), self.link.numa_node(), movers)
-        self._copiers = [Copier(self.link, orders) for orders in self.native.orders]
+        self.native = _native.DeviceWorkers(str(device), self.link.numa_node(), movers)
+        self._copiers = [Copier(self.link, queue) for queue in self.native.queues]
         self.workers = Workers("tokenferry-copier", *(copier.run for copier in self._copiers))
         self.workers.start()
 
@@ -35,7 +35,7 @@ class TorchBackend:
         ]
 
     def close(self) -> None:
-        for orders in self.native.orders:
-            orders.close()
+        for queue in self.native.queues:
+            queue.close()
         self._copiers = []  # Their buffers go with them.
         self.workers.join(1)  # Any longer only if the device has hung.

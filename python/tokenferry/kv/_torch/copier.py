@@ -1,4 +1,4 @@
-"""Carries out the orders of one of a store's movers; src/kv/hosted/orders.hpp describes them."""
+"""Serves the requests of one of a store's movers: see src/kv/client/torch/requests.hpp."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tokenferry import _native
-from tokenferry._native import Order, OrderKind
+from tokenferry._native import DeviceRequest, DeviceRequestKind
 from tokenferry.kv._torch.link import Event, Link
 from tokenferry.kv._torch.rows import Rows, Spare
 
@@ -30,46 +30,46 @@ class _Slot:
 class Copier:
     """Copies go on one stream, and the kernels between a slot and the pages on another."""
 
-    def __init__(self, link: Link, orders: _native.Orders) -> None:
-        self._link, self._orders = link, orders
+    def __init__(self, link: Link, queue: _native.DeviceQueue) -> None:
+        self._link, self._queue = link, queue
         self._copies, self._kernels = link.copy_stream(), link.kernel_stream()
         self._slots: list[_Slot] = []
         self._queued: deque[Event] = deque()
 
     def run(self) -> None:
         with torch.inference_mode():  # Only so may pages that were made in that mode be written.
-            while (order := self._orders.next()) is not None:
+            while (request := self._queue.next()) is not None:
                 try:
-                    self._orders.answer(*self._carry_out(order))
+                    request.answer(*self._carry_out(request))
                 except Exception as error:
                     cause = " ".join(str(error).split())[:400] or type(error).__name__
-                    self._orders.fail(f"{self._link.device}: {cause}")
+                    request.fail(f"{self._link.device}: {cause}")
 
-    def _carry_out(self, order: Order) -> tuple[object, int]:
-        match order.kind:
-            case OrderKind.load:
-                return self._load(order), 0
-            case OrderKind.save:
-                return self._save(order), 0
-            case OrderKind.reach:
-                if (copied := self._slots[order.slot].copied) is not None:
+    def _carry_out(self, request: DeviceRequest) -> tuple[object, int]:
+        match request.kind:
+            case DeviceRequestKind.load:
+                return self._load(request), 0
+            case DeviceRequestKind.save:
+                return self._save(request), 0
+            case DeviceRequestKind.reach:
+                if (copied := self._slots[request.slot].copied) is not None:
                     copied.synchronize()
-            case OrderKind.begin:
-                self._begin(order)
-            case OrderKind.finish:
+            case DeviceRequestKind.begin:
+                self._begin(request)
+            case DeviceRequestKind.finish:
                 self._finish()
-            case OrderKind.stage:
-                host = self._stage(order.piece()[0])
+            case DeviceRequestKind.stage:
+                host = self._stage(request.layout()[0])
                 return host, host.data_ptr()
-            case OrderKind.pin:
+            case DeviceRequestKind.pin:
                 self._link.enter()
-                return None, self._link.pin(order.memory()[0])
-            case OrderKind.unpin:
-                self._link.unpin(order.memory()[0])
+                return None, self._link.pin(request.memory()[0])
+            case DeviceRequestKind.unpin:
+                self._link.unpin(request.memory()[0])
         return None, 0
 
     def _stage(self, size: int) -> torch.Tensor:
-        link, count = self._link, self._orders.slots()
+        link, count = self._link, self._queue.slots()
         link.enter()
         with link.on(self._kernels):
             device, host = link.on_device((count + 2) * size), link.on_host(count * size)
@@ -81,21 +81,21 @@ class Copier:
         ]
         return host
 
-    def _begin(self, order: Order) -> None:
-        ids = torch.from_numpy(np.frombuffer(order.ids(), np.int32).astype(np.int64))
+    def _begin(self, request: DeviceRequest) -> None:
+        ids = torch.from_numpy(np.frombuffer(request.ids(), np.int32).astype(np.int64))
         with self._link.on(self._kernels):
             self._ids = self._link.on_device(len(ids), torch.int64).copy_(ids)
         # Only kernels touch pages, so a load's first copies need not wait.
-        self._link.hold(order.ready(), self._kernels)
+        self._link.hold(request.ready(), self._kernels)
 
-    def _load(self, order: Order) -> Event:
-        link, slot = self._link, self._slots[order.slot]
-        size, chunks, chunk_pages, first, parts = order.piece()
+    def _load(self, request: DeviceRequest) -> Event:
+        link, slot = self._link, self._slots[request.slot]
+        size, chunks, chunk_pages, first, parts = request.layout()
         if len(self._queued) == _AHEAD:
             self._queued.popleft().synchronize()
         link.hold(slot.used, self._copies)
         with link.on(self._copies):
-            for on_device, on_host in _runs(order, slot, size):
+            for on_device, on_host in _runs(request, slot, size):
                 on_device.copy_(on_host, non_blocking=True)
         slot.copied = link.mark(self._copies)
         link.hold(slot.copied, self._kernels)
@@ -107,10 +107,10 @@ class Copier:
         self._queued.append(slot.used)
         return slot.used
 
-    def _save(self, order: Order) -> Event:
+    def _save(self, request: DeviceRequest) -> Event:
         """The engine has reached the slot's last copy."""
-        link, slot = self._link, self._slots[order.slot]
-        size, chunks, chunk_pages, first, parts = order.piece()
+        link, slot = self._link, self._slots[request.slot]
+        size, chunks, chunk_pages, first, parts = request.layout()
         with link.on(self._kernels):
             ids = self._ids[first : first + chunks * chunk_pages]
             for rows, view in _parts(slot, parts, chunks, chunk_pages):
@@ -118,7 +118,7 @@ class Copier:
         slot.used = link.mark(self._kernels)
         link.hold(slot.used, self._copies)
         with link.on(self._copies):
-            for on_device, on_host in _runs(order, slot, size):
+            for on_device, on_host in _runs(request, slot, size):
                 on_host.copy_(on_device, non_blocking=True)
         slot.copied = link.mark(self._copies)
         return slot.used
@@ -129,10 +129,12 @@ class Copier:
             self._link.mark(stream).synchronize()
 
 
-def _runs(order: Order, slot: _Slot, size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def _runs(
+    request: DeviceRequest, slot: _Slot, size: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """The two ends of each copy: on the device, and on the host."""
     at = 0
-    for run in order.memory() or [slot.host[:size]]:
+    for run in request.memory() or [slot.host[:size]]:
         yield slot.device[at : at + len(run)], run
         at += len(run)
 

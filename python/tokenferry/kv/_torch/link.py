@@ -43,7 +43,7 @@ class Link:
             _allow_waits_beside_captures()
 
     def refuse_capture(self, operation: str) -> None:
-        """As `refuse_capture` in src/kv/job.hpp, for the current stream."""
+        """As `refuse_capture` in src/kv/client/job.hpp, for the current stream."""
         if not hasattr(self._module, "is_current_stream_capturing"):
             return
         with self._module.device(self.device):

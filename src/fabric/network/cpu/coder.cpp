@@ -27,13 +27,13 @@ class CpuCoder final : public Coder {
   void seal(std::span<SegmentTask> tasks, Stream /*stream*/) override {
     for_each(tasks, [](const SegmentTask& task, record::Segments& segments) {
       std::memcpy(segments.raw(), task.raw, task.raw_bytes);
-      segments.write(*task.ticket, task.number, task.form, task.raw_bytes, task.record);
+      segments.write(*task.context, task.number, task.form, task.raw_bytes, task.record);
     });
   }
 
   void open(std::span<SegmentTask> tasks, Stream /*stream*/) override {
     for_each(tasks, [](SegmentTask& task, record::Segments& segments) {
-      const std::byte* raw = segments.read(*task.ticket, task.number, task.raw_bytes, task.record);
+      const std::byte* raw = segments.read(*task.context, task.number, task.raw_bytes, task.record);
       task.failed = raw == nullptr;
       if (raw != nullptr) std::memcpy(task.raw, raw, task.raw_bytes);
     });

@@ -60,8 +60,8 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   __shared__ record::SegmentSealer sealer;
   const SegmentTask& task = fetch_task(arguments);
   if (device::warp() == 0) {
-    sealer.prepare(*task.ticket, address_of(task), task.form,
-                   task.ticket->identity.header.record_bytes);
+    sealer.prepare(*task.context, address_of(task), task.form,
+                   task.context->identity.header.record_bytes);
   }
   sealer.seal(RawBytes(task));
 }
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   __shared__ record::SegmentOpener opener;
   const SegmentTask& task = fetch_task(arguments);
   opener.initialize();
-  if (device::warp() == 0) opener.prepare(*task.ticket, address_of(task));
+  if (device::warp() == 0) opener.prepare(*task.context, address_of(task));
   __syncthreads();
   if (!opener.open(RawBytes(task)) && threadIdx.x == 0) arguments.tasks[blockIdx.x].failed = true;
 }

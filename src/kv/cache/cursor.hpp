@@ -1,0 +1,49 @@
+#pragma once
+
+#include "kv/cache/reservation.hpp"
+#include "kv/cache/tiers/tiers.hpp"
+
+// What stands behind a lease id.
+namespace tokenferry::kv {
+
+/// The parts of the cache that serve one sequence.
+struct Access {
+  Pool& pool;
+  Tiers& tiers;
+  std::shared_ptr<Index> index;
+  Index::Share* share;  ///< The tenant's, if it has a quota.
+  std::shared_ptr<const Sequence> sequence;
+
+  /// More of its chunks than this never fit the pool, however well they pack.
+  [[nodiscard]] std::int64_t most_chunks() const {
+    return pool.capacity / sequence->format.smallest;
+  }
+  /// So many fit a spare buffer, however badly they pack.
+  [[nodiscard]] std::int64_t spare_chunks() const {
+    return pool.spare_bytes / sequence->format.largest;
+  }
+};
+
+/// The pool and each tier hold a prefix, and a chunk comes from the highest that has it.
+struct Lookup {
+  Access access;
+  std::shared_ptr<const Lease> pooled{};
+  Holdings below{};
+};
+
+/// A read or a write, which the client drives step by step. `Cache` documents the methods.
+class Cursor {
+ public:
+  virtual ~Cursor() = default;
+
+  virtual std::optional<Step> next(Seconds patience) = 0;
+  virtual bool arrived(std::size_t /*layer*/, Seconds /*patience*/) { return true; }
+  virtual Reservation& room() { refuse("cache", "only a write's step has room to fill"); }
+  virtual Cache::Outcome finish(std::span<const std::int64_t> failed) = 0;
+};
+
+std::unique_ptr<Cursor> open_read(std::shared_ptr<const Lookup> found, std::int64_t first,
+                                  std::int64_t end);
+std::unique_ptr<Cursor> open_write(Access access, Cache::OnWritten on_written);
+
+}  // namespace tokenferry::kv

@@ -1,0 +1,270 @@
+#include "kv/cache/index.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <iterator>
+#include <utility>
+
+#include "kv/cache/radix_sort.hpp"
+
+namespace tokenferry::kv {
+namespace {
+
+std::int64_t bytes_of(const Records& records) {
+  std::int64_t bytes = 0;
+  for (const Extent extent : records) bytes += extent.bytes;
+  return bytes;
+}
+
+}  // namespace
+
+Index::Index(Extent room, Forgotten forgotten)
+    : room_(room),
+      forgotten_(forgotten ? std::move(forgotten) : [](std::int64_t) {}),
+      space_(0),
+      eviction_(room.bytes) {
+  space_.give_back(room);
+}
+
+std::shared_ptr<Lease> Index::find(std::span<const Key> keys, Use use) {
+  auto found = std::make_shared<Lease>(shared_from_this());
+  std::vector<Chunk*> chunks;
+  chunks.reserve(keys.size());
+  const std::scoped_lock lock(mutex_);
+  Chunk* guess = nullptr;
+  for (const Key& key : keys) {
+    if (guess == nullptr || std::memcmp(guess->key.data(), key.data(), key.size()) != 0) {
+      guess = by_key_.find(key);
+      if (guess == nullptr) break;
+    }
+    chunks.push_back(guess);
+    guess = guess->after;
+  }
+  if (use == Use::lookup) {
+    found_.assign(chunks.begin(), chunks.end());
+    eviction_.look_up(found_, keys.subspan(chunks.size()));
+  } else {
+    eviction_.expect(keys.subspan(chunks.size()));
+  }
+  for (Chunk* chunk : chunks) lease(*chunk);
+  found->chunks_ = std::move(chunks);
+  return found;
+}
+
+void Index::lease(Chunk& chunk) {
+  if (chunk.leases++ > 0) return;
+  ++counts_.leased;
+  eviction_.lease(chunk);
+  if (Share* share = chunk.share)
+    share->leased_.splice(share->leased_.end(), share->idle_, chunk.in_share);
+}
+
+void Index::release(std::span<Chunk* const> chunks) {
+  const std::scoped_lock lock(mutex_);
+  for (auto left = chunks.size(); left > 0; --left) {
+    Chunk& chunk = *chunks[left - 1];
+    if (--chunk.leases > 0) continue;
+    --counts_.leased;
+    if (Share* share = chunk.share)
+      share->idle_.splice(share->idle_.end(), share->leased_, chunk.in_share);
+    chunk.dropped ? erase(chunk) : eviction_.release(chunk);
+  }
+}
+
+Index::Share* Index::make_share(std::int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  return &shares_.emplace_back(bytes);
+}
+
+std::optional<Extent> Index::reserve(std::int64_t bytes, Share* share) {
+  const std::scoped_lock lock(mutex_);
+  while (share != nullptr && share->left_ < bytes) {
+    if (share->idle_.empty()) return std::nullopt;
+    Chunk& victim = *share->idle_.front();
+    eviction_.remove(victim);
+    forget(victim);
+    erase(victim);
+    ++counts_.evicted;
+  }
+  auto room = space_.take(bytes);
+  for (; !room; room = space_.take(bytes)) {
+    auto* victim = static_cast<Chunk*>(eviction_.evict());
+    if (victim == nullptr) break;
+    forget(*victim);
+    erase(*victim);
+    ++counts_.evicted;
+  }
+  if (room && share != nullptr) share->left_ -= room->bytes;
+  return room;
+}
+
+Extent Index::reserve_rest() {
+  const std::scoped_lock lock(mutex_);
+  return space_.take_before(room_.offset + room_.bytes);
+}
+
+void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks,
+                   std::span<const std::int64_t> tags, Share* share) {
+  const std::scoped_lock lock(mutex_);
+  counts_.refused += std::ssize(keys) - std::ssize(chunks);
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
+    const std::int64_t tag = tags.empty() ? 0 : tags[i];
+    Chunk* before = prefix.chunks_.empty() ? nullptr : prefix.chunks_.back();
+    // The prefix may have been dropped while these were saved.
+    const bool orphan = before != nullptr && before->dropped;
+    if (Chunk* held = by_key_.find(keys[i]); !orphan && held != nullptr) {
+      free_room(chunks[i], share);
+      forgotten_(tag);
+      prefix.chunks_.push_back(held);
+      lease(*held);
+      continue;
+    }
+    const auto bytes = bytes_of(chunks[i]);
+    Chunk& chunk = make(keys[i], before, std::move(chunks[i]), tag);
+    chunk.share = share;
+    if (share != nullptr) chunk.in_share = share->idle_.insert(share->idle_.end(), &chunk);
+    prefix.chunks_.push_back(&chunk);
+    lease(chunk);
+    if (orphan) {
+      chunk.dropped = true;
+      forgotten_(tag);
+      continue;
+    }
+    if (before != nullptr) before->after = &chunk;
+    by_key_.insert(chunk);
+    eviction_.add(chunk, before, name_of(keys[i]), bytes);
+    counts_.stored_bytes += bytes;
+  }
+}
+
+Index::Chunk& Index::make(const Key& key, Chunk* before, Records records, std::int64_t tag) {
+  Chunk& chunk = chunks_.emplace_back();
+  chunk.key = key;
+  chunk.before = before;
+  chunk.records = std::move(records);
+  chunk.tag = tag;
+  chunk.self = std::prev(chunks_.end());
+  return chunk;
+}
+
+void Index::restore(std::span<const Stored> chunks) {
+  const std::scoped_lock lock(mutex_);
+  struct Located {
+    std::uint64_t offset;
+    std::int64_t bytes;
+    std::size_t chunk;
+  };
+  std::vector<Located> by_offset;
+  by_offset.reserve(chunks.size());
+  const std::int64_t room_end = room_.offset + room_.bytes;
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
+    const auto [offset, bytes] = chunks[i].extent;
+    if (offset >= room_.offset && bytes > 0 && bytes <= room_end - offset)
+      by_offset.push_back({static_cast<std::uint64_t>(offset), bytes, i});
+  }
+  radix_sort(by_offset, &Located::offset);
+  std::vector<bool> kept(chunks.size());
+  std::uint64_t taken = 0;
+  for (const auto& [offset, bytes, i] : by_offset) {
+    kept[i] = offset >= taken;
+    if (kept[i]) taken = offset + bytes;
+  }
+
+  by_key_.reserve(chunks.size());
+  std::vector<Chunk*> made(chunks.size());
+  std::vector<Eviction::Restored> restored;
+  restored.reserve(chunks.size());
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
+    const Stored& stored = chunks[i];
+    Chunk* before = stored.before < 0 ? nullptr : made[stored.before];
+    const bool whole = kept[i] && (stored.before < 0 || before != nullptr);
+    by_key_.prefetch(chunks[std::min(i + 8, chunks.size() - 1)].key);
+    if (!whole || by_key_.find(stored.key) != nullptr) {
+      kept[i] = false;
+      forgotten_(stored.tag);
+      continue;
+    }
+    made[i] = &make(stored.key, before, {stored.extent}, stored.tag);
+    by_key_.insert(*made[i]);
+    if (before != nullptr) before->after = made[i];
+    restored.push_back(
+        {made[i], before, name_of(stored.key), stored.extent.bytes, stored.standing});
+    counts_.stored_bytes += stored.extent.bytes;
+  }
+  eviction_.restore(restored);
+
+  space_ = Space(0);
+  std::int64_t end = room_.offset;
+  for (const Located& located : by_offset) {
+    if (!kept[located.chunk]) continue;
+    const auto offset = static_cast<std::int64_t>(located.offset);
+    space_.give_back({end, offset - end});
+    end = offset + located.bytes;
+  }
+  space_.give_back({end, room_end - end});
+}
+
+std::vector<Index::Standing> Index::survey() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Standing> all;
+  all.reserve(by_key_.size());
+  for (const Chunk& chunk : chunks_) {
+    if (!chunk.dropped) all.push_back({chunk.tag, eviction_.standing(chunk)});
+  }
+  return all;
+}
+
+std::uint64_t Index::standing(const Lease& lease, std::int64_t chunk) const {
+  const std::scoped_lock lock(mutex_);
+  return eviction_.standing(*lease.chunks_[chunk]);
+}
+
+void Index::give_back(const Records& records, Share* share) {
+  const std::scoped_lock lock(mutex_);
+  free_room(records, share);
+}
+
+void Index::free_room(const Records& records, Share* share) {
+  for (const Extent extent : records) space_.give_back(extent);
+  if (share != nullptr) share->left_ += bytes_of(records);
+}
+
+void Index::drop(const Lease& lease, std::int64_t chunk) {
+  const std::scoped_lock lock(mutex_);
+  Chunk& first = *lease.chunks_[chunk];
+  if (first.dropped) return;
+  std::vector<Chunk*> idle;
+  for (auto next = first.self; next != chunks_.end(); ++next) {
+    Chunk& one = *next;
+    if (one.dropped || (&one != &first && (one.before == nullptr || !one.before->dropped)))
+      continue;
+    eviction_.remove(one);
+    forget(one);
+    if (one.leases == 0) idle.push_back(&one);
+  }
+  for (Chunk* one : idle) erase(*one);
+}
+
+/// Makes a chunk impossible to find.
+void Index::forget(Chunk& chunk) {
+  chunk.dropped = true;
+  if (chunk.before != nullptr && chunk.before->after == &chunk) chunk.before->after = nullptr;
+  by_key_.erase(chunk);
+  forgotten_(chunk.tag);
+  counts_.stored_bytes -= bytes_of(chunk.records);
+}
+
+void Index::erase(Chunk& chunk) {
+  free_room(chunk.records, chunk.share);
+  if (chunk.share != nullptr) chunk.share->idle_.erase(chunk.in_share);
+  chunks_.erase(chunk.self);
+}
+
+ChunkCounts Index::counts() const {
+  const std::scoped_lock lock(mutex_);
+  ChunkCounts counts = counts_;
+  counts.chunks = by_key_.size();
+  return counts;
+}
+
+}  // namespace tokenferry::kv

@@ -1,0 +1,153 @@
+#include "kv/cache/tiers/disk_files.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <iterator>
+#include <string_view>
+#include <utility>
+
+#include "core/new_file.hpp"
+
+namespace tokenferry::kv {
+namespace {
+
+constexpr std::string_view kDataStem = "tokenferry-data-";
+
+}  // namespace
+
+DiskFiles::DiskFiles(std::filesystem::path folder, std::int64_t file_bytes)
+    : folder_(std::move(folder)),
+      file_bytes_(file_bytes),
+      found_(list()),
+      directory_(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
+  if (!directory_.valid()) fail_system(errno, "cannot open ", folder_.string());
+  for (const auto& [number, size] : found_) files_[number].bytes = size;
+}
+
+std::filesystem::path DiskFiles::path_of(std::int64_t number) const {
+  return folder_ / concat(kDataStem, number);
+}
+
+std::map<std::int64_t, std::int64_t> DiskFiles::list() const {
+  std::map<std::int64_t, std::int64_t> sizes;
+  for (const auto& entry : std::filesystem::directory_iterator(folder_)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with(kDataStem) || !entry.is_regular_file()) continue;
+    const auto digits = std::string_view(name).substr(kDataStem.size());
+    std::uint16_t number = 0;
+    std::from_chars(digits.begin(), digits.end(), number);
+    if (entry.path() == path_of(number))
+      sizes[number] = static_cast<std::int64_t>(entry.file_size());
+  }
+  return sizes;
+}
+
+std::int64_t DiskFiles::bytes_found() const {
+  std::int64_t bytes = 0;
+  for (const auto& [number, size] : found_) bytes += size;
+  return bytes;
+}
+
+bool DiskFiles::covered(Extent extent) const {
+  const std::int64_t end = extent.offset + extent.bytes;
+  for (auto number = extent.offset / file_bytes_; number * file_bytes_ < end; ++number) {
+    const auto file = found_.find(number);
+    if (file == found_.end() || file->second < std::min(file_bytes_, end - (number * file_bytes_)))
+      return false;
+  }
+  return true;
+}
+
+bool DiskFiles::intact() {
+  std::unique_lock lock(mutex_);
+  const auto files = files_;
+  lock.unlock();
+  return std::ranges::all_of(files, [this](const auto& numbered) {
+    const auto& [number, file] = numbered;
+    const auto path = path_of(number);
+    if (file.descriptor) return size_in_place(*file.descriptor, path) >= file.bytes;
+    struct stat status{};
+    return stat(path.c_str(), &status) == 0 && status.st_size >= file.bytes;
+  });
+}
+
+std::shared_ptr<const FileDescriptor> DiskFiles::open_file(std::int64_t number, int flags) {
+  const std::scoped_lock lock(mutex_);
+  if (closed_) throw Error("the store is closed");
+  const auto known = files_.find(number);
+  if (known != files_.end() && known->second.descriptor) return known->second.descriptor;
+  const auto path = path_of(number);
+  FileDescriptor file(
+      openat(directory_.get(), path.filename().c_str(), O_RDWR | O_CLOEXEC | flags, kOwnerOnly));
+  if (!file.valid() && flags == 0) fail_system(errno, "cannot open ", path.string());
+  if (!file.valid()) fail_writing(errno, path);
+  fcntl(file.get(), F_SETFL, O_DIRECT);  // A file system that refuses works all the same.
+  return files_[number].descriptor = std::make_shared<FileDescriptor>(std::move(file));
+}
+
+void DiskFiles::write(std::int64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const std::int64_t number = offset / file_bytes_;
+    const std::int64_t own = offset % file_bytes_;
+    const auto part = bytes.first(std::min(std::ssize(bytes), file_bytes_ - own));
+    write_at(*open_file(number, O_CREAT), path_of(number), own, part);
+    const std::scoped_lock lock(mutex_);
+    files_[number].bytes = std::max(files_[number].bytes, own + std::ssize(part));
+    offset += std::ssize(part);
+    bytes = bytes.subspan(part.size());
+  }
+}
+
+void DiskFiles::read(std::int64_t offset, std::span<std::byte> bytes) {
+  while (!bytes.empty()) {
+    const std::int64_t number = offset / file_bytes_;
+    const std::int64_t own = offset % file_bytes_;
+    const auto part = bytes.first(std::min(std::ssize(bytes), file_bytes_ - own));
+    const auto path = path_of(number);
+    if (read_at(*open_file(number, 0), path, own, part) < std::ssize(part))
+      throw Error(concat(path.string(), " has been cut short"));
+    offset += std::ssize(part);
+    bytes = bytes.subspan(part.size());
+  }
+}
+
+void DiskFiles::sync() {
+  std::unique_lock lock(mutex_);
+  const auto files = files_;
+  lock.unlock();
+  for (const auto& [number, file] : files) {
+    if (file.descriptor) sync_file(*file.descriptor, path_of(number));
+  }
+}
+
+void DiskFiles::cut(std::int64_t end) {
+  std::unique_lock lock(mutex_);
+  const auto files = files_;
+  lock.unlock();
+  for (const auto& [number, file] : files) {
+    const auto path = path_of(number);
+    const std::int64_t kept = end - (number * file_bytes_);
+    if (kept <= 0) {
+      if (unlinkat(directory_.get(), path.filename().c_str(), 0) != 0 && errno != ENOENT)
+        fail_system(errno, "cannot remove ", path.string());
+      const std::scoped_lock erasing(mutex_);
+      files_.erase(number);
+    } else if (kept < file.bytes) {
+      if (ftruncate(open_file(number, 0)->get(), kept) != 0) fail_writing(errno, path);
+      const std::scoped_lock shrinking(mutex_);
+      files_[number].bytes = kept;
+    }
+  }
+}
+
+void DiskFiles::close() {
+  const std::scoped_lock lock(mutex_);
+  closed_ = true;
+  files_.clear();
+  directory_ = FileDescriptor();
+}
+
+}  // namespace tokenferry::kv

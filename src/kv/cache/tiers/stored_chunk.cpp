@@ -1,0 +1,85 @@
+#include "kv/cache/tiers/stored_chunk.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "record/format.hpp"
+
+namespace tokenferry::kv::stored_chunk {
+namespace {
+
+struct Head {
+  std::uint64_t check;  // Of the rest of the table.
+  std::uint32_t version;
+  std::uint32_t key_id;
+};
+static_assert(sizeof(Head) == 16 && sizeof(Line) == 16);
+
+constexpr std::uint32_t kVersion = 1;
+
+template <class Sum>
+Sum sum_of(const Key& key, ByteView bytes) {
+  Sum sum{};
+  std::memcpy(&sum, record::checksum(key, bytes).data(), sizeof sum);
+  return sum;
+}
+
+}  // namespace
+
+std::int64_t table_bytes(const ChunkFormat& format) {
+  return static_cast<std::int64_t>(sizeof(Head) + (format.records.size() * sizeof(Line)));
+}
+
+std::int64_t bytes_of(const PooledChunks& source, std::int64_t chunk) {
+  std::int64_t bytes = table_bytes(source.sequence->format);
+  for (const Extent extent : source.lease->records(chunk - source.first)) bytes += extent.bytes;
+  return bytes;
+}
+
+void write(const PooledChunks& source, std::int64_t chunk, std::byte* to) {
+  const Key& key = source.sequence->keys[chunk];
+  Head head{0, kVersion, 0};
+  std::byte* next_line = to + sizeof head;
+  std::byte* next_record = to + table_bytes(source.sequence->format);
+  for (const Extent extent : source.lease->records(chunk - source.first)) {
+    const ByteView bytes(next_record, extent.bytes);
+    next_record = std::copy_n(source.pool.at(extent.offset), extent.bytes, next_record);
+    record::Header header{};
+    std::memcpy(&header, bytes.data(), sizeof header);
+    head.key_id = std::max(head.key_id, header.key_id);
+    Line line{static_cast<std::uint32_t>(extent.bytes), {}};
+    if (!source.sequence->format.sealed) line.sum = sum_of<decltype(line.sum)>(key, bytes);
+    std::memcpy(next_line, &line, sizeof line);
+    next_line += sizeof line;
+  }
+  std::memcpy(to, &head, sizeof head);
+  head.check = sum_of<std::uint64_t>(key, {to + sizeof head.check, next_line});
+  std::memcpy(to, &head, sizeof head);
+}
+
+std::optional<Table> read_table(const ChunkFormat& format, const Key& key, ByteView table) {
+  if (std::ssize(table) != table_bytes(format)) return std::nullopt;
+  Head head{};
+  std::memcpy(&head, table.data(), sizeof head);
+  if (head.version != kVersion ||
+      head.check != sum_of<std::uint64_t>(key, table.subspan(sizeof head.check))) {
+    return std::nullopt;
+  }
+  Table read{head.key_id, std::vector<Line>(format.records.size())};
+  std::memcpy(read.lines.data(), &table[sizeof head], table.size() - sizeof head);
+  // Whoever holds the tier can forge the check, and these sizes decide what is copied where.
+  const bool allowed =
+      std::ranges::equal(read.lines, format.records, [](const Line& line, auto bounds) {
+        return line.bytes % record::kUnit == 0 &&
+               std::cmp_greater_equal(line.bytes, bounds.least) &&
+               std::cmp_less_equal(line.bytes, bounds.most);
+      });
+  return allowed ? std::optional(std::move(read)) : std::nullopt;
+}
+
+bool sound(const ChunkFormat& format, const Key& key, const Line& line, ByteView record) {
+  return format.sealed || line.sum == sum_of<decltype(line.sum)>(key, record);
+}
+
+}  // namespace tokenferry::kv::stored_chunk

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <utility>
+
+#include "kv/cache/tiers/stored_chunk.hpp"
+
+namespace tokenferry::kv {
+
+/// Bytes of one stored chunk.
+struct Range {
+  std::int64_t chunk;
+  std::int64_t offset;
+  std::int64_t bytes;
+};
+
+/// What a tier was found to hold of a sequence. Any thread may call it while the tier is open.
+class Holding {
+ public:
+  /// Gets what was read of `ranges[index]`, which may be any number of bytes.
+  using Sink = std::function<void(std::size_t index, ByteView bytes)>;
+
+  virtual ~Holding() = default;
+
+  /// The chunk after the last that is held.
+  [[nodiscard]] virtual std::int64_t end() const = 0;
+  /// Throws Error if the tier fails.
+  virtual void read(std::span<const Range> ranges, const Sink& sink) const = 0;
+  /// Removes chunks that are damaged; they come in order.
+  virtual void drop(std::span<const std::int64_t> chunks) const = 0;
+};
+
+/// Storage below the pool. A new kind implements this class and `Holding`, and is listed in
+/// `CacheOptions::tiers`. A fault in a tier is counted and logged, and costs only misses.
+class Tier {
+ public:
+  struct Traits {
+    const char* name;
+    std::size_t readers;  ///< Threads.
+    bool sheds;           ///< Whether it loses writes that would otherwise set the pace of saves.
+  };
+  /// How many of a sequence's first chunks the tier has. Empty until it has looked.
+  using Held = std::optional<std::int64_t>;
+
+  Tier(Traits traits, KVStoreOptions::Log log) : traits(traits), log_(std::move(log)) {}
+  virtual ~Tier() = default;
+
+  /// The caller has the chunks before `from`, so they need not be looked for.
+  virtual std::shared_ptr<const Holding> find(const Sequence& sequence, std::int64_t from) = 0;
+
+  // One thread at a time calls the next four. They throw Error if the tier fails.
+  /// Writes what it lacks of `source`, and keeps `held` up to date.
+  virtual void write(const PooledChunks& source, Held& held) = 0;
+  /// Makes what was written durable.
+  virtual void sync() {}
+  /// Nothing written so far will be found again.
+  virtual void clear() = 0;
+  virtual void close() = 0;
+
+  /// Counts an error, and logs it unless another was logged in the last ten seconds.
+  void fault(const std::string& cause);
+  [[nodiscard]] virtual TierStats stats() const;
+  void reset_counts() { written = unwritten = loaded = errors_ = 0; }
+
+  const Traits traits;
+  std::atomic<std::int64_t> written = 0;
+  std::atomic<std::int64_t> unwritten = 0;
+  std::atomic<std::int64_t> loaded = 0;
+
+ private:
+  KVStoreOptions::Log log_;
+  std::atomic<std::int64_t> errors_ = 0;
+  std::mutex log_mutex_;
+  Deadline quiet_{Seconds(0)};
+};
+
+}  // namespace tokenferry::kv

@@ -1,0 +1,44 @@
+#include "tokenferry/kv_store.hpp"
+
+#include <utility>
+
+#include "kv/client/store.hpp"
+
+namespace tokenferry {
+
+Transfer::Transfer(std::shared_ptr<kv::Job> job) : job_(std::move(job)) {}
+void Transfer::wait_layer(std::int64_t layer, Stream stream) const {
+  job_->wait_layer(layer, stream);
+}
+void Transfer::wait() const { job_->wait(); }
+bool Transfer::done() const { return job_->done(); }
+void Transfer::cancel() const { job_->cancel(); }
+
+KVStore::KVStore(const Pages& pages, const KVStoreOptions& options)
+    : store_(std::make_unique<kv::Store>(pages, options, kv::Hardware{})) {}
+
+KVStore::KVStore(KVStore&&) noexcept = default;
+KVStore& KVStore::operator=(KVStore&&) noexcept = default;
+KVStore::~KVStore() = default;
+
+Transfer KVStore::save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
+                       const KeyScope& scope, Stream stream) {
+  return store_->save(tokens, page_ids, scope, stream);
+}
+
+Hit KVStore::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
+  return store_->lookup(tokens, scope);
+}
+
+Transfer KVStore::load(const Hit& hit, std::span<const std::int32_t> page_ids,
+                       const LoadOptions& options) {
+  return store_->load(hit, page_ids, options);
+}
+
+bool KVStore::flush() { return store_->flush(); }
+void KVStore::rebind(const Pages& pages) { store_->rebind(pages); }
+void KVStore::reset() { store_->reset(); }
+KVStoreStats KVStore::stats() const { return store_->stats(); }
+void KVStore::close() { store_->close(); }
+
+}  // namespace tokenferry

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "core/interrupt.hpp"
+#include "kv/client/chunk_keys.hpp"
+#include "kv/client/scheduler.hpp"
+#include "tokenferry/kv_store.hpp"
+
+namespace tokenferry::kv {
+
+class RemoteQueue;
+
+/// What a `Hit` holds.
+struct Found {
+  std::shared_ptr<const Sequence> sequence;
+  Cache::Prefix prefix;
+};
+
+/// The parts of a store that depend on the device.
+struct Hardware {
+  std::function<std::shared_ptr<device::Backend>(Device)> open_backend = device::open_backend;
+  std::function<std::unique_ptr<Mover>(const MoverOptions&)> make_mover = native_mover;
+  std::int64_t pin_bytes = PinnedPool::kPinBytes;
+  std::string device_name{};  ///< For a device that `Device` cannot name.
+  /// A slice has four chunks, or this much if that is more, so that it repays the start of a pass.
+  std::int64_t slice_bytes = std::int64_t{2} << 20;
+};
+
+/// The cache's client. It checks calls, turns tokens into keys, and has jobs move the pages.
+/// `KVStore` documents the methods.
+///
+/// Jobs use the layout and the cache without the lock: whatever changes one of those holds the
+/// lock, so that no job can be added, and waits for the jobs first. A signal handler may call the
+/// store during any wait.
+class Store {
+ public:
+  /// With `remote`, the cache has a remote tier, which the threads behind that queue serve.
+  Store(const Pages& pages, KVStoreOptions options, const Hardware& hardware,
+        const std::shared_ptr<RemoteQueue>& remote = nullptr);
+
+  Transfer save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
+                const KeyScope& scope, Stream stream);
+  Hit lookup(std::span<const std::int32_t> tokens, const KeyScope& scope);
+  Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids, const LoadOptions& options);
+  bool flush();
+  void rebind(const Pages& pages);
+  void reset();
+  KVStoreStats stats();
+  void close();
+
+  /// As in `Scheduler`. Neither waits.
+  void hurry() { scheduler_.hurry(); }
+  void abort(const std::string& cause, bool with_saves) { scheduler_.abort(cause, with_saves); }
+
+ private:
+  std::unique_lock<InterruptibleMutex> enter(const char* operation);
+  void require_open(const char* operation) const;
+  /// The ids of the pages from token `start` to `stop`, checked.
+  [[nodiscard]] std::vector<std::int32_t> select_pages(const char* operation,
+                                                       std::span<const std::int32_t> page_ids,
+                                                       std::int64_t start, std::int64_t stop) const;
+  /// Refuses a tenant without keys, and any while work cannot be audited.
+  [[nodiscard]] record::TenantKeys admit(const char* operation, const std::string& tenant) const;
+  Transfer submit(Scheduler::Kind kind, const std::string& tenant, std::int64_t chunks,
+                  Stream stream, Job::Body body);
+  [[nodiscard]] std::shared_ptr<const Sequence> sequence_of(std::vector<Key> keys,
+                                                            const std::string& tenant) const;
+  TransferContext context(const Job& job, SharedMover& main_mover, const record::TenantKeys& keys,
+                          const Sequence& sequence, LeaseHandle lease);
+  /// Waits until no job is left, and `with_tiers` no write to a lower tier.
+  void settle(const char* operation, bool with_tiers);
+
+  KVStoreOptions options_;
+  Layout layout_;
+  ChunkFormat format_;
+  record::KeyRing ring_;
+  ChunkKeys keys_;
+  std::shared_ptr<device::Backend> backend_;
+  std::string device_name_;
+  std::int64_t slice_chunks_;
+  InterruptibleMutex mutex_;
+  bool closed_ = false;
+  std::unique_ptr<Cache> cache_;
+  std::unique_ptr<PinnedPool> pool_;  // Null once closed.
+  SharedMover saver_;
+  SharedMover loader_;
+  SharedMover fetcher_;       // Empty without lower tiers.
+  SharedMover short_loader_;  // For sliced loads; empty without `short_loads_pass`.
+  std::atomic<std::int64_t> saved_chunks_ = 0;
+  std::atomic<std::int64_t> lookup_tokens_ = 0;
+  std::atomic<std::int64_t> hit_tokens_ = 0;
+  Scheduler scheduler_;  // Last, so that jobs end before what they use.
+};
+
+}  // namespace tokenferry::kv
