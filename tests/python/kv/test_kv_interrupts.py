@@ -1,7 +1,9 @@
 """Ctrl-C ends every wait of a store, and leaves the store usable."""
 
+import shutil
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -98,6 +100,26 @@ def test_waits_for_a_frozen_server(tmp_path_factory):
                 server.process.send_signal(signal.SIGCONT)
         with Engine(remote=server.url, seal=False) as engine:
             assert engine.restore(prompt(0, 2)) == 2
+
+
+def test_the_flush_after_an_interrupted_one_reports_its_loss(tmp_path_factory, tmp_path):
+    with (
+        Server(tmp_path_factory.mktemp("r")) as server,
+        Engine(
+            disk=tmp_path / "kv", remote=f"{server.url}?socket_timeout=200", seal=False
+        ) as engine,
+    ):
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            engine.save(prompt(0, 2))
+            while engine.stat("disk_chunks") < 2:
+                time.sleep(0.001)
+            shutil.rmtree(tmp_path / "kv")
+            interrupt(engine.store.flush)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert not engine.store.flush()
+        assert engine.store.flush()
 
 
 def test_a_handler_may_use_and_close_the_store_in_the_middle_of_a_wait(lazy):

@@ -110,8 +110,12 @@ const char* Tiers::behind_writes(const char* operation, void (Tier::*action)()) 
   const auto failed = std::make_shared<std::atomic<const char*>>(nullptr);
   std::vector<std::pair<Worker*, std::int64_t>> tasks;
   for (Level& level : levels) {
-    tasks.emplace_back(&level.writer, level.writer.submit([failed, &tier = *level.tier, action] {
-      if (!attempt(tier, [&] { (tier.*action)(); })) *failed = tier.traits.name;
+    tasks.emplace_back(&level.writer, level.writer.submit([failed, &level, action] {
+      Tier& tier = *level.tier;
+      if (attempt(tier, [&] { (tier.*action)(); })) return;
+      *failed = tier.traits.name;
+      // A sync fails only once for a loss, and its caller may have been interrupted by now.
+      if (action == &Tier::sync) ++level.losses;
     }));
   }
   for (const auto& [writer, task] : tasks) {
@@ -123,11 +127,11 @@ const char* Tiers::behind_writes(const char* operation, void (Tier::*action)()) 
 
 bool Tiers::flush(const char* operation) {
   const std::int64_t reported = reported_losses_;
-  const bool synced = behind_writes(operation, &Tier::sync) == nullptr;
+  behind_writes(operation, &Tier::sync);
   std::int64_t losses = 0;
   for (const Level& level : levels) losses += level.losses;
   reported_losses_ = losses;
-  return synced && losses == reported;
+  return losses == reported;
 }
 
 void Tiers::clear(const char* operation) {
