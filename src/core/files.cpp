@@ -51,4 +51,10 @@ std::int64_t size_in_place(const FileDescriptor& file, const std::filesystem::pa
   return same ? opened.st_size : -1;
 }
 
+std::int64_t change_time(const FileDescriptor& file) {
+  struct stat status{};
+  if (fstat(file.get(), &status) != 0) return -1;
+  return (status.st_ctim.tv_sec * 1'000'000'000) + status.st_ctim.tv_nsec;
+}
+
 }  // namespace tokenferry

@@ -26,5 +26,7 @@ void sync_file(const FileDescriptor& file, const std::filesystem::path& path);
 
 /// The size of `file` if `path` still leads to it, or else -1.
 std::int64_t size_in_place(const FileDescriptor& file, const std::filesystem::path& path);
+/// When `file` last changed, in nanoseconds, or -1. Unlike the modification time, it cannot be set.
+std::int64_t change_time(const FileDescriptor& file);
 
 }  // namespace tokenferry

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -20,8 +21,16 @@ CHANGES = {
     "index removed": lambda folder: (folder / INDEX).unlink(),
     "data removed": lambda folder: (folder / DATA).unlink(),
     "index cut": lambda folder: os.truncate(folder / INDEX, 0),
+    "index zeroed": lambda folder: overwrite(
+        folder / INDEX, bytes((folder / INDEX).stat().st_size)
+    ),
     "data cut": lambda folder: os.truncate(folder / DATA, 0),
 }
+
+
+def overwrite(path, content):
+    time.sleep(0.02)  # A file's times move in ticks of up to 10 ms.
+    path.write_bytes(content)
 
 
 def on_disk(folder, **options):
@@ -79,6 +88,39 @@ def test_a_store_leaves_the_files_of_its_successor_alone(tmp_path, caplog, chang
     new.store.close()
     with on_disk(folder) as engine:
         assert engine.restore(prompt(1, 3)) == 3
+
+
+@pytest.mark.parametrize("chunks", [2, 3, 5])
+@pytest.mark.parametrize("first", ["flush", "save", "reset", "close"])
+def test_a_store_leaves_files_alone_that_were_copied_over_its_own(tmp_path, first, chunks):
+    folder = tmp_path / "kv"
+    with on_disk(tmp_path / "other") as other:
+        other.save(prompt(1, chunks))
+    with on_disk(folder) as engine:
+        engine.save(prompt(0, 3))
+        assert engine.store.flush()
+        for name in (DATA, INDEX):
+            overwrite(folder / name, (tmp_path / "other" / name).read_bytes())
+        if first == "save":
+            engine.save(prompt(2, 3))
+        if first in ("save", "flush"):
+            assert not engine.store.flush()
+        if first != "close":
+            with pytest.raises(Error, match="reset: the disk tier could not be emptied"):
+                engine.store.reset()
+    assert contents(folder) == contents(tmp_path / "other")
+
+
+def test_new_times_and_modes_lose_nothing(tmp_path):
+    with on_disk(tmp_path) as engine:
+        for seed, change in enumerate([os.utime, lambda path: path.chmod(0o640)]):
+            engine.save(prompt(seed, 3))
+            assert engine.store.flush()
+            time.sleep(0.02)
+            for path in tmp_path.iterdir():
+                change(path)
+            assert engine.store.flush()
+        assert (engine.stat("disk_chunks"), engine.stat("disk_errors")) == (6, 0)
 
 
 def test_a_hit_from_before_a_change_is_right_or_fails(tmp_path):

@@ -34,12 +34,32 @@ std::uint64_t stir(std::span<const std::uint64_t> words) {
   return sum;
 }
 
+std::int64_t slots_within(std::int64_t file_bytes) {
+  return std::max<std::int64_t>(0, (file_bytes / Catalog::kSlotBytes) - 1);
+}
+
 std::uint64_t header_check(const CatalogHeader& header) {
   const auto words = std::bit_cast<Words>(header);
   return stir(std::span(words).first(7));
 }
 
 }  // namespace
+
+/// Held for each change to the file, so that the store's own changes hide nobody else's.
+class Catalog::Writing {
+ public:
+  explicit Writing(Catalog& catalog) : catalog_(catalog), lock_(catalog.mutex_) {
+    catalog.notice_changes();
+    if (catalog.foreign_) throw Error(concat(catalog.path_.string(), " is now another store's"));
+  }
+  Writing(const Writing&) = delete;
+  Writing& operator=(const Writing&) = delete;
+  ~Writing() { catalog_.change_time_ = change_time(catalog_.file_); }
+
+ private:
+  Catalog& catalog_;
+  std::scoped_lock<std::mutex> lock_;
+};
 
 Catalog::Catalog(const std::filesystem::path& folder, const Owner& owner)
     : path_(path_in(folder)),
@@ -52,18 +72,39 @@ Catalog::Catalog(const std::filesystem::path& folder, const Owner& owner)
                        " is in use by another store; give each its own folder"));
   }
   folder_ = FileDescriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  change_time_ = change_time(file_);
   check_owner();
 }
 
 bool Catalog::in_place() {
   const std::scoped_lock lock(mutex_);
-  return size_in_place(file_, path_) >= 0;
+  notice_changes();
+  return !foreign_ && size_in_place(file_, path_) >= 0;
 }
 
 bool Catalog::intact() {
   const std::scoped_lock lock(mutex_);
+  notice_changes();
   const std::int64_t bytes = size_in_place(file_, path_);
-  return bytes >= 0 && std::max<std::int64_t>(0, (bytes / kSlotBytes) - 1) == std::ssize(slots_);
+  return !altered_ && bytes >= 0 && slots_within(bytes) == std::ssize(slots_);
+}
+
+// The time alone proves nothing: touch and chmod change it too.
+void Catalog::notice_changes() {
+  const std::int64_t now = change_time(file_);
+  if (std::exchange(change_time_, now) == now) return;
+  std::vector<Slot> found(slots_within(size_in_place(file_, path_)));
+  if (found.empty()) return;
+  read_at(file_, path_, kSlotBytes, std::as_writable_bytes(std::span(found)));
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    const Slot& slot = found[i];
+    Slot own = i < slots_.size() ? slots_[i] : Slot{};
+    own.standing = slot.standing;
+    if (std::bit_cast<Words>(own) == std::bit_cast<Words>(slot)) continue;
+    altered_ = true;
+    foreign_ |=
+        slot.blocks != 0 && slot.before <= found.size() && slot.check == check_of(slot, found);
+  }
 }
 
 void Catalog::check_owner() {
@@ -92,22 +133,22 @@ void Catalog::check_owner() {
 }
 
 /// It covers the prefix's key, so a slot that has been reused is no longer anyone's prefix.
-std::uint64_t Catalog::check_of(const Slot& slot) const {
+std::uint64_t Catalog::check_of(const Slot& slot, std::span<const Slot> all) {
   auto words = std::bit_cast<Words>(slot);
-  words[6] = slot.before == 0 ? 0 : std::bit_cast<Words>(slots_[slot.before - 1])[0];
+  words[6] = slot.before == 0 ? 0 : std::bit_cast<Words>(all[slot.before - 1])[0];
   return stir(std::span(words).first(7));
 }
 
 void Catalog::read_slots(std::int64_t most) {
-  const auto listed =
-      (static_cast<std::int64_t>(std::filesystem::file_size(path_)) / kSlotBytes) - 1;
+  const auto listed = slots_within(static_cast<std::int64_t>(std::filesystem::file_size(path_)));
   if (listed > most) std::filesystem::resize_file(path_, (most + 1) * kSlotBytes);
-  slots_.resize(std::clamp<std::int64_t>(listed, 0, most));
+  slots_.resize(std::min(listed, most));
   read_at(file_, path_, kSlotBytes, std::as_writable_bytes(std::span(slots_)));
 }
 
 Catalog::Contents Catalog::read(std::int64_t most, const DiskFiles& files) {
-  const std::scoped_lock lock(mutex_, retiring_);
+  const Writing writing(*this);
+  const std::scoped_lock lock(retiring_);
   read_slots(most);
 
   // Each slot's place in the result, where it must come after its prefix.
@@ -119,7 +160,7 @@ Catalog::Contents Catalog::read(std::int64_t most, const DiskFiles& files) {
   const auto usable = [&](const Slot& slot) {
     if (slot.blocks == 0 || slot.before > slots_.size()) return false;
     const bool good =
-        slot.check == check_of(slot) && slot.offset < (std::uint64_t{1} << 62U) &&
+        slot.check == check_of(slot, slots_) && slot.offset < (std::uint64_t{1} << 62U) &&
         files.covered({static_cast<std::int64_t>(slot.offset), slot.blocks * kDiskBlock});
     contents.damaged += static_cast<std::int64_t>(!good);
     return good;
@@ -165,14 +206,14 @@ void Catalog::write_slots(std::int64_t first, std::span<const Slot> slots) {
 }
 
 std::int64_t Catalog::add(const Key& key, std::int64_t before, Extent extent) {
-  const std::scoped_lock lock(mutex_);
+  const Writing writing(*this);
   Slot slot{key,
             static_cast<std::uint64_t>(extent.offset),
             static_cast<std::uint32_t>(extent.bytes / kDiskBlock),
             static_cast<std::uint32_t>(before + 1),
             0,
             0};
-  slot.check = check_of(slot);
+  slot.check = check_of(slot, slots_);
   const std::int64_t number = empty_.empty() ? std::ssize(slots_) : empty_.back();
   write_slots(number, {&slot, 1});
   empty_.empty() ? slots_.push_back({}) : empty_.pop_back();
@@ -181,7 +222,7 @@ std::int64_t Catalog::add(const Key& key, std::int64_t before, Extent extent) {
 }
 
 void Catalog::write_standing(std::int64_t slot, std::uint64_t standing) {
-  const std::scoped_lock lock(mutex_);
+  const Writing writing(*this);
   slots_[slot].standing = standing;
   write_slots(slot, {&slots_[slot], 1});
 }
@@ -192,7 +233,7 @@ void Catalog::retire(std::int64_t slot) {
 }
 
 void Catalog::sweep() {
-  const std::scoped_lock lock(mutex_);
+  const Writing writing(*this);
   std::unique_lock taking(retiring_);
   const auto retired = std::exchange(retired_, {});
   taking.unlock();
@@ -205,13 +246,14 @@ void Catalog::sweep() {
 }
 
 void Catalog::write_standings(std::span<const Index::Standing> standings) {
-  const std::scoped_lock lock(mutex_);
+  const Writing writing(*this);
   for (const auto& one : standings) slots_[one.tag].standing = one.standing;
   if (!slots_.empty()) write_slots(0, slots_);
 }
 
 void Catalog::clear() {
-  const std::scoped_lock lock(mutex_, retiring_);
+  const Writing writing(*this);
+  const std::scoped_lock lock(retiring_);
   slots_.clear();
   empty_.clear();
   retired_.clear();

@@ -36,9 +36,10 @@ class Catalog {
   static std::filesystem::path path_in(const std::filesystem::path& folder) {
     return folder / "tokenferry-index";
   }
-  /// Whether the path still leads to the file that is locked. Only then is the folder this store's.
+  /// Whether the path still leads to the file that is locked, and no other store's index has been
+  /// copied over it. Only then is the folder this store's.
   [[nodiscard]] bool in_place();
-  /// Whether the file also has the size that it was given.
+  /// Whether the file also holds all that was written to it.
   [[nodiscard]] bool intact();
 
   struct Contents {
@@ -72,9 +73,13 @@ class Catalog {
   };
   static_assert(sizeof(Slot) == kSlotBytes);
 
+  class Writing;
+
   void check_owner();
+  /// Compares the file with `slots_` if it has changed since this store last wrote to it.
+  void notice_changes();
   void read_slots(std::int64_t most);
-  [[nodiscard]] std::uint64_t check_of(const Slot& slot) const;
+  [[nodiscard]] static std::uint64_t check_of(const Slot& slot, std::span<const Slot> all);
   void write_header();
   void write_slots(std::int64_t first, std::span<const Slot> slots);
 
@@ -85,7 +90,10 @@ class Catalog {
   FileDescriptor folder_;
   bool header_current_ = false;
   bool header_damaged_ = false;
-  std::mutex mutex_;  // For all but `retired_`, which lookups must not wait for.
+  std::mutex mutex_;              // For all but `retired_`, which lookups must not wait for.
+  std::int64_t change_time_ = 0;  // The file's, when it was last known to match `slots_`.
+  bool altered_ = false;
+  bool foreign_ = false;  // Whether it has a valid slot that this store did not write.
   std::vector<Slot> slots_;
   std::vector<std::int64_t> empty_;
   std::mutex retiring_;
