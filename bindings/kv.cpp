@@ -61,6 +61,18 @@ Pages views_of(const char* operation, const PageObjects& layers, bool as_rows) {
   return pages;
 }
 
+kv::PageCheck watch(const PageObjects& layers, bool as_rows) {
+  const auto watches = std::make_shared<std::vector<std::vector<StorageWatch>>>();
+  for (const auto& tensors : layers) {
+    auto& own = watches->emplace_back();
+    for (const auto& tensor : tensors)
+      own.emplace_back(as_rows ? nb::object(tensor.attr("tensor")) : tensor);
+  }
+  return [watches](std::size_t layer) {
+    return std::ranges::all_of((*watches)[layer], &StorageWatch::in_place);
+  };
+}
+
 KeyScope scope_of(const nb::bytes& tenant, const Extra& extra) {
   KeyScope scope{text_of(tenant)};
   for (const auto& [position, bytes] : extra) scope.extra[position] = text_of(bytes);
@@ -136,6 +148,7 @@ class Store {
       : pages_(std::move(pages)),
         store_(make(views_of("KVStore", pages_, options.workers.has_value()), options)) {
     if (!options.workers) device_ = view_of("KVStore", "pages", pages_[0][0]).device;
+    rebind(pages_);  // The store has accepted them, so they have memory to watch.
   }
 
   DeviceTransfer save(nb::handle tokens, nb::handle page_ids, const nb::bytes& tenant,
@@ -168,9 +181,10 @@ class Store {
 
   void rebind(PageObjects pages) {
     const Pages views = views_of("rebind", pages, !device_);
+    const auto in_place = watch(pages, !device_);
     waiting([&] {
       const std::scoped_lock lock(binding_);
-      store_->rebind(views);
+      store_->rebind(views, in_place);
       pages_.swap(pages);
     });
   }

@@ -1,5 +1,7 @@
 #include "torch.hpp"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <map>
 #include <mutex>
@@ -39,6 +41,15 @@ const Torch& torch() {
   }
   found = {api, keep("Tensor"), keep("empty"), module.inc_ref()};
   return found;
+}
+
+/// A function of PyTorch's stable C interface that reads one property of a tensor.
+template <class Value>
+auto stable_getter(const char* name) {
+  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* function = library == nullptr ? nullptr : dlsym(library, name);
+  if (function == nullptr) throw Error(concat("this PyTorch lacks ", name));
+  return reinterpret_cast<std::int32_t (*)(const void* tensor, Value* value)>(function);
 }
 
 /// Hands memory to PyTorch, which releases it with the tensor.
@@ -141,6 +152,21 @@ TensorView view_of(const char* operation, const char* name, nb::handle tensor) {
   std::copy_n(seen.shape, seen.dims, view.shape.begin());
   std::copy_n(seen.strides, seen.dims, view.strides.begin());
   return view;
+}
+
+StorageWatch::StorageWatch(nb::handle tensor)
+    : implementation_(PyLong_AsVoidPtr(nb::object(tensor.attr("_cdata")).ptr())),
+      first_(memory()) {}
+
+StorageWatch::Memory StorageWatch::memory() const {
+  static const auto get_address = stable_getter<void*>("aoti_torch_get_data_ptr");
+  static const auto get_size = stable_getter<std::int64_t>("aoti_torch_get_storage_size");
+  // These take an at::Tensor*, and an at::Tensor is just a pointer to its implementation.
+  const void* tensor = static_cast<const void*>(&implementation_);
+  Memory memory{};
+  get_address(tensor, &memory.first);
+  get_size(tensor, &memory.second);
+  return memory;
 }
 
 Stream current_stream(Device device) {

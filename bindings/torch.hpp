@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include <memory>
+#include <utility>
 
 #include "tokenferry/tensor.hpp"
 
@@ -13,6 +14,23 @@ namespace nb = nanobind;
 
 /// A view that owns nothing. `operation` and `name` go into the error for anything but a tensor.
 TensorView view_of(const char* operation, const char* name, nb::handle tensor);
+
+/// Where a tensor's memory was when this was made. The tensor must outlive its use, and keep its
+/// storage; the storage may get new memory.
+class StorageWatch {
+ public:
+  explicit StorageWatch(nb::handle tensor);
+  /// Needs no GIL.
+  [[nodiscard]] bool in_place() const { return memory() == first_; }
+
+ private:
+  using Memory = std::pair<void*, std::int64_t>;  // Its address and size.
+
+  [[nodiscard]] Memory memory() const;
+
+  void* implementation_;
+  Memory first_;
+};
 
 Stream current_stream(Device device);
 

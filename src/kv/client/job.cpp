@@ -67,6 +67,11 @@ bool Job::move(SharedMover& shared, RecordBatch& batch, const Pass& pass) {
     return !pass.arrived ||
            await_from_body([&](Seconds patience) { return pass.arrived(layer, patience); });
   };
+  const auto require_pages = [&](std::size_t layer) {
+    if (!pages_in_place || pages_in_place(layer)) return;
+    throw Error(concat(account_.name, ": a page tensor got new memory before the transfer had ",
+                       "ended; wait for it first"));
+  };
   // Others would wait for the mover while this job waits for a tier.
   for (std::size_t layer = 0; sliced && layer < layer_ends_.size(); ++layer) {
     if (!await_layer(layer)) return false;
@@ -82,6 +87,7 @@ bool Job::move(SharedMover& shared, RecordBatch& batch, const Pass& pass) {
     if (!pass.arrived || sliced) mover.allow_read_ahead();
     for (; layer < layer_ends_.size(); ++layer) {
       if (!await_layer(layer)) break;
+      require_pages(layer);
       layer_ends_[layer] = backend_->make_event();
       mover.move(layer, layer_ends_[layer], cancelled_);
       if (cancelled_) break;
@@ -98,6 +104,8 @@ bool Job::move(SharedMover& shared, RecordBatch& batch, const Pass& pass) {
   backend_->finish(end_, timeout_);
   if (failure) std::rethrow_exception(failure);
   mover.collect();
+  // So that a save keeps nothing of memory that was freed while it was being read.
+  for (std::size_t moved = 0; moved < layer; ++moved) require_pages(moved);
   batch.add_to(account_, layer);
   return layer == layer_ends_.size();
 }

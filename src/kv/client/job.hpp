@@ -27,6 +27,9 @@ struct SharedMover {
 /// fills.
 void refuse_capture(const char* operation, device::Backend& backend, Stream stream);
 
+/// Whether a layer's pages are still where the layout says. Jobs call it from their own threads.
+using PageCheck = std::function<bool(std::size_t layer)>;
+
 /// One save or load: what its caller waits on, and what the scheduler runs.
 class Job {
  public:
@@ -71,6 +74,8 @@ class Job {
   /// Whether it moves only a few chunks in each pass, to let other jobs have the mover in between.
   /// It is set before the job runs.
   bool sliced = false;
+  /// If set, also before the job runs, the job fails rather than use pages that have been freed.
+  PageCheck pages_in_place;
 
  private:
   /// Ends the job if it has not started. The caller holds the mutex.

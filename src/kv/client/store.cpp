@@ -260,6 +260,7 @@ Transfer Store::submit(Scheduler::Kind kind, const std::string& tenant, std::int
   auto job =
       std::make_shared<Job>(backend_, layout_.layers.size(), stream, options_.timeout,
                             observe::Transfer{operation, tenant, device_name_}, std::move(body));
+  job->pages_in_place = pages_in_place_;
   scheduler_.submit(kind, chunks, job);
   return Transfer(std::move(job));
 }
@@ -271,13 +272,14 @@ bool Store::flush() {
   return cache_->flush("flush");
 }
 
-void Store::rebind(const Pages& pages) {
+void Store::rebind(const Pages& pages, PageCheck in_place) {
   const auto lock = enter("rebind");
   Layout layout("rebind", pages, layout_.chunk_pages, options_.pack);
   layout_.check_matches("rebind", layout);
   settle("rebind", false);
   require_open("rebind");
   layout_ = std::move(layout);
+  pages_in_place_ = std::move(in_place);
 }
 
 void Store::reset() {

@@ -47,7 +47,8 @@ class Store {
   Hit lookup(std::span<const std::int32_t> tokens, const KeyScope& scope);
   Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids, const LoadOptions& options);
   bool flush();
-  void rebind(const Pages& pages);
+  /// `in_place` is for a caller whose framework may free the pages under a queued transfer.
+  void rebind(const Pages& pages, PageCheck in_place = {});
   void reset();
   KVStoreStats stats();
   void close();
@@ -76,6 +77,7 @@ class Store {
 
   KVStoreOptions options_;
   Layout layout_;
+  PageCheck pages_in_place_;
   ChunkFormat format_;
   record::KeyRing ring_;
   ChunkKeys keys_;

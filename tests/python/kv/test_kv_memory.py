@@ -176,3 +176,19 @@ def test_a_move_fails_a_load_unless_its_end_was_seen_before(device, noticed_by):
         with pytest.raises(Error, match="load: a page tensor got new memory"):
             unseen.wait_layer(0) if noticed_by == "wait_layer" else unseen.wait()
         seen.wait()
+
+
+@pytest.mark.parametrize("call", ["save", "load"])
+def test_a_queued_transfer_leaves_freed_memory_alone_though_no_call_comes(device, call):
+    store, pages, _ = make(device, quotas={"a": Quota(rate=1)})
+    with store:
+        queued = load(store) if call == "load" else store.save(range(1, 9), range(4), tenant="a")
+        neighbour = free_and_allocate(pages[1])
+        store._native.hurry()
+        let_end_unseen(queued)
+        assert (neighbour == 1).all()
+        assert store.lookup(range(1, 9), tenant="a").tokens == 0
+        with pytest.raises(Error, match=f"{call}: a page tensor got new memory"):
+            queued.wait()
+        with pytest.raises(Error, match="new memory") if call == "save" else nullcontext():
+            store.flush()

@@ -44,7 +44,8 @@ class Rows:
                 f"{operation}: {name} must be a plain, dense tensor, got a {tensor.layout}"
                 f" {tensor.dtype} on {tensor.device} that is stored in another form"
             )
-        # The engine reads these three, and checks them.
+        # The engine reads these four, and checks them.
+        self.tensor = tensor
         self.blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
         self.shape, self.strides = list(tensor.shape), list(tensor.stride())
         if tensor.ndim == 0 or tensor.numel() == 0:
