@@ -1,7 +1,7 @@
 """What the native back end's kernels do, in PyTorch's operators and with the same bits.
 
 Rows are only ever gathered. A scatter would need atomic adds, whose order varies on a device.
-Every operator here must be one that torch_npu has: tests/python/experts/mock_npu.py lists them.
+Every operator here must be one that torch_npu has: tests/python/support/mock_npu.py lists them.
 """
 
 from dataclasses import dataclass
