@@ -9,8 +9,6 @@
 namespace tokenferry::stand_in {
 namespace {
 
-constexpr std::uint64_t kMillisecond = 1'000'000;
-
 Lanes guarded(const Instruction& one, const Warp& warp, Lanes lanes) {
   if (one.guard < 0) return lanes;
   Lanes chosen = 0;

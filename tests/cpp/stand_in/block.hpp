@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <random>
@@ -11,6 +12,8 @@
 
 // A thread block as it runs.
 namespace tokenferry::stand_in {
+
+constexpr std::uint64_t kMillisecond = 1'000'000;  // On a warp's timer.
 
 using Random = std::minstd_rand;
 enum class Progress : std::uint8_t { blocked, advanced, done };
@@ -39,6 +42,7 @@ struct Warp {
   Lanes live = 0;
   Lanes parked = 0;  ///< At a warp-wide instruction, until the other lanes that it names come.
   Lanes at_barrier = 0;
+  std::chrono::steady_clock::time_point last_sleep{};
   /// When each lane last met each other one in `__syncwarp`, on the block's clock.
   std::array<std::array<std::uint32_t, kLanes>, kLanes> met{};
   /// Each lane's asynchronous copies, to and from, that it has not waited for.

@@ -1,5 +1,6 @@
 // PTX's warp-wide instructions, barriers, sleep and exit.
 #include <map>
+#include <utility>
 
 #include "stand_in/block.hpp"
 
@@ -56,6 +57,16 @@ void meet(const Instruction& one, Warp& warp, Lanes lanes) {
   each_lane(lanes, [&](int lane) {
     each_lane(members(one, warp, lanes, lane), [&](int other) { warp.met[lane][other] = now; });
   });
+}
+
+// For its first millisecond only sleep moves a warp's timer, so that short waits are the same in
+// every run. After that it follows the host's clock, as a timeout must.
+void sleep_warp(const Instruction& one, Warp& warp, Lanes lanes) {
+  const auto now = std::chrono::steady_clock::now();
+  const std::uint64_t timer = warp.registers[kTimer][0];
+  const std::chrono::nanoseconds passed = now - std::exchange(warp.last_sleep, now);
+  const auto asked = static_cast<U32>(warp.in(one, 0)[std::countr_zero(lanes)]);
+  warp.registers[kTimer].fill(timer + (timer < kMillisecond ? asked : passed.count()));
 }
 
 Handler warp_wide(const std::string& name) {
@@ -120,13 +131,7 @@ Handler decode_collective(const Opcode& opcode, Instruction& instruction) {
     if (name == "bar.red.or") return with(Flow::barrier, reduce_block<'|'>);
     if (name == "bar.red.and") return with(Flow::barrier, reduce_block<'&'>);
   }
-  // Only sleep moves a warp's timer, so that what a kernel does by it is the same in every run.
-  if (name == "nanosleep") {
-    return with(Flow::sleep, [](const Instruction& one, Warp& warp, Lanes lanes) {
-      const auto length = static_cast<U32>(warp.in(one, 0)[std::countr_zero(lanes)]);
-      warp.registers[kTimer].fill(warp.registers[kTimer][0] + length);
-    });
-  }
+  if (name == "nanosleep") return with(Flow::sleep, sleep_warp);
   if (name == "ret" || name == "exit") {
     return with(Flow::exit, [](const Instruction&, Warp& warp, Lanes lanes) {
       warp.live &= ~lanes;
