@@ -149,7 +149,7 @@ record::TenantKeys Store::admit(const char* operation, const std::string& tenant
 Transfer Store::save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
                      const KeyScope& scope, Stream stream) {
   auto tenant = admit("save", scope.tenant);
-  auto sequence = sequence_of(keys_.of("save", tenant.naming, tokens, scope), scope.tenant);
+  const auto sequence = sequence_of(keys_.of("save", tenant.naming, tokens, scope), scope.tenant);
   const auto lock = enter("save");
   const std::int64_t chunks = std::ssize(sequence->keys);
   PageList pages{select_pages("save", page_ids, 0, chunks * options_.chunk_tokens)};

@@ -159,6 +159,7 @@ Fetch::Fetch(const std::shared_ptr<Manifest>& manifest, const Pool& pool, Room f
       if (chunk < room.end()) room.shrink(room.end() - 1);
     }
   }
+  // NOLINTNEXTLINE(modernize-make-shared): an aggregate that cannot be moved.
   state_.reset(new State{manifest, pool, first, room.records()});
 }
 
