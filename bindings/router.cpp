@@ -148,7 +148,7 @@ void bind_calls(nb::class_<ep::Router>& router) {
            })
       .def("join", [](Router& self) { self.tracer().join(); })
       .def("leave", [](Router& self, const std::string& cause) { self.tracer().leave(cause); })
-      .def("started", [](Router& self, PendingCall& pending) { self.tracer().started(pending); })
+      .def("started", [](Router& self, PendingCall& call) { self.tracer().started(call, {}); })
       .def("check_ids", &Router::check_ids)
       .def("agree", &Router::agree, no_gil);
 }
@@ -164,12 +164,10 @@ void bind_router(nb::module_& module) {
       .def(
           "arrived",
           [](PendingCall& self, const ep::GatherPlan& gather_plan, double seconds,
-             std::int64_t bytes) {
-            ep::TorchTracer::arrived(self, gather_plan, Seconds(seconds), bytes);
-          },
+             std::int64_t bytes) { self.arrived(gather_plan, Seconds(seconds), bytes); },
           "gather_plan"_a, "network_seconds"_a, "network_bytes"_a)
-      .def("finish", [](PendingCall& self) { ep::TorchTracer::finish(self); })
-      .def("finished", [](PendingCall& self) { ep::TorchTracer::finished(self); })
+      .def("finish", [](PendingCall& self) { self.tracer->finish(self, {}); })
+      .def("finished", [](PendingCall& self) { self.tracer->finished(self, {}); })
       .def_ro("gather_plan", &PendingCall::gather_plan);
   nb::class_<Recycler>(module, "Recycler")
       .def("__init__",
@@ -209,9 +207,11 @@ void bind_router(nb::module_& module) {
              self.choose(std::move(choices));
            })
       .def("hosts", [](const Router& self) { return self.hosts().members(); })
-      .def("expert_counts", &Router::expert_counts)
+      .def("expert_counts",
+           [](Router& self, bool reset) { return self.agreement().expert_counts(reset); })
       .def("replies", [](Router& self) {
-        const ExpertGroupStats stats = self.stats();
+        ExpertGroupStats stats;
+        self.agreement().add_stats(stats);
         return std::pair(stats.replies_sent, stats.replies_received);
       });
 }

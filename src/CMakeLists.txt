@@ -10,6 +10,7 @@ add_library(tokenferry_engine OBJECT
   device/cpu/block_cache.cpp
   device/cpu/vectors.cpp
   device/host_memory.cpp
+  ep/agreement.cpp
   ep/arguments.cpp
   ep/cpu/kernels.cpp
   ep/cpu/routing.cpp

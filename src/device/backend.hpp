@@ -75,7 +75,8 @@ class Backend {
   /// The copies run in any order. More than one need a stream from `make_stream`.
   virtual void copy(std::span<const Copy> copies, Stream stream) = 0;
 
-  // A flag is a word of pinned or device memory that counts up, and wraps. Neither call holds an SM.
+  // A flag is a word of pinned or device memory that counts up, and wraps. Neither call holds an
+  // SM.
   /// Sets the flag once all that is queued before has become visible to other devices.
   virtual void signal(std::uint32_t* flag, std::uint32_t value, Stream stream) = 0;
   /// Holds the stream, with no deadline, until the flag has reached `value`. On the CPU it has.
@@ -86,8 +87,10 @@ class Backend {
   /// Waits for all streams, with no deadline. Only this sees the replays of a graph.
   virtual void finish_all() = 0;
 
-  /// Whether work is queued, and not done at once.
-  bool queues() { return peer_memory() != nullptr; }
+  /// Whether a stream's work runs later, beside the host, and not before the call returns.
+  [[nodiscard]] virtual bool queues() const { return false; }
+  /// Whether the host can read and write what `allocate` returns.
+  bool shares_host_memory() { return peer_memory() == nullptr; }
 
   void copy_one(Copy one, Stream stream) { copy({&one, 1}, stream); }
 

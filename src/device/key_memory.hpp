@@ -9,7 +9,7 @@ namespace tokenferry::device {
 
 /// As `Backend::allocate_pinned`, for memory that will hold keys: core dumps leave it out.
 inline Memory allocate_for_keys(Backend& backend, std::int64_t bytes) {
-  if (!backend.queues()) {
+  if (backend.shares_host_memory()) {
     return {static_cast<std::byte*>(allocate_secret(bytes)),
             [bytes](std::byte* data) { free_secret(data, bytes); }};
   }

@@ -86,14 +86,38 @@ void check_fixed_shapes(const ExpertGroupOptions& options, std::int64_t expert_r
                 expert_rows * divide_up(options.num_experts, ranks), 0, kMostRows / 2);
 }
 
+void check_followup(const ExpertGroupOptions& options, const char* operation, Call call,
+                    const Followup& request) {
+  const bool sums = call == Call::combine;
+  const std::int64_t tokens = request.routing->tokens;
+  const std::int64_t rows = request.routing->layout.rows;
+  if (request.planes.empty()) refuse(operation, "there must be rows to send");
+  for (const TensorView& plane : request.planes) {
+    const bool first = &plane == request.planes.data();
+    const bool own_kind = first && !request.any_rows;
+    const Argument argument{operation, sums && first ? "expert_out" : "x", plane};
+    argument.require_rows(options.device, sums ? rows : tokens,
+                          own_kind ? options.hidden : std::max<std::int64_t>(plane.shape[1], 1),
+                          own_kind ? options.dtype : plane.dtype);
+    if (sums || (first && request.weighted)) {
+      argument.require_type(is_row_type(plane.dtype), "bfloat16, float16 or float32");
+    }
+  }
+  if (!request.extra) return;
+  if (!sums && !request.weighted) refuse(operation, "dot products need weighted rows");
+  const TensorView& first = request.planes[0];
+  Argument{operation, sums ? "out" : "expert_out", *request.extra}.require_rows(
+      options.device, sums ? tokens : rows, first.shape[1], first.dtype);
+}
+
 }  // namespace
 
 std::int64_t fixed_rows(const ExpertGroupOptions& options, int ranks) {
   return options.max_rows != 0 ? options.max_rows : most_rows(options, ranks);
 }
 
-void check_options(const ExpertGroupOptions& options, std::int64_t expert_rows,
-                   const Collective& collective) {
+Shape checked_shape(const ExpertGroupOptions& options, std::int64_t expert_rows,
+                    const Collective& collective) {
   const char* operation = "ExpertGroup";
   require_range(operation, "num_experts", options.num_experts, 1, 1 << 20);
   require_range(operation, "hidden", options.hidden, 1, 1 << 28);
@@ -107,6 +131,8 @@ void check_options(const ExpertGroupOptions& options, std::int64_t expert_rows,
     refuse(operation, "dtype must be bfloat16, float16 or float32, got ", to_string(options.dtype));
   }
   check_fixed_shapes(options, expert_rows, collective.size());
+  const plan::Placement placement{static_cast<int>(options.num_experts), collective.size()};
+  return {placement, collective.rank(), static_cast<int>(options.top_k), options.invariant};
 }
 
 fabric::Settings shared_settings(const ExpertGroupOptions& options, std::int64_t expert_rows) {
@@ -124,7 +150,8 @@ fabric::Settings shared_settings(const ExpertGroupOptions& options, std::int64_t
           {"expert_rows", concat(expert_rows)}};
 }
 
-void check_dispatch(const ExpertGroupOptions& options, const DispatchRequest& request) {
+void read_dispatch(const ExpertGroupOptions& options, const DispatchRequest& request,
+                   Operation& operation) {
   const TensorView& x = request.x;
   Argument{"dispatch", request.scales ? "x's values" : "x", x}.require_rows(
       options.device, -1, options.hidden, request.scales ? kFloat8E4M3 : options.dtype);
@@ -141,6 +168,23 @@ void check_dispatch(const ExpertGroupOptions& options, const DispatchRequest& re
   check_ids({"dispatch", "topk_ids", request.ids}, options, tokens);
   if (!request.padded)
     check_weights({"dispatch", "topk_weights", request.weights}, options, tokens);
+
+  Routing& routing = *operation.new_routing;
+  routing.tokens = tokens;
+  routing.placement_map = request.placement_map;
+  if (request.placement_map) routing.shape.placement = request.placement_map->on_host();
+  operation.routing = operation.new_routing;
+  operation.quantises = request.fp8 && !request.scales;
+  operation.with_slots = request.with_slots;
+  operation.zeroes_tail = request.zeroes_tail;
+  operation.parts = request.parts;
+  operation.padded = request.padded;
+  if (operation.quantises) {
+    operation.payload = Payload::fp8(options.hidden);
+  } else {
+    operation.payload.add(x);
+    if (request.scales) operation.payload.add(*request.scales);
+  }
 }
 
 void check_padded(const ExpertGroupOptions& options, std::int64_t expert_rows, int local_experts,
@@ -179,28 +223,20 @@ void check_late_weights(const ExpertGroupOptions& options, std::int64_t expert_r
                 request.routing->tokens);
 }
 
-void check_followup(const ExpertGroupOptions& options, const char* operation, Call call,
-                    const Followup& request) {
-  const bool sums = call == Call::combine;
-  const std::int64_t tokens = request.routing->tokens;
-  const std::int64_t rows = request.routing->layout.rows;
-  if (request.planes.empty()) refuse(operation, "there must be rows to send");
-  for (const TensorView& plane : request.planes) {
-    const bool first = &plane == request.planes.data();
-    const bool own_kind = first && !request.any_rows;
-    const Argument argument{operation, sums && first ? "expert_out" : "x", plane};
-    argument.require_rows(options.device, sums ? rows : tokens,
-                          own_kind ? options.hidden : std::max<std::int64_t>(plane.shape[1], 1),
-                          own_kind ? options.dtype : plane.dtype);
-    if (sums || (first && request.weighted)) {
-      argument.require_type(is_row_type(plane.dtype), "bfloat16, float16 or float32");
-    }
+void read_followup(const ExpertGroupOptions& options, const void* group, Call call,
+                   const Followup& request, Operation& operation) {
+  operation.name = name_of(call);
+  if (!request.routing || request.routing->group.get() != group) {
+    refuse(operation.name, "batch must come from this group's dispatch");
   }
-  if (!request.extra) return;
-  if (!sums && !request.weighted) refuse(operation, "dot products need weighted rows");
-  const TensorView& first = request.planes[0];
-  Argument{operation, sums ? "out" : "expert_out", *request.extra}.require_rows(
-      options.device, sums ? tokens : rows, first.shape[1], first.dtype);
+  check_followup(options, operation.name, call, request);
+  operation.call = call;
+  operation.zeroes_tail = true;
+  operation.weighted = request.weighted;
+  operation.routing = request.routing;
+  operation.extra = request.extra;
+  operation.late_weights = request.late_weights;
+  for (const TensorView& plane : request.planes) operation.payload.add(plane);
 }
 
 void refuse_id(const ExpertGroupOptions& options, BadId bad) {

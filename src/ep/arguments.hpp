@@ -1,13 +1,15 @@
 #pragma once
 
-#include "ep/engine.hpp"
+#include "ep/operation.hpp"
 #include "fabric/handshake.hpp"
+#include "tokenferry/expert_group.hpp"
 
-// The rules for what callers pass. Each function throws InvalidArgument and has no other effect.
+// The rules for what callers pass, on either back end. A function that finds one broken throws
+// InvalidArgument, and has changed nothing that lasts.
 namespace tokenferry::ep {
 
-void check_options(const ExpertGroupOptions& options, std::int64_t expert_rows,
-                   const Collective& collective);
+Shape checked_shape(const ExpertGroupOptions& options, std::int64_t expert_rows,
+                    const Collective& collective);
 
 /// The options that all ranks must share.
 fabric::Settings shared_settings(const ExpertGroupOptions& options, std::int64_t expert_rows);
@@ -15,10 +17,12 @@ fabric::Settings shared_settings(const ExpertGroupOptions& options, std::int64_t
 /// The rows of a static group's batch.
 std::int64_t fixed_rows(const ExpertGroupOptions& options, int ranks);
 
-void check_dispatch(const ExpertGroupOptions& options, const DispatchRequest& request);
-
-void check_followup(const ExpertGroupOptions& options, const char* operation, Call call,
-                    const Followup& request);
+/// Checks a dispatch, and describes it in `operation`. Its `new_routing` has the group and shape.
+void read_dispatch(const ExpertGroupOptions& options, const DispatchRequest& request,
+                   Operation& operation);
+/// The same for a call that follows a dispatch of `group`.
+void read_followup(const ExpertGroupOptions& options, const void* group, Call call,
+                   const Followup& request, Operation& operation);
 
 void check_padded(const ExpertGroupOptions& options, std::int64_t expert_rows, int local_experts,
                   const DispatchRequest& request);

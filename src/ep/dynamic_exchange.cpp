@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "ep/arguments.hpp"
 #include "ep/parts.hpp"
 #include "observe/hooks.hpp"
 
@@ -17,22 +16,18 @@ using fabric::WindowRole;
 
 }  // namespace
 
-std::int64_t DynamicExchange::header_bytes(const Shape& shape) {
-  const int experts = shape.placement.experts;
-  return Header::bytes(shape.bins() - experts + PlacementMap::most_entries(experts));
-}
-
-DynamicExchange::DynamicExchange(const Context& context, std::unique_ptr<NetworkStage> network)
+DynamicExchange::DynamicExchange(const Context& context, const Steps& steps,
+                                 std::unique_ptr<fabric::Network> network)
     : context_(context),
       local_("ExpertGroup", context.fabric),
-      network_(std::move(network)),
+      stage_(network ? std::make_unique<NetworkStage>(context, steps, local_, std::move(network))
+                     : nullptr),
       peers_(context.backend().allocate(context.shape.ranks() * std::int64_t{sizeof(Peer)})),
-      counts_(context.shape.placement.experts),
-      headers_(context.shape.ranks()) {}
+      agreement_(context.options, context.shape, context.hosts(), stage_ != nullptr) {}
 
 int DynamicExchange::parts(std::int64_t tokens) const {
   const PartRule rule{context_.options.hidden * context_.options.dtype.bytes(),
-                      context_.backend().queues(), network_ != nullptr, local_.copy_bytes()};
+                      context_.backend().queues(), stage_ != nullptr, local_.copy_bytes()};
   return rule.parts(context_.shape, tokens);
 }
 
@@ -46,8 +41,8 @@ Outbox DynamicExchange::prepare(Operation& operation, Stream stream) {
       operation.to_experts() ? routing.tokens : routing.layout.combine.local_rows;
   bool by_copies = local_.prefers_copies(rows * stride, operation.deferred);
   if (operation.new_routing) {
-    operation.new_routing->by_destination = by_copies || network_;
-    const Choice choice = network_ ? context_.tuning.choice_for(routing.tokens) : Choice{};
+    operation.new_routing->by_destination = by_copies || stage_;
+    const Choice choice = stage_ ? context_.tuning.choice_for(routing.tokens) : Choice{};
     operation.new_routing->relayed = choice.relay;
     operation.packs = choice.pack;
   }
@@ -58,11 +53,10 @@ Outbox DynamicExchange::prepare(Operation& operation, Stream stream) {
   if (std::cmp_equal(buffer.index, states_.size())) states_.emplace_back().buffer = &buffer;
   CallState& state = states_[buffer.index];
   if (!state.report) {
+    const std::int64_t bytes = Agreement::header_bytes(context_.shape);
     state.routed = context_.backend().make_event();
-    state.report = context_.backend().allocate_pinned(std::int64_t{sizeof(BadId)} +
-                                                      header_bytes(context_.shape));
-    std::fill_n(reinterpret_cast<std::byte*>(state.header()), header_bytes(context_.shape),
-                std::byte{});
+    state.report = context_.backend().allocate_pinned(std::int64_t{sizeof(BadId)} + bytes);
+    std::fill_n(reinterpret_cast<std::byte*>(state.header()), bytes, std::byte{});
   }
   const std::int64_t room =
       operation.to_experts() ? routing.export_rows() : routing.layout.replies_out;
@@ -78,12 +72,6 @@ Outbox DynamicExchange::prepare(Operation& operation, Stream stream) {
           reinterpret_cast<std::int32_t*>(state.header() + 1), state.first_bad(), &state.routed};
 }
 
-void DynamicExchange::check_ids(const Operation& operation, const CallState& state) const {
-  if (state.header()->counts()[operation.routing->shape.bad_bin()] > 0) {
-    refuse_id(context_.options, *state.first_bad());
-  }
-}
-
 void DynamicExchange::post(Operation& operation, Stream stream) {
   CallState& state = states_[operation.buffer_index];
   device::Backend& backend = context_.backend();
@@ -91,7 +79,7 @@ void DynamicExchange::post(Operation& operation, Stream stream) {
     // The host must wait for the counts anyway, so a bad id can stop the call before it begins.
     backend.finish(state.routed, context_.fabric.device_timeout());
     try {
-      check_ids(operation, state);
+      agreement_.check_ids(operation, *state.header(), *state.first_bad());
     } catch (const InvalidArgument&) {
       backend.finish(stream, context_.fabric.device_timeout());  // A kernel still reads the rows.
       throw;
@@ -101,7 +89,7 @@ void DynamicExchange::post(Operation& operation, Stream stream) {
   copied_calls_ += state.buffer->descriptor.by_copies ? 1 : 0;
   // A wait for the network cannot look for signals, so it is never the caller's.
   last_task_ = state.task = worker_.submit([this, &operation, &state] { run(operation, state); },
-                                           !operation.deferred && !network_);
+                                           !operation.deferred && !stage_);
 }
 
 void DynamicExchange::run(Operation& operation, CallState& state) {
@@ -112,22 +100,22 @@ void DynamicExchange::run(Operation& operation, CallState& state) {
     operation.failure = std::current_exception();
     observe::post_refusal(operation.name);
     context_.fabric.end_on_failure(operation.name);
-    if (network_) network_->close();
+    if (stage_) stage_->network().close();
   }
 }
 
 void DynamicExchange::negotiate(Operation& operation, CallState& state) {
   gather_headers(operation, state);
   try {
-    read_headers(operation, state);
+    agreement_.check(operation, *state.first_bad(), state.tables);
   } catch (const InvalidArgument&) {
     operation.failure = std::current_exception();  // On all ranks alike, so the group goes on.
   }
-  if (network_) {
+  if (stage_) {
     if (!operation.failure && operation.to_experts())
       time_network(operation,
-                   [&] { network_->send_to_experts(operation, state, local_, headers_); });
-    network_->share_descriptors(operation.name, state, local_, gathered_);
+                   [&] { stage_->send_to_experts(operation, state, agreement_.headers()); });
+    stage_->share_descriptors(operation.name, state, agreement_.bytes());
   }
   if (!operation.failure) {
     operation.to_experts() ? find_sources(operation, state) : find_replies(operation, state);
@@ -138,107 +126,54 @@ void DynamicExchange::negotiate(Operation& operation, CallState& state) {
 
 template <class Move>
 void DynamicExchange::time_network(const Operation& operation, const Move& move) {
-  const std::int64_t sent = network_->sent_bytes();
+  const std::int64_t sent = stage_->network().counters().wire_sent;
   const auto begun = observe::Clock::now();
   move();
   if (!operation.trace) return;
   operation.trace->network = observe::Clock::now() - begun;
-  operation.trace->network_bytes = network_->sent_bytes() - sent;
+  operation.trace->network_bytes = stage_->network().counters().wire_sent - sent;
 }
 
 void DynamicExchange::trace_arrival(const Operation& operation, CallState& state) {
   observe::ExpertCall& trace = *operation.trace;
   const Routing& routing = *operation.routing;
   const DispatchLayout& layout = routing.layout;
-  trace.received.resize(headers_.size());
+  trace.received.resize(routing.shape.ranks());
   const auto count = [&](const Run& run) {
     if (run.rank != routing.shape.rank)
       trace.received[run.rank] += run.rows * operation.payload.stride;
   };
   if (operation.to_experts()) {
     // What has arrived in this rank's own window is among the `receives`.
-    for (std::size_t origin = 0; origin < headers_.size(); ++origin)
+    for (int origin = 0; origin < routing.shape.ranks(); ++origin)
       count({layout.dispatch.sources[origin].rank, 0, layout.dispatch.needed[origin]});
     std::ranges::for_each(layout.dispatch.receives, count);
   } else {
     std::ranges::for_each(layout.combine.fetches, count);
     std::ranges::for_each(layout.combine.receives, count);
   }
-  for (const Header* header : headers_) {
-    // Another host's header may hold any number.
-    const auto waited = std::clamp<std::int64_t>(header->waited, 0, std::int64_t{1} << 50);
-    trace.earlier_waits.emplace_back(std::chrono::nanoseconds(waited));
-  }
-  if (operation.new_routing) record_slots(routing, headers_, counts_.size(), trace);
-  trace.agreed = agreed_;
-  trace.waited = waited_;
   trace.arrived = {observe::Clock::now()};
   if (state.buffer->inbound)
     trace.arrived = observe::now(context_.backend(), local_.inbound(*state.buffer));
 }
 
-/// Starts the outbox on its way, and exchanges headers with all ranks.
+/// Starts the outbox on its way, and all-gathers the headers.
 void DynamicExchange::gather_headers(const Operation& operation, CallState& state) {
   const Routing& routing = *operation.routing;
-  fabric::BufferSlot& buffer = *state.buffer;
-  if (operation.new_routing)
-    context_.backend().finish(state.routed, context_.fabric.device_timeout());
-  Header& header = *state.header();
-  header = {.batch = operation.new_routing ? batches_ + 1 : routing.batch,
-            .placement_map = routing.placement_map ? routing.placement_map->fingerprint() : 0,
-            .format = operation.payload.format,
-            .call = operation.call,
-            .weighted = static_cast<std::uint8_t>(operation.weighted),
-            .by_destination = static_cast<std::uint8_t>(routing.by_destination),
-            .relayed = static_cast<std::uint8_t>(routing.relayed),
-            .packs = static_cast<std::uint8_t>(operation.packs),
-            .parts = static_cast<std::int16_t>(operation.parts),
-            .waited = waited_.count()};
   const DispatchLayout& layout = routing.layout;
-  std::int64_t rows =
-      operation.to_experts() ? layout.dispatch.local_rows : layout.combine.local_rows;
+  auto rows = operation.to_experts() ? layout.dispatch.local_rows : layout.combine.local_rows;
   if (operation.new_routing) {
-    rows = rows_before_destination(routing.shape, header,
-                                   context_.hosts().neighbours(routing.shape.rank));
-  }
-  local_.copy_out(buffer, rows * operation.payload.stride);
-
-  // A collective needs one size from all ranks, even from those that have made another call.
-  const std::int64_t size = network_
-                                ? header_bytes(context_.shape)
-                                : Header::bytes(operation.new_routing ? routing.shape.bins() : 0);
-  gathered_.resize(size * headers_.size());
-  for (std::size_t rank = 0; rank < headers_.size(); ++rank) {
-    headers_[rank] = reinterpret_cast<const Header*>(&gathered_[rank * size]);
-  }
-  const std::span mine(reinterpret_cast<const std::byte*>(&header), size);
-  // Timed with or without an observer, since another rank may have one.
-  const auto posted = observe::Clock::now();
-  if (network_) {
-    network_->all_gather(operation.name, mine, gathered_);
+    context_.backend().finish(state.routed, context_.fabric.device_timeout());
+    const int neighbours = context_.hosts().neighbours(routing.shape.rank);
+    rows = rows_before_destination(routing.shape, *state.header(), neighbours);
   } else {
-    local_.all_gather(operation.name, buffer, mine, gathered_);
+    state.tables.assign(routing.shape.ranks() * sizeof(Peer), {});
   }
-  agreed_ = observe::Clock::now();
-  waited_ = agreed_ - posted;
-}
-
-void DynamicExchange::read_headers(Operation& operation, CallState& state) {
-  check_same_call(operation.name, headers_);
-  if (!operation.new_routing) {
-    state.tables.assign(headers_.size() * sizeof(Peer), {});
-    return;
-  }
-  Routing& routing = *operation.new_routing;
-  const Shape& shape = routing.shape;
-  if (network_) network_->validate(shape, headers_);
-  check_ids(operation, state);
-  const std::int64_t alignment = context_.options.expert_alignment;
-  check_dispatch_headers(shape, alignment, headers_);
-  routing.layout = compute_layout(shape, context_.hosts(), alignment, headers_, state.tables);
-  routing.batch = ++batches_;
-  const std::scoped_lock lock(counts_mutex_);
-  add_slots(routing, headers_, counts_);
+  local_.copy_out(*state.buffer, rows * operation.payload.stride);
+  agreement_.gather(operation, *state.header(), [&](auto mine, auto all) {
+    stage_ ? stage_->network().all_gather(operation.name, mine, all)
+           : local_.all_gather(operation.name, *state.buffer, mine, all);
+  });
 }
 
 void DynamicExchange::find_sources(const Operation& operation, CallState& state) {
@@ -281,8 +216,7 @@ void DynamicExchange::find_replies(const Operation& operation, CallState& state)
   Peer* peers = state.peers();
   for (std::size_t i = 0; i < ranges.size(); ++i) peers[ranges[i].rank].rows = found[i];
   const std::byte* received = nullptr;
-  if (network_)
-    time_network(operation, [&] { received = network_->send_back(operation, state, local_); });
+  if (stage_) time_network(operation, [&] { received = stage_->send_back(operation, state); });
   for (int rank = 0; rank < hosts.ranks(); ++rank) {
     const std::byte* rows = hosts.together(rank, self) ? peers[rank].rows : received;
     if (rows != nullptr) peers[rank].rows = rows + (back.bases[rank] * stride);
@@ -311,10 +245,7 @@ void DynamicExchange::wait(Operation& operation, Stream stream) {
 
 const Peer* DynamicExchange::locate_rows(Operation& operation, Stream stream) {
   const Routing& routing = *operation.routing;
-  if (!operation.to_experts()) {
-    replies_sent_ += routing.layout.replies_out + routing.layout.relays;
-    replies_received_ += routing.layout.replies_in;
-  }
+  if (!operation.to_experts()) agreement_.count_replies(routing.layout);
   const auto& tables = states_[operation.buffer_index].tables;
   void* to = operation.new_routing ? routing.lists.data : peers_.get();
   if (operation.new_routing || routing.shape.ranks() > 1) {
@@ -329,21 +260,19 @@ void DynamicExchange::release(Operation& operation, Stream /*stream*/) {
 
 void DynamicExchange::add_stats(ExpertGroupStats& stats) {
   stats.buffer_bytes += local_.bytes();
-  stats.replies_sent = replies_sent_;
-  stats.replies_received = replies_received_;
+  agreement_.add_stats(stats);
   stats.copied_calls = copied_calls_;
-  if (network_) stats.network_bytes = network_->sent_bytes();
+  if (stage_) stats.network_bytes = stage_->network().counters().wire_sent;
 }
 
 std::vector<std::int64_t> DynamicExchange::expert_counts(bool reset) {
-  const std::scoped_lock lock(counts_mutex_);
-  return reset ? std::exchange(counts_, std::vector<std::int64_t>(counts_.size())) : counts_;
+  return agreement_.expert_counts(reset);
 }
 
 void DynamicExchange::abort() {
-  if (!network_) return;
-  if (!worker_.done(last_task_)) network_->cancel();
-  last_task_ = worker_.submit([this] { network_->close(); }, true);
+  if (!stage_) return;
+  if (!worker_.done(last_task_)) stage_->network().cancel();
+  last_task_ = worker_.submit([this] { stage_->network().close(); }, true);
 }
 
 void DynamicExchange::close() {

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <atomic>
 #include <deque>
-#include <mutex>
 
 #include "core/worker.hpp"
+#include "ep/agreement.hpp"
 #include "ep/network_stage.hpp"
 #include "ep/steps.hpp"
 #include "fabric/local/local_exchange.hpp"
@@ -17,10 +16,8 @@ namespace tokenferry::ep {
 class DynamicExchange final : public Exchange {
  public:
   /// `network` is null on one host.
-  DynamicExchange(const Context& context, std::unique_ptr<NetworkStage> network);
-
-  /// The longest header.
-  static std::int64_t header_bytes(const Shape& shape);
+  DynamicExchange(const Context& context, const Steps& steps,
+                  std::unique_ptr<fabric::Network> network);
 
   [[nodiscard]] bool displaces(const Operation& /*operation*/,
                                const Operation& /*open*/) const override {
@@ -51,12 +48,10 @@ class DynamicExchange final : public Exchange {
     [[nodiscard]] Header* header() const { return reinterpret_cast<Header*>(first_bad() + 1); }
   };
 
-  void check_ids(const Operation& operation, const CallState& state) const;
   // On the worker.
   void run(Operation& operation, CallState& state);
   void negotiate(Operation& operation, CallState& state);
   void gather_headers(const Operation& operation, CallState& state);
-  void read_headers(Operation& operation, CallState& state);
   template <class Move>
   void time_network(const Operation& operation, const Move& move);
   void trace_arrival(const Operation& operation, CallState& state);
@@ -65,21 +60,12 @@ class DynamicExchange final : public Exchange {
 
   const Context& context_;
   fabric::LocalExchange local_;
-  std::unique_ptr<NetworkStage> network_;
+  std::unique_ptr<NetworkStage> stage_;
   std::deque<CallState> states_;
   device::Memory peers_;
+  Agreement agreement_;
   std::int64_t last_task_ = 0;
-  std::int64_t replies_sent_ = 0;
-  std::int64_t replies_received_ = 0;
   std::int64_t copied_calls_ = 0;
-  std::mutex counts_mutex_;
-  std::vector<std::int64_t> counts_;
-  // The worker's.
-  std::int64_t batches_ = 0;
-  observe::Time agreed_;  // Of the last headers.
-  std::chrono::nanoseconds waited_{};
-  std::vector<std::byte> gathered_;
-  std::vector<const Header*> headers_;
   Worker worker_;  // Last, so that it stops first.
 };
 

@@ -20,29 +20,19 @@ Allocator default_allocator(std::shared_ptr<device::Backend> backend) {
              const std::vector<std::int64_t>& shape, DType dtype) mutable {
     Tensor tensor{TensorView::contiguous(nullptr, dtype, shape, backend->device()), nullptr};
     const auto bytes = std::max<std::int64_t>(1, tensor.elements() * dtype.bytes());
-    const bool cached = !backend->queues() && bytes >= device::BlockCache::kSmallest;
+    const bool cached = backend->shares_host_memory() && bytes >= device::BlockCache::kSmallest;
     tensor.owner = cached ? cache.allocate(bytes) : backend->allocate(bytes);
     tensor.data = tensor.owner.get();
     return tensor;
   };
 }
 
-Shape checked_shape(const ExpertGroupOptions& options, const Tuning& tuning,
-                    const Collective& collective) {
-  check_options(options, tuning.expert_rows, collective);
-  return {{static_cast<int>(options.num_experts), collective.size()},
-          collective.rank(),
-          static_cast<int>(options.top_k),
-          options.invariant};
-}
-
 std::unique_ptr<fabric::Network> admit_ranks(const std::shared_ptr<Collective>& collective,
                                              const std::shared_ptr<device::Backend>& backend,
-                                             std::unique_ptr<fabric::Coder> coder,
-                                             const ExpertGroupOptions& options) {
+                                             int threads, const ExpertGroupOptions& options) {
   try {
     return std::make_unique<fabric::Network>(
-        "ExpertGroup", collective, backend, std::move(coder),
+        "ExpertGroup", collective, backend, fabric::open_coder(options.device, threads),
         fabric::NetworkOptions{options.credentials, options.timeout});
   } catch (const Error&) {
     observe::post_refusal("ExpertGroup");
@@ -61,7 +51,10 @@ struct Engine::Resources {
         context{engine.options_, engine.tuning_, engine.shape_, fabric, *kernels},
         steps(context),
         order(fabric.backend()),
-        tracer(context, bootstrap, backend) {}
+        tracer({concat(std::hex, bootstrap.id), engine.shape_.rank, bootstrap.hosts.members(),
+                to_string(backend->device()), engine.options_.num_experts,
+                bootstrap.data_kind == fabric::Window::Kind::host, bootstrap.sealed},
+               backend) {}
 
   std::unique_ptr<Kernels> kernels;
   fabric::Fabric fabric;
@@ -77,11 +70,11 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
                Tuning tuning)
     : options_(std::move(options)),
       tuning_(std::move(tuning)),
-      shape_(checked_shape(options_, tuning_, *collective)) {
+      shape_(checked_shape(options_, tuning_.expert_rows, *collective)) {
   const auto backend = device::open_backend(options_.device);
   if (!options_.allocator) options_.allocator = default_allocator(backend);
   const std::int64_t message_bytes =
-      fabric::LocalExchange::message_bytes(DynamicExchange::header_bytes(shape_));
+      fabric::LocalExchange::message_bytes(Agreement::header_bytes(shape_));
   const fabric::Bootstrap bootstrap =
       fabric::handshake(*collective, *backend,
                         {"ExpertGroup", shared_settings(options_, tuning_.expert_rows),
@@ -97,24 +90,20 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
            " hosts need a collective that lasts;", " pass it as a shared_ptr");
   }
   if (tuning_.choices.empty()) tuning_.choices = {{0, options_.relay, options_.pack}};
-  const bool gpu = backend->queues();
   const int threads = environment::threads(bootstrap.hosts.neighbours(shape_.rank) + 1);
-  auto kernels = gpu ? cuda_kernels(options_.device.index) : cpu_kernels(threads);
+  auto kernels = open_kernels(options_.device, threads);
 
   std::unique_ptr<fabric::Network> network;
   if (spans || (bootstrap.sealed && shape_.ranks() > 1)) {
-    auto coder = gpu ? fabric::cuda_coder(options_.device.index) : fabric::cpu_coder(threads);
     // On one host it only admits the ranks.
-    network = admit_ranks(collective, backend, std::move(coder), options_);
+    network = admit_ranks(collective, backend, threads, options_);
   }
   held_ = std::make_unique<Resources>(*this, bootstrap, message_bytes, backend, std::move(kernels));
   if (options_.static_shapes) {
     held_->exchange = std::make_unique<StaticExchange>(held_->context);
   } else {
-    held_->exchange = std::make_unique<DynamicExchange>(
-        held_->context,
-        spans ? std::make_unique<NetworkStage>(held_->context, held_->steps, std::move(network))
-              : nullptr);
+    held_->exchange = std::make_unique<DynamicExchange>(held_->context, held_->steps,
+                                                        spans ? std::move(network) : nullptr);
   }
   held_->tracer.join();
 }
@@ -137,61 +126,25 @@ std::shared_ptr<Routing> Engine::make_routing(std::int64_t tokens) const {
 Engine::Handle Engine::dispatch(const DispatchRequest& request, Start start) {
   const std::scoped_lock lock(mutex_);
   Resources& held = usable("dispatch");
-  check_dispatch(options_, request);
-  if (request.padded) check_padded(options_, tuning_.expert_rows, shape_.local(), request);
-  observe::admit("dispatch");
   auto handle = std::make_shared<Operation>();
   Operation& operation = *handle;
-  operation.name = "dispatch";
-  operation.routing = operation.new_routing = make_routing(request.x.shape[0]);
-  if (request.placement_map) {
-    operation.new_routing->placement_map = request.placement_map;
-    operation.new_routing->shape.placement = request.placement_map->on_host();
-  }
-  operation.quantises = request.fp8 && !request.scales;
-  operation.with_slots = request.with_slots;
-  operation.zeroes_tail = request.zeroes_tail;
-  operation.parts = request.parts;
-  operation.padded = request.padded;
-  if (operation.quantises) {
-    operation.payload = Payload::fp8(options_.hidden);
-  } else {
-    operation.payload.add(request.x);
-    if (request.scales) operation.payload.add(*request.scales);
-  }
+  operation.new_routing = make_routing(0);
+  read_dispatch(options_, request, operation);
+  if (request.padded) check_padded(options_, tuning_.expert_rows, shape_.local(), request);
+  observe::admit("dispatch");
   begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
-    held.steps.send_tokens(
-        operation, {request.x, request.ids, request.weights, request.power_of_two}, outbox, stream);
+    held.steps.send_tokens(operation, request, outbox, stream);
   });
   return handle;
 }
 
-Engine::Handle Engine::scatter(const Followup& request, Start start) {
-  return follow("dispatch", Call::scatter, request, std::move(start));
-}
-
-Engine::Handle Engine::combine(const Followup& request, Start start) {
-  return follow("combine", Call::combine, request, std::move(start));
-}
-
-Engine::Handle Engine::follow(const char* name, Call call, const Followup& request, Start start) {
+Engine::Handle Engine::follow(Call call, const Followup& request, Start start) {
   const std::scoped_lock lock(mutex_);
-  Resources& held = usable(name);
-  if (!request.routing || request.routing->group != identity_) {
-    refuse(name, "batch must come from this group's dispatch");
-  }
-  check_followup(options_, name, call, request);
-  if (request.late_weights) check_late_weights(options_, tuning_.expert_rows, request);
+  Resources& held = usable(name_of(call));
   auto handle = std::make_shared<Operation>();
   Operation& operation = *handle;
-  operation.name = name;
-  operation.call = call;
-  operation.zeroes_tail = true;
-  operation.weighted = request.weighted;
-  operation.routing = request.routing;
-  operation.extra = request.extra;
-  operation.late_weights = request.late_weights;
-  for (const TensorView& plane : request.planes) operation.payload.add(plane);
+  read_followup(options_, identity_.get(), call, request, operation);
+  if (request.late_weights) check_late_weights(options_, tuning_.expert_rows, request);
   begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
     operation.to_experts() ? held.steps.send_rows(operation, outbox, stream)
                            : held.steps.send_replies(operation, outbox, stream);
@@ -395,7 +348,7 @@ void Engine::close() {
   const std::scoped_lock lock(mutex_);
   const auto held = std::move(held_);
   if (!held) return;
-  held->tracer.leave();
+  if (observe::on()) held->tracer.leave(held->fabric.cause_of_end());
   held->exchange->close();
   held->order.finish(held->fabric.device_timeout());
   options_.allocator = nullptr;

@@ -9,7 +9,6 @@
 #include "core/call_lock.hpp"
 #include "ep/context.hpp"
 #include "ep/operation.hpp"
-#include "fabric/network/coder.hpp"
 
 namespace tokenferry::ep {
 
@@ -18,30 +17,6 @@ struct Start {
   Stream stream{};
   bool deferred = false;           ///< Whether the caller has other work before `finish`.
   std::shared_ptr<void> inputs{};  ///< Held until then.
-};
-
-struct DispatchRequest {
-  TensorView x;
-  TensorView ids;
-  TensorView weights;
-  std::optional<TensorView> scales{};  ///< With these, `x` is FP8 already.
-  bool fp8 = false;
-  bool power_of_two = false;  ///< Rounds the scales up.
-  bool with_slots = false;
-  bool zeroes_tail = false;  ///< As in `Operation`.
-  int parts = 1;             ///< As in `Header`.
-  std::shared_ptr<const PlacementMap> placement_map{};
-  std::optional<PaddedBatch> padded{};
-};
-
-/// For a call that follows a dispatch's routing.
-struct Followup {
-  std::shared_ptr<const Routing> routing;
-  std::vector<TensorView> planes;
-  bool weighted = false;
-  std::optional<TensorView> extra{};  ///< As in `Operation`.
-  bool any_rows = false;              ///< Whether the first plane may differ from the group's rows.
-  std::optional<SlotWeights> late_weights{};
 };
 
 /// One rank of a group. Each call starts an operation, and `finish` gives its outcome; between the
@@ -60,9 +35,13 @@ class Engine {
 
   Handle dispatch(const DispatchRequest& request, Start start);
   /// Sends a row of each plane for each token where its dispatch went.
-  Handle scatter(const Followup& request, Start start);
+  Handle scatter(const Followup& request, Start start) {
+    return follow(Call::scatter, request, std::move(start));
+  }
   /// Adds up, for each token, its rows of each plane.
-  Handle combine(const Followup& request, Start start);
+  Handle combine(const Followup& request, Start start) {
+    return follow(Call::combine, request, std::move(start));
+  }
   Outcome finish(const Handle& handle, Stream stream);
 
   std::shared_ptr<const PlacementMap> map_placement(
@@ -88,7 +67,7 @@ class Engine {
   Resources& held(const char* operation);
   Resources& usable(const char* operation);
   [[nodiscard]] std::shared_ptr<Routing> make_routing(std::int64_t tokens) const;
-  Handle follow(const char* name, Call call, const Followup& request, Start start);
+  Handle follow(Call call, const Followup& request, Start start);
   template <class Send>
   void begin(const Handle& handle, Start start, const Send& send);
   void make_room(const Operation& operation, Stream stream);

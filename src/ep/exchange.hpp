@@ -31,17 +31,17 @@ class Exchange {
   /// Whether `operation` needs the buffers of one that is `open`, which must then finish first.
   [[nodiscard]] virtual bool displaces(const Operation& operation, const Operation& open) const = 0;
   /// Into how many parts an `apply` of so many tokens is best split.
-  [[nodiscard]] virtual int parts(std::int64_t tokens) const = 0;
+  [[nodiscard]] virtual int parts(std::int64_t /*tokens*/) const { return 1; }
 
-  // The start; kernels write between the two. An exception in either has changed nothing.
-  /// For a dispatch it also chooses the routing's layout, and sets `work`.
+  // A call's start. Kernels fill the outbox between these two. If either throws, nothing changed.
+  /// For a dispatch it also chooses the outbox's order, and sets `work`.
   virtual Outbox prepare(Operation& operation, Stream stream) = 0;
-  virtual void post(Operation& operation, Stream stream) = 0;
+  virtual void post(Operation& /*operation*/, Stream /*stream*/) {}
 
   /// Whether `wait` would return without waiting for another rank's host.
-  virtual bool ready(const Operation& operation) = 0;
+  virtual bool ready(const Operation& /*operation*/) { return false; }
 
-  // The finish; kernels read between the last two.
+  // A call's finish. Kernels read the peers' rows between `locate_rows` and `release`.
   /// Throws if the group has ended. Sets `failure` if all ranks refuse the operation, and otherwise
   /// a dispatch's layout.
   virtual void wait(Operation& operation, Stream stream) = 0;
@@ -55,7 +55,7 @@ class Exchange {
   /// The slots that all ranks have sent to each expert.
   virtual std::vector<std::int64_t> expert_counts(bool reset) = 0;
   /// Tells the ranks of other hosts that the group has ended. The fabric tells those of this one.
-  virtual void abort() = 0;
+  virtual void abort() {}
   /// Gives up what is open, and waits until the device has left the exchange's buffers.
   virtual void close() = 0;
 };

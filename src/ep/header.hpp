@@ -11,6 +11,9 @@ namespace tokenferry::ep {
 /// A scatter sends other rows the way that a dispatch went.
 enum class Call : std::uint8_t { dispatch, scatter, combine };
 
+/// The name in errors and traces.
+constexpr const char* name_of(Call call) { return call == Call::combine ? "combine" : "dispatch"; }
+
 /// A dispatch's header is followed by its count for each bin. Another host's may hold any bytes.
 struct Header {
   std::int64_t batch;           ///< Which of the group's dispatches this is, or belongs to, from 1.

@@ -45,8 +45,7 @@ struct RouteArgs {
   /// Where there are several, `slots` holds the result of routing without the placement.
   const std::int32_t* first_copy;
   const std::int32_t* copies;
-  /// [ranks]: the destination of each owner's rows, or -1. Null if all ranks read one row for each
-  /// token.
+  /// [ranks]: each owner's destination, or -1. Null if the outbox has one row a token, for all.
   const std::int32_t* destinations;
   std::int32_t* scratch;
   // Results.
@@ -54,8 +53,7 @@ struct RouteArgs {
   std::int32_t* counts;  ///< [bins]
   /// [tokens, top_k]: the token's row among those for a destination, at its first slot for it.
   std::int32_t* destination_rows;
-  /// [tokens, most_destinations, or 1 without destinations]: the token's rows in the outbox, ended
-  /// by -1.
+  /// [tokens, `Routing::export_width`]: the token's rows in the outbox, ended by -1.
   std::int32_t* exports;
   Slot* posted_slots;           ///< A second copy, or null.
   std::int32_t* posted_counts;  ///< Likewise.
@@ -78,10 +76,10 @@ struct ResolveArgs {
   Term* relays;           ///< [sums for other hosts, top_k]
   Term* totals;           ///< [own tokens, top_k]
   float* weights;         ///< [rows]
-  float* batch_weights;
-  std::int32_t* batch_slots;  ///< [rows]: which of its token's slots each is; or null.
-  std::int32_t* batch_offsets;
-  std::int32_t* batch_counts;
+  float* batch_weights = nullptr;
+  std::int32_t* batch_slots = nullptr;  ///< [rows]: which of its token's slots each is; or null.
+  std::int32_t* batch_offsets = nullptr;
+  std::int32_t* batch_counts = nullptr;
 };
 
 /// One matrix of a call, as a kernel reads and writes it.

@@ -8,11 +8,13 @@
 
 namespace tokenferry::ep {
 
-/// The device's part of an exchange. Each call queues its work on the stream, and any thread may
-/// make one. A GPU's kernels wait for the signals of peers; the CPU's caller must have done so.
+/// The device's part of an exchange. Any thread may call it; each call queues work on the stream.
 class Kernels {
  public:
   virtual ~Kernels() = default;
+
+  /// Whether the kernels wait for the signals of peers. If not, the caller must do so first.
+  [[nodiscard]] virtual bool waits_for_peers() const { return false; }
 
   /// The int32 values that `RouteArgs::scratch` must hold.
   [[nodiscard]] virtual std::int64_t route_scratch(const Shape& shape,
@@ -29,5 +31,9 @@ class Kernels {
 
 std::unique_ptr<Kernels> cpu_kernels(int threads);
 std::unique_ptr<Kernels> cuda_kernels(int index);
+
+inline std::unique_ptr<Kernels> open_kernels(Device device, int threads) {
+  return device.kind == DeviceKind::cpu ? cpu_kernels(threads) : cuda_kernels(device.index);
+}
 
 }  // namespace tokenferry::ep

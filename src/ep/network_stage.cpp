@@ -8,9 +8,8 @@
 namespace tokenferry::ep {
 namespace {
 
-/// Adds a piece for each run of a buffer whose rows have `bytes` each.
-template <class Extent>
-void add(std::vector<Extent>& extents, const std::vector<Run>& runs, std::byte* rows,
+/// Adds an extent for each run of a buffer whose rows have `bytes` each.
+void add(std::vector<fabric::PeerRows>& extents, const std::vector<Run>& runs, std::byte* rows,
          std::int64_t bytes, DType dtype) {
   for (const Run& run : runs) {
     if (bytes > 0)
@@ -20,40 +19,30 @@ void add(std::vector<Extent>& extents, const std::vector<Run>& runs, std::byte* 
 
 }  // namespace
 
-NetworkStage::NetworkStage(const Context& context, const Steps& steps,
+NetworkStage::NetworkStage(const Context& context, const Steps& steps, fabric::LocalExchange& local,
                            std::unique_ptr<fabric::Network> network)
     : context_(context),
       steps_(steps),
+      local_(local),
       network_(std::move(network)),
       peers_(context.backend().allocate(context.shape.ranks() * std::int64_t{sizeof(Peer)})) {}
 
-void NetworkStage::all_gather(const char* operation, std::span<const std::byte> mine,
-                              std::span<std::byte> all) {
-  network_->all_gather(operation, mine, all);
-}
-
-void NetworkStage::validate(const Shape& shape, Headers headers) const {
-  for (int rank = 0; rank < shape.ranks(); ++rank) {
-    validate_header(shape, context_.options.max_tokens, rank, *headers[rank]);
-  }
-}
-
 void NetworkStage::send_to_experts(const Operation& operation, CallBuffers& buffers,
-                                   fabric::LocalExchange& local, Headers headers) {
+                                   Headers headers) {
   const Routing& routing = *operation.routing;
   const DispatchRuns& out = routing.layout.dispatch;
   const std::int64_t slots = slots_bytes(operation);
   const std::int64_t stride = operation.payload.stride;
   const DType dtype = operation.payload.planes[0].dtype;
   const fabric::Space receive_buffer =
-      local.relay(*buffers.buffer, out.received_rows * slots, out.received_rows * stride);
-  std::vector<fabric::Outgoing> sends;
-  std::vector<fabric::Incoming> receives;
+      local_.relay(*buffers.buffer, out.received_rows * slots, out.received_rows * stride);
+  std::vector<fabric::PeerRows> sends;
+  std::vector<fabric::PeerRows> receives;
   add(sends, out.sends, buffers.outbox.metadata, slots, kInt32);
   add(sends, out.sends, buffers.outbox.rows, stride, dtype);
   add(receives, out.receives, receive_buffer.metadata, slots, kInt32);
   add(receives, out.receives, receive_buffer.rows, stride, dtype);
-  const Stream stream = local.inbound(*buffers.buffer);
+  const Stream stream = local_.inbound(*buffers.buffer);
   network_->all_to_all(operation.name, sends, receives, routing.layout.packs, stream);
   if (operation.new_routing) validate_received(routing, headers, receive_buffer.metadata, stream);
 }
@@ -64,14 +53,11 @@ void NetworkStage::validate_received(const Routing& routing, Headers headers,
   const DispatchRuns& out = routing.layout.dispatch;
   device::Backend& backend = context_.backend();
   const std::int64_t bytes = out.received_rows * shape.top_k * std::int64_t{sizeof(Slot)};
-  if (backend.queues() && bytes > 0) {
-    if (bytes > slots_room_) {
-      slots_ = backend.allocate_pinned(device::with_headroom(bytes));
-      slots_room_ = device::with_headroom(bytes);
-    }
-    backend.copy_one({slots_.get(), metadata, bytes}, stream);
+  if (!backend.shares_host_memory() && bytes > 0) {
+    std::byte* copy = slots_.reserve(bytes).data();
+    backend.copy_one({copy, metadata, bytes}, stream);
     backend.finish(stream, context_.fabric.device_timeout());
-    metadata = slots_.get();
+    metadata = copy;
   }
   const std::span slots(reinterpret_cast<const Slot*>(metadata), out.received_rows * shape.top_k);
   for (int origin = 0; origin < shape.ranks(); ++origin) {
@@ -85,7 +71,6 @@ void NetworkStage::validate_received(const Routing& routing, Headers headers,
 }
 
 void NetworkStage::share_descriptors(const char* operation, CallBuffers& buffers,
-                                     fabric::LocalExchange& local,
                                      std::span<const std::byte> headers) {
   std::uint64_t mine = 0;
   for (std::size_t at = 0; at < headers.size(); at += sizeof mine) {
@@ -94,8 +79,8 @@ void NetworkStage::share_descriptors(const char* operation, CallBuffers& buffers
     mine = mix(mine, word);
   }
   std::vector<std::uint64_t> all(context_.shape.ranks());
-  local.all_gather(operation, *buffers.buffer, std::as_bytes(std::span(&mine, 1)),
-                   std::as_writable_bytes(std::span(all)));
+  local_.all_gather(operation, *buffers.buffer, std::as_bytes(std::span(&mine, 1)),
+                    std::as_writable_bytes(std::span(all)));
   for (const int rank : context_.hosts().around(context_.shape.rank)) {
     if (all[rank] != mine) {
       throw IntegrityError(concat(operation, ": rank ", rank, " got other counts than this rank"));
@@ -103,18 +88,17 @@ void NetworkStage::share_descriptors(const char* operation, CallBuffers& buffers
   }
 }
 
-const std::byte* NetworkStage::send_back(const Operation& operation, CallBuffers& buffers,
-                                         fabric::LocalExchange& local) {
+const std::byte* NetworkStage::send_back(const Operation& operation, CallBuffers& buffers) {
   const DispatchLayout& layout = operation.routing->layout;
   const CombineRuns& back = layout.combine;
   const std::int64_t stride = operation.payload.stride;
   const DType dtype = operation.payload.planes[0].dtype;
-  const Stream stream = local.inbound(*buffers.buffer);
-  std::byte* receive_buffer = local.reserve(
+  const Stream stream = local_.inbound(*buffers.buffer);
+  std::byte* receive_buffer = local_.reserve(
       buffers.receive_buffer, ((back.received_rows + layout.relays) * stride) + 1, stream);
   std::byte* sums = receive_buffer + (back.received_rows * stride);
   if (layout.relays > 0) {
-    local.await_neighbours(*buffers.buffer, stream);
+    local_.await_neighbours(*buffers.buffer, stream);
     context_.kernels.upload({peers_.get(), buffers.tables.data(), std::ssize(buffers.tables)},
                             stream);
     steps_.add_relays(operation, reinterpret_cast<const Peer*>(peers_.get()), sums, stream);
@@ -122,8 +106,8 @@ const std::byte* NetworkStage::send_back(const Operation& operation, CallBuffers
     context_.backend().finish(stream, context_.fabric.device_timeout());
     context_.fabric.check(operation.name);
   }
-  std::vector<fabric::Outgoing> sends;
-  std::vector<fabric::Incoming> receives;
+  std::vector<fabric::PeerRows> sends;
+  std::vector<fabric::PeerRows> receives;
   add(sends, back.sends, buffers.outbox.rows, stride, dtype);
   add(sends, back.relay_sends, sums, stride, dtype);
   add(receives, back.receives, receive_buffer, stride, dtype);

@@ -24,28 +24,19 @@ inline std::int64_t slots_bytes(const Operation& operation) {
 /// The part of an operation that goes between hosts. It runs in the local exchange's middle stage.
 class NetworkStage {
  public:
-  NetworkStage(const Context& context, const Steps& steps,
+  NetworkStage(const Context& context, const Steps& steps, fabric::LocalExchange& local,
                std::unique_ptr<fabric::Network> network);
 
-  void all_gather(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all);
-  /// Throws IntegrityError for counts that no rank could have.
-  void validate(const Shape& shape, Headers headers) const;
-
   /// Sends this rank's tokens, and receives others' where the ranks of this host can read them.
-  void send_to_experts(const Operation& operation, CallBuffers& buffers,
-                       fabric::LocalExchange& local, Headers headers);
-  /// Exchanges buffer descriptors with the neighbours, and makes sure that they got the same
-  /// `headers`.
-  void share_descriptors(const char* operation, CallBuffers& buffers, fabric::LocalExchange& local,
+  void send_to_experts(const Operation& operation, CallBuffers& buffers, Headers headers);
+  /// All-gathers this host's buffer descriptors, and checks that its ranks got the same `headers`.
+  void share_descriptors(const char* operation, CallBuffers& buffers,
                          std::span<const std::byte> headers);
   /// Sends replies, and this host's sums, for which `buffers` has the neighbours' rows. Returns
   /// where the replies to this rank have arrived.
-  const std::byte* send_back(const Operation& operation, CallBuffers& buffers,
-                             fabric::LocalExchange& local);
+  const std::byte* send_back(const Operation& operation, CallBuffers& buffers);
 
-  [[nodiscard]] std::int64_t sent_bytes() const { return network_->counters().wire_sent; }
-  void cancel() { network_->cancel(); }
-  void close() { network_->close(); }
+  [[nodiscard]] fabric::Network& network() const { return *network_; }
 
  private:
   void validate_received(const Routing& routing, Headers headers, const std::byte* metadata,
@@ -53,10 +44,10 @@ class NetworkStage {
 
   const Context& context_;
   const Steps& steps_;
+  fabric::LocalExchange& local_;
   std::unique_ptr<fabric::Network> network_;
   device::Memory peers_;
-  device::Memory slots_;  // Pinned.
-  std::int64_t slots_room_ = 0;
+  fabric::Buffer slots_{context_.backend(), fabric::MemoryKind::host};
 };
 
 }  // namespace tokenferry::ep

@@ -86,6 +86,30 @@ struct SlotWeights {
   TensorView weights;
 };
 
+struct DispatchRequest {
+  TensorView x;
+  TensorView ids;
+  TensorView weights;
+  std::optional<TensorView> scales{};  ///< With these, `x` is FP8 already.
+  bool fp8 = false;
+  bool power_of_two = false;  ///< Rounds the scales up.
+  bool with_slots = false;
+  bool zeroes_tail = false;  ///< As in `Operation`.
+  int parts = 1;             ///< As in `Header`.
+  std::shared_ptr<const PlacementMap> placement_map{};
+  std::optional<PaddedBatch> padded{};
+};
+
+/// For a call that follows a dispatch's routing.
+struct Followup {
+  std::shared_ptr<const Routing> routing;
+  std::vector<TensorView> planes;
+  bool weighted = false;
+  std::optional<TensorView> extra{};  ///< As in `Operation`.
+  bool any_rows = false;              ///< Whether the first plane may differ from the group's rows.
+  std::optional<SlotWeights> late_weights{};
+};
+
 struct Outcome {
   std::vector<Tensor> planes;
   Tensor weights;  ///< A dispatch's weights, or a scatter's dot products.
@@ -98,7 +122,7 @@ struct Outcome {
 
 /// One call, from its start to its finish.
 struct Operation {
-  const char* name = nullptr;
+  const char* name = name_of(Call::dispatch);
   Call call = Call::dispatch;
   bool weighted = false;  ///< Of the first plane; others never are.
   bool deferred = false;  ///< Whether the caller has other work before the finish.

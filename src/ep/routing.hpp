@@ -5,7 +5,6 @@
 
 #include "ep/dispatch_layout.hpp"
 #include "ep/placement_map.hpp"
-#include "observe/events.hpp"
 
 namespace tokenferry::ep {
 
@@ -60,6 +59,16 @@ struct Routing {
     return result;
   }
 
+  /// Makes `args` route by the placement, if there is one. An expert's copies take its slots in
+  /// turn, so with copies this first routes without the placement, to number those slots.
+  void apply_placement(RouteArgs& args, Kernels& kernels, Stream stream) const {
+    if (!placement_map) return;
+    if (placement_map->has_copies()) kernels.route(args, stream);
+    args.shape = device_shape();
+    args.first_copy = placement_map->first_copy();
+    args.copies = placement_map->copies();
+  }
+
   [[nodiscard]] int export_width() const {
     return by_destination || shape.ranks() == 1 ? shape.most_destinations() : 1;
   }
@@ -69,8 +78,9 @@ struct Routing {
     return shape.ranks() == 1 ? tokens : shape.ranks() * layout.most_tokens;
   }
 
-  [[nodiscard]] Lists parts() const {
-    BumpAllocator block_parts(static_cast<std::byte*>(lists.data));
+  [[nodiscard]] Lists parts() const { return parts(static_cast<std::byte*>(lists.data)); }
+  [[nodiscard]] Lists parts(std::byte* block) const {
+    BumpAllocator block_parts(block);
     return {block_parts.take<std::byte>(Tables::bytes(shape, layout.relay_bases)),
             block_parts.take<std::int32_t>(shape.ranks() * layout.most_tokens * shape.top_k),
             block_parts.take<Term>(layout.most_tokens * shape.top_k),
@@ -81,29 +91,25 @@ struct Routing {
             block_parts.bytes()};
   }
   [[nodiscard]] Tables tables() const { return {shape, static_cast<std::byte*>(lists.data)}; }
+
+  /// For making the lists in `block`. The caller adds where the batch's tensors are.
+  [[nodiscard]] ResolveArgs resolve_args(std::byte* block, const plan::Hosts& hosts,
+                                         const std::int32_t* destinations,
+                                         const std::int32_t* destination_rows) const {
+    const Lists in = parts(block);
+    return {.shape = device_shape(),
+            .arrivals = arrivals(),
+            .tokens = tokens,
+            .tables = {shape, block},
+            .destinations = destinations,
+            .neighbours = hosts.neighbours(shape.rank),
+            .destination_rows = relayed && !shape.invariant ? destination_rows : nullptr,
+            .targets = in.targets,
+            .replies = in.replies,
+            .relays = in.relays,
+            .totals = in.totals,
+            .weights = in.weights};
+  }
 };
-
-/// Adds what all ranks have sent to each expert.
-inline void add_slots(const Routing& routing, Headers headers,
-                      std::vector<std::int64_t>& by_expert) {
-  for (int entry = 0; entry < routing.shape.placement.experts; ++entry) {
-    const int expert = routing.placement_map ? routing.placement_map->expert_of(entry) : entry;
-    for (const Header* header : headers) by_expert[expert] += header->counts()[entry];
-  }
-}
-
-/// Tells an observer which experts and which ranks got a dispatch's slots.
-inline void record_slots(const Routing& routing, Headers headers, std::size_t experts,
-                         observe::ExpertCall& exchange) {
-  exchange.slots.resize(experts);
-  add_slots(routing, headers, exchange.slots);
-  const plan::Placement& placement = routing.shape.placement;
-  exchange.rank_slots.resize(placement.ranks);
-  for (int entry = 0; entry < placement.experts; ++entry) {
-    std::int64_t& slots = exchange.rank_slots[placement.owner(entry)];
-    for (const Header* header : headers) slots += header->counts()[entry];
-  }
-  exchange.placed = routing.placement_map != nullptr;
-}
 
 }  // namespace tokenferry::ep

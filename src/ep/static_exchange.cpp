@@ -80,7 +80,7 @@ StaticExchange::StaticExchange(const Context& context)
   fabric::Fabric& fabric = context.fabric;
   faults() = {};
   if (shape.ranks() > 1) {
-    if (context.backend().queues()) fabric.share_flags("ExpertGroup");
+    if (context.kernels.waits_for_peers()) fabric.share_flags("ExpertGroup");
     windows_ = fabric.share("ExpertGroup", fabric.kind(),
                             replies_at_ + (layout(context).replies_out * stride_));
     bytes_ = windows_[shape.rank]->bytes();
@@ -147,7 +147,7 @@ void StaticExchange::write_state() {
 }
 
 void StaticExchange::await(const Operation& operation, bool (Signals::*done)(int) const) {
-  if (context_.backend().queues() || !operation.signals.on()) return;
+  if (context_.kernels.waits_for_peers() || !operation.signals.on()) return;
   try {
     context_.fabric.await(operation.name,
                           [&](int peer) { return (operation.signals.*done)(peer); });

@@ -23,17 +23,13 @@ class StaticExchange final : public Exchange {
   [[nodiscard]] bool displaces(const Operation& operation, const Operation& open) const override {
     return operation.to_experts() == open.to_experts();
   }
-  [[nodiscard]] int parts(std::int64_t /*tokens*/) const override { return 1; }
   Outbox prepare(Operation& operation, Stream stream) override;
-  void post(Operation& /*operation*/, Stream /*stream*/) override {}
-  bool ready(const Operation& /*operation*/) override { return false; }
   void wait(Operation& operation, Stream stream) override;
   const Peer* locate_rows(Operation& operation, Stream stream) override;
   void release(Operation& operation, Stream stream) override;
   void check() override;
   void add_stats(ExpertGroupStats& stats) override { stats.buffer_bytes += bytes_; }
   std::vector<std::int64_t> expert_counts(bool reset) override;
-  void abort() override {}
   void close() override { context_.backend().finish_all(); }
 
  private:
@@ -51,7 +47,7 @@ class StaticExchange final : public Exchange {
   /// Where `from` writes for `to`.
   [[nodiscard]] Link link(int from, int to) const;
   void write_state();
-  /// On the CPU, where no kernel waits.
+  /// Waits on the host, unless the kernels wait for peers themselves.
   void await(const Operation& operation, bool (Signals::*done)(int) const);
   [[nodiscard]] Faults& faults() const { return *reinterpret_cast<Faults*>(faults_.get()); }
 

@@ -82,7 +82,7 @@ const std::int32_t* Steps::destinations(const Routing& routing) const {
          (routing.relayed ? routing.shape.ranks() : 0);
 }
 
-void Steps::send_tokens(Operation& operation, const Selection& selection, const Outbox& outbox,
+void Steps::send_tokens(Operation& operation, const DispatchRequest& request, const Outbox& outbox,
                         Stream stream) const {
   Routing& routing = *operation.new_routing;
   const Work& work = operation.work;
@@ -90,7 +90,7 @@ void Steps::send_tokens(Operation& operation, const Selection& selection, const 
     routing.exports = context_.options.allocator({routing.tokens, routing.export_width()}, kInt32);
   }
   SendArgs args = sending(operation, outbox.rows);
-  args.route = routing_arguments(operation, selection, outbox);
+  args.route = routing_arguments(operation, request, outbox);
   args.routes = context_.options.static_shapes;
   if (!args.routes) route(operation, args.route, outbox, stream);
   if (operation.quantises || operation.padded) args.own = work.own_rows;
@@ -98,9 +98,9 @@ void Steps::send_tokens(Operation& operation, const Selection& selection, const 
   Payload& payload = operation.payload;
   if (operation.quantises) {
     Payload input;
-    input.add(selection.x);
+    input.add(request.x);
     args.quantises = true;
-    args.power_of_two = selection.power_of_two;
+    args.power_of_two = request.power_of_two;
     args.scales_at = payload.planes[1].at;
     args.planes = planes_of(operation, input.planes, nullptr);
   } else {
@@ -116,14 +116,14 @@ void Steps::send_tokens(Operation& operation, const Selection& selection, const 
   }
 }
 
-RouteArgs Steps::routing_arguments(const Operation& operation, const Selection& selection,
+RouteArgs Steps::routing_arguments(const Operation& operation, const DispatchRequest& request,
                                    const Outbox& outbox) const {
   const Routing& routing = *operation.routing;
   RouteArgs args{};
   args.shape = context_.shape;
   args.tokens = routing.tokens;
-  args.ids = choices(selection.ids);
-  args.weights = choices(selection.weights);
+  args.ids = choices(request.ids);
+  args.weights = choices(request.weights);
   args.merges_repeats = operation.padded.has_value();
   args.experts = context_.shape.placement.experts;
   args.scratch = operation.work.scratch;
@@ -137,12 +137,7 @@ RouteArgs Steps::routing_arguments(const Operation& operation, const Selection& 
 void Steps::route(const Operation& operation, RouteArgs args, const Outbox& outbox,
                   Stream stream) const {
   const Routing& routing = *operation.routing;
-  if (routing.placement_map) {
-    if (routing.placement_map->has_copies()) context_.kernels.route(args, stream);
-    args.shape = routing.device_shape();
-    args.first_copy = routing.placement_map->first_copy();
-    args.copies = routing.placement_map->copies();
-  }
+  routing.apply_placement(args, context_.kernels, stream);
   args.destinations = routing.by_destination ? destinations(routing) : nullptr;
   args.destination_rows = operation.work.destination_rows;
   args.posted_slots = routing.by_destination ? nullptr : outbox.slots;
@@ -258,25 +253,13 @@ void Steps::receive_rows(Operation& operation, const Peer* peers, Stream stream)
   allocate_batch(operation);
   const Routing& routing = *operation.routing;
   const Outcome& out = operation.outcome;
-  const Lists lists = routing.parts();
-  const bool summed = routing.relayed && !routing.shape.invariant;
   ReceiveArgs args{};
-  args.lists = {.shape = routing.device_shape(),
-                .arrivals = routing.arrivals(),
-                .tokens = routing.tokens,
-                .tables = routing.tables(),
-                .destinations = destinations(routing),
-                .neighbours = context_.hosts().neighbours(routing.shape.rank),
-                .destination_rows = summed ? operation.work.destination_rows : nullptr,
-                .targets = lists.targets,
-                .replies = lists.replies,
-                .relays = lists.relays,
-                .totals = lists.totals,
-                .weights = lists.weights,
-                .batch_weights = as<float>(out.weights),
-                .batch_slots = as<std::int32_t>(out.slots),
-                .batch_offsets = as<std::int32_t>(out.offsets),
-                .batch_counts = as<std::int32_t>(out.counts)};
+  args.lists = routing.resolve_args(as<std::byte>(routing.lists), context_.hosts(),
+                                    destinations(routing), operation.work.destination_rows);
+  args.lists.batch_weights = as<float>(out.weights);
+  args.lists.batch_slots = as<std::int32_t>(out.slots);
+  args.lists.batch_offsets = as<std::int32_t>(out.offsets);
+  args.lists.batch_counts = as<std::int32_t>(out.counts);
   args.rows = routing.layout.rows;
   args.zeroes_padding = routing.layout.padded;
   args.zeroes_tail = operation.zeroes_tail && context_.options.static_shapes;

@@ -5,14 +5,6 @@
 
 namespace tokenferry::ep {
 
-/// What a dispatch's kernels read besides the planes.
-struct Selection {
-  TensorView x;
-  TensorView ids;
-  TensorView weights;
-  bool power_of_two;
-};
-
 /// [2, ranks]: `RouteArgs::destinations` without and with relays.
 std::vector<std::int32_t> destination_table(const plan::Hosts& hosts, int self);
 
@@ -22,7 +14,7 @@ class Steps {
   explicit Steps(const Context& context);
 
   // At the start.
-  void send_tokens(Operation& operation, const Selection& selection, const Outbox& outbox,
+  void send_tokens(Operation& operation, const DispatchRequest& request, const Outbox& outbox,
                    Stream stream) const;
   void send_rows(const Operation& operation, const Outbox& outbox, Stream stream) const;
   void send_replies(Operation& operation, const Outbox& outbox, Stream stream) const;
@@ -37,7 +29,8 @@ class Steps {
 
  private:
   [[nodiscard]] const std::int32_t* destinations(const Routing& routing) const;
-  [[nodiscard]] RouteArgs routing_arguments(const Operation& operation, const Selection& selection,
+  [[nodiscard]] RouteArgs routing_arguments(const Operation& operation,
+                                            const DispatchRequest& request,
                                             const Outbox& outbox) const;
   /// Where the host needs the counts.
   void route(const Operation& operation, RouteArgs args, const Outbox& outbox, Stream stream) const;

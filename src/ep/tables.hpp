@@ -10,9 +10,8 @@
 //
 // A *slot* is one of a token's top-k choices. A *reply* is a row that combine brings back from a
 // rank: one for each (token, rank), or one for each slot under `invariant`. A *destination* is a
-// rank that this one sends rows to; destinations are numbered in the sender's order
-// (`plan::Hosts::send_order`). Under a placement, an expert here is one copy of one of the
-// caller's.
+// rank that this one sends rows to; `plan::Hosts::send_order` numbers them. Under a placement, an
+// *expert* here means one copy of one of the caller's experts.
 namespace tokenferry::ep {
 
 inline constexpr int kMaxTopK = 32;

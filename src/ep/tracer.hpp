@@ -3,38 +3,26 @@
 #include <memory>
 #include <utility>
 
-#include "ep/context.hpp"
 #include "ep/operation.hpp"
 #include "observe/hooks.hpp"
 
 namespace tokenferry::ep {
 
-/// Tells an observer what one rank of a group does. An exchange adds what only it knows to
-/// `Operation::trace`.
+/// Tells an observer what one rank of a group does, on either back end. The `Agreement`, and
+/// whatever moves the rows, add what only they know to `Operation::trace`.
 class Tracer {
  public:
-  Tracer(const Context& context, const fabric::Bootstrap& bootstrap,
-         std::shared_ptr<device::Backend> backend)
-      : context_(context),
-        backend_(std::move(backend)),
-        group_(std::make_shared<observe::Group>(observe::Group{
-            concat(std::hex, bootstrap.id), context.shape.rank, bootstrap.hosts.members(),
-            to_string(backend_->device()), context.options.num_experts,
-            bootstrap.data_kind == fabric::Window::Kind::host, bootstrap.sealed})) {}
+  /// Times are those of `backend`'s streams.
+  Tracer(observe::Group group, std::shared_ptr<device::Backend> backend)
+      : backend_(std::move(backend)), group_(std::make_shared<observe::Group>(std::move(group))) {}
 
   void join() const {
     if (observe::on()) observe::post({observe::Joined{group_}});
   }
 
-  void leave() const {
-    if (!observe::on()) return;
-    observe::Left left{group_};
-    try {
-      context_.fabric.check("close");
-    } catch (const PeerLost& lost) {
-      left.cause = lost.what();
-    }
-    observe::post({std::move(left)});
+  /// `cause` is empty unless the group broke.
+  void leave(const std::string& cause) const {
+    if (observe::on()) observe::post({observe::Left{group_, cause}});
   }
 
   /// What is captured in a graph has not happened, so it gets no trace.
@@ -57,14 +45,17 @@ class Tracer {
   void finished(Operation& operation, Stream stream) const {
     const auto trace = std::move(operation.trace);
     if (!trace || operation.failure) return;
-    trace->finish.end = observe::now(*backend_, stream);
     // A static group's kernels wait for the rows in the finish.
     if (trace->received.empty()) trace->arrived = trace->start.end;
+    if (trace->finish.begin.time == observe::Time{}) {  // Nobody has waited for the call.
+      trace->finish = {{trace->received_at()}, {trace->received_at()}};
+    } else {
+      trace->finish.end = observe::now(*backend_, stream);
+    }
     observe::post({std::move(*trace), backend_});
   }
 
  private:
-  const Context& context_;
   std::shared_ptr<device::Backend> backend_;
   std::shared_ptr<const observe::Group> group_;
   std::int64_t calls_ = 0;

@@ -138,4 +138,13 @@ void Fabric::check(const char* operation) {
   health_.check(operation);
 }
 
+std::string Fabric::cause_of_end() {
+  try {
+    check("close");
+  } catch (const PeerLost& lost) {
+    return lost.what();
+  }
+  return {};
+}
+
 }  // namespace tokenferry::fabric

@@ -59,6 +59,8 @@ class Fabric {
   [[nodiscard]] bool ended() const { return health_.ended(); }
   /// Throws if the group has ended.
   void check(const char* operation);
+  /// Why the group has ended, in the words of `check("close")`. Empty if it has not.
+  std::string cause_of_end();
 
  private:
   void leave(const PeerLost& why);

@@ -175,7 +175,7 @@ Bootstrap handshake(Collective& collective, device::Backend& backend,
                                [&](int other) { return verdicts[other].read_probes; });
   };
   const bool sealed = std::ranges::any_of(hellos, &Hello::sealed);
-  for (int rank = 0; sealed && backend.queues() && rank < collective.size(); ++rank) {
+  for (int rank = 0; sealed && !backend.shares_host_memory() && rank < collective.size(); ++rank) {
     // As hosts of their own they use the network's path, which seals.
     if (!reach_each_other(rank)) spaces[rank] = concat(rank);
   }

@@ -7,7 +7,7 @@ names the group by a count that differs between ranks.
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 
 from tokenferry.errors import PeerLost
+
+_SPIN_S = 200e-6  # Spinning keeps the GIL from the caller.
 
 Parts = list[tuple[int, torch.Tensor]]
 """A peer's rank, and bytes for or from it."""
@@ -79,18 +81,63 @@ class GlooLink:
         raise lost(closed, "exited or left the group")
 
 
-class NcclLink:
+class DeviceLink:
+    """Drives NCCL, HCCL or another device's back end, whose own waits have no deadline."""
+
+    def __init__(self, backend: Any, timeout: float) -> None:
+        self._backend = backend
+        self._timeout = timeout
+        self._failed = False
+
+    def cancel(self) -> None:
+        """For another thread."""
+        self._failed = True
+
+    def close(self) -> None:
+        backend, self._backend = self._backend, None
+        if backend is None:
+            return
+        # An orderly end delivers what is still on its way, but would wait for a lost rank.
+        if not self._failed:
+            backend.shutdown()
+            return
+        with suppress(RuntimeError):
+            self._abort(backend)
+
+    def _abort(self, backend: Any) -> None:
+        backend.abort()
+
+    @contextmanager
+    def _reaching(self, peers: set[int]) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self._report(peers, f"could not be reached: {error}")
+
+    def _poll(self, work: dist.Work, peers: set[int], spin: float = _SPIN_S) -> None:
+        """`work.wait` alone does not block the host, and with a timeout it sleeps for milliseconds.
+        Call it afterwards all the same: it raises what the back end has found."""
+        if not poll(lambda: self._failed or work.is_completed(), self._timeout, spin):
+            self._report(peers, f"did not answer within {self._timeout:g} s")
+        if self._failed:
+            self._report(set(), "closed the group")
+
+    def _report(self, peers: set[int], what: str) -> NoReturn:
+        """The back end does not say which rank failed."""
+        self._failed = True
+        raise lost(peers if len(peers) == 1 else (), what)
+
+
+class NcclLink(DeviceLink):
     """Device memory. The parts of an all-to-all are one group of sends and receives."""
 
     def __init__(
         self, store: dist.Store, rank: int, size: int, timeout: float, device: torch.device
     ) -> None:
-        self._backend = nccl_backend(store, rank, size, timeout)
+        super().__init__(nccl_backend(store, rank, size, timeout), timeout)
         self._backend.eager_connect_single_device(device)
         self._device = device
-        self._timeout = timeout
         self._started: deque[tuple[set[int], dist.Work]] = deque()
-        self._failed = False
         # NCCL connects two ranks in their first exchange, with no deadline. Now all are here.
         words = torch.zeros(2, size, 1, dtype=torch.uint8, device=device)
         sends, receives = ([(p, row[p]) for p in range(size) if p != rank] for row in words)
@@ -104,46 +151,33 @@ class NcclLink:
             if stream
             else torch.cuda.default_stream(self._device)
         )
-        try:
-            with torch.cuda.device(self._device), torch.cuda.stream(queue):
-                self._backend._start_coalescing()
-                for post, parts in ((self._backend.recv, receives), (self._backend.send, sends)):
-                    for peer, tensor in parts:
-                        post([tensor], peer, 0)
-                self._started.append((peers, self._backend._end_coalescing()))
-        except RuntimeError as error:
-            self._report(peers, f"could not be reached: {error}")
+        with self._reaching(peers), torch.cuda.device(self._device), torch.cuda.stream(queue):
+            self._backend._start_coalescing()
+            for post, parts in ((self._backend.recv, receives), (self._backend.send, sends)):
+                for peer, tensor in parts:
+                    post([tensor], peer, 0)
+            self._started.append((peers, self._backend._end_coalescing()))
 
     def finish(self) -> None:
         peers, work = self._started.popleft()
-        start = time.monotonic()
-        try:
-            # `wait` alone does not block the host, and with a timeout it sleeps for milliseconds.
-            while not work.is_completed():
-                waited = time.monotonic() - start
-                if self._failed:
-                    self._report(set(), "closed the group")
-                if waited > self._timeout:
-                    self._report(peers, f"did not answer within {self._timeout:g} s")
-                time.sleep(0 if waited < 0.005 else 50e-6)
-            work.wait(timedelta(seconds=self._timeout))  # Raises what NCCL has found.
-        except RuntimeError as error:
-            self._report(peers, f"could not be reached: {error}")
-
-    def cancel(self) -> None:
-        self._failed = True
+        with self._reaching(peers):
+            self._poll(work, peers, spin=0.005)
+            work.wait(timedelta(seconds=self._timeout))
 
     def close(self) -> None:
-        # An orderly end delivers what is still on its way, but would wait for a lost rank.
-        if self._failed or self._started:
-            self._backend.abort()
-        else:
-            self._backend.shutdown()
+        self._failed |= bool(self._started)
+        super().close()
 
-    def _report(self, peers: set[int], what: str) -> NoReturn:
-        """NCCL does not say which rank failed."""
-        self._failed = True
-        raise lost(peers if len(peers) == 1 else (), what)
+
+def poll(done: Callable[[], bool], timeout: float, spin: float = _SPIN_S) -> bool:
+    """Whether `done` came true in time. PyTorch's own waits for a device have no deadline."""
+    start = time.monotonic()
+    while not done():
+        waited = time.monotonic() - start
+        if waited > timeout:
+            return False
+        time.sleep(0 if waited < spin else 50e-6)
+    return True
 
 
 def nccl_backend(store: dist.Store, rank: int, size: int, timeout: float) -> Any:

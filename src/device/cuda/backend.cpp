@@ -55,6 +55,7 @@ class CudaBackend final : public Backend, private PeerMemory {
   [[nodiscard]] Device device() const override { return {DeviceKind::cuda, index_}; }
   [[nodiscard]] int numa_node() const override { return numa_node_; }
   PeerMemory* peer_memory() override { return this; }
+  [[nodiscard]] bool queues() const override { return true; }
 
   Memory allocate(std::int64_t bytes) override {
     const RelaxedScope scope(context_);

@@ -32,6 +32,7 @@ class CudaKernels final : public Kernels {
                    send_fp8, receive_static, receive_rows, receive_weighted, sum_rows, sum_static);
   }
 
+  [[nodiscard]] bool waits_for_peers() const override { return true; }
   [[nodiscard]] std::int64_t route_scratch(const Shape& shape, std::int64_t tokens) const override {
     return std::int64_t{Tiling(shape.top_k, tokens).tiles} * shape.bins();
   }

@@ -172,8 +172,7 @@ class PlanBuilder {
     hop.rows = append(plan_.indices, rows);
   }
 
-  /// The dispatch layout has them by the send order of their collector, and an all-to-all by its
-  /// rank.
+  /// The layout sorts replies by their collector's send order, but an all-to-all needs rank order.
   void send_replies(Hop& hop) {
     const Shape& shape = plan_.shape;
     std::vector<std::vector<List>> by_collector(ranks_);

@@ -5,23 +5,14 @@
 
 #include "core/environment.hpp"
 #include "ep/arguments.hpp"
-#include "ep/dynamic_exchange.hpp"
 #include "ep/parts.hpp"
-#include "ep/resolve.hpp"
 #include "ep/steps.hpp"
 #include "ep/torch/plan_builder.hpp"
 #include "ep/validation.hpp"
+#include "fabric/network/wire.hpp"
 
 namespace tokenferry::ep {
 namespace {
-
-Shape shape_of(const ExpertGroupOptions& options, const Collective& collective) {
-  check_options(options, 0, collective);
-  return {{static_cast<int>(options.num_experts), collective.size()},
-          collective.rank(),
-          static_cast<int>(options.top_k),
-          options.invariant};
-}
 
 fabric::Bootstrap bootstrap(Collective& collective, device::Backend& backend,
                             const ExpertGroupOptions& options, const Tuning& tuning,
@@ -37,10 +28,6 @@ fabric::Bootstrap bootstrap(Collective& collective, device::Backend& backend,
   return bootstrap;
 }
 
-Header& header_of(PendingCall& pending) {
-  return *reinterpret_cast<Header*>(pending.header.data());
-}
-
 template <class Item>
 void add_part(std::vector<Collective::Part>& parts, int rank, std::span<Item> items) {
   if (!items.empty()) parts.push_back({rank, std::as_writable_bytes(items)});
@@ -48,21 +35,43 @@ void add_part(std::vector<Collective::Part>& parts, int rank, std::span<Item> it
 
 }  // namespace
 
+PendingCall::~PendingCall() {
+  // A call whose rows never arrived leaves no trace. One that nobody waited for does.
+  if (trace && !trace->received.empty()) tracer->finished(*this, {});
+}
+
+void PendingCall::arrived(const GatherPlan& plan, Seconds network, std::int64_t network_bytes) {
+  if (!trace) return;
+  std::int64_t row_bytes = 0;
+  for (const Plane& plane : payload.planes) row_bytes += plane.bytes();
+  trace->received.resize(plan.shape.ranks());
+  for (const Hop& hop : (to_experts() ? plan.out : plan.back).hops) {
+    for (int rank = 0; rank < plan.shape.ranks(); ++rank) {
+      trace->received[rank] += hop.received[rank] * row_bytes;
+    }
+  }
+  trace->network = network;
+  trace->network_bytes = network_bytes;
+  trace->arrived = {observe::Clock::now()};
+}
+
 Router::Router(ExpertGroupOptions options, std::shared_ptr<Collective> collective, Tuning tuning,
                DeviceInfo device)
     : options_(std::move(options)),
       device_(std::move(device)),
-      shape_(shape_of(options_, *collective)),
+      shape_(checked_shape(options_, 0, *collective)),
       collective_(std::move(collective)),
       backend_(device::open_cpu()),
       kernels_(cpu_kernels(1)),
       bootstrap_(bootstrap(*collective_, *backend_, options_, tuning, device_.kind())),
-      tracer_({concat(std::hex, bootstrap_.id), shape_.rank, hosts_.members(), device_.device,
-               options_.num_experts, device_.through_host}),
+      tracer_(std::make_shared<Tracer>(
+          observe::Group{concat(std::hex, bootstrap_.id), shape_.rank, hosts_.members(),
+                         device_.device, options_.num_experts, device_.through_host},
+          backend_)),
+      agreement_(options_, shape_, hosts_, true),
       destinations_(destination_table(hosts_, shape_.rank)),
       copy_bytes_(environment::copy_bytes()),
-      tuning_(std::move(tuning)),
-      counts_(options_.num_experts) {
+      tuning_(std::move(tuning)) {
   if (shape_.ranks() > 1 && collective_->connect() != DeviceKind::cpu) {
     throw Error("ExpertGroup: routing on the host needs a collective for host memory");
   }
@@ -73,48 +82,29 @@ const std::int32_t* Router::destinations(bool relayed) const {
 }
 
 std::shared_ptr<PendingCall> Router::dispatch(const DispatchRequest& request) const {
-  check_dispatch(options_, request);
-  observe::admit("dispatch");
-  auto pending = std::make_shared<PendingCall>();
-  pending->name = "dispatch";
-  pending->parts = request.parts;
-  pending->routing = pending->new_routing = pending->gather_plan = std::make_shared<GatherPlan>();
-  if (request.fp8) {
-    pending->payload = Payload::fp8(options_.hidden);
-  } else {
-    pending->payload.add(request.x);
-  }
+  auto pending = std::make_shared<PendingCall>(tracer_, shape_);
+  pending->new_routing = pending->gather_plan = std::make_shared<GatherPlan>();
   Routing& routing = *pending->new_routing;
   routing.group = identity_;
-  routing.placement_map = request.placement_map;
   routing.shape = shape_;
-  if (request.placement_map) routing.shape.placement = request.placement_map->on_host();
-  routing.tokens = request.x.shape[0];
   routing.by_destination = true;
-  tracer_.start(*pending);
-  const std::scoped_lock lock(mutex_);
+  read_dispatch(options_, request, *pending);
+  observe::admit("dispatch");
+  tracer_->start(*pending, {});
+  const std::scoped_lock lock(tuning_mutex_);
   routing.relayed = hosts_.count() > 1 && tuning_.choice_for(routing.tokens).relay;
   return pending;
 }
 
 std::shared_ptr<PendingCall> Router::follow(Call call, const Followup& request) const {
-  auto pending = std::make_shared<PendingCall>();
-  pending->name = call == Call::combine ? "combine" : "dispatch";
-  if (!request.routing || request.routing->group != identity_) {
-    refuse(pending->name, "batch must come from this group's dispatch");
-  }
-  check_followup(options_, pending->name, call, request);
-  pending->call = call;
-  pending->weighted = request.weighted;
-  pending->routing = request.routing;
-  for (const TensorView& plane : request.planes) pending->payload.add(plane);
-  tracer_.start(*pending);
+  auto pending = std::make_shared<PendingCall>(tracer_, shape_);
+  read_followup(options_, identity_.get(), call, request, *pending);
+  tracer_->start(*pending, {});
   return pending;
 }
 
 void Router::route(PendingCall& pending, const TensorView& ids, const TensorView& weights) const {
   const Routing& routing = *pending.routing;
-  pending.header.resize(DynamicExchange::header_bytes(shape_));
   pending.slots.resize(routing.tokens * shape_.top_k);
   pending.destination_rows.resize(pending.slots.size());
   std::vector<std::int32_t> exports(routing.export_rows());
@@ -125,21 +115,16 @@ void Router::route(PendingCall& pending, const TensorView& ids, const TensorView
   args.weights = {weights.data, weights.dtype, weights.strides[0], weights.strides[1]};
   args.experts = shape_.placement.experts;
   args.slots = pending.slots.data();
-  args.counts = reinterpret_cast<std::int32_t*>(&header_of(pending) + 1);
+  args.counts = reinterpret_cast<std::int32_t*>(&pending.header() + 1);
   args.first_bad = &pending.first_bad;
-  if (routing.placement_map) {
-    if (routing.placement_map->has_copies()) kernels_->route(args, {});
-    args.shape = routing.shape;
-    args.first_copy = routing.placement_map->first_copy();
-    args.copies = routing.placement_map->copies();
-  }
+  routing.apply_placement(args, *kernels_, {});
   args.destinations = destinations(routing.relayed);
   args.destination_rows = pending.destination_rows.data();
   args.exports = exports.data();
   kernels_->route(args, {});
 
   pending.by_destination.resize(
-      rows_before_destination(routing.shape, header_of(pending), shape_.ranks() - 1));
+      rows_before_destination(routing.shape, pending.header(), shape_.ranks() - 1));
   const int width = routing.export_width();
   for (std::int32_t token = 0; token < routing.tokens; ++token) {
     const std::int32_t* rows = exports.data() + (std::int64_t{token} * width);
@@ -147,9 +132,8 @@ void Router::route(PendingCall& pending, const TensorView& ids, const TensorView
   }
 }
 
-void Router::check_ids(const PendingCall& pending) const {
-  const auto& header = *reinterpret_cast<const Header*>(pending.header.data());
-  if (header.counts()[pending.routing->shape.bad_bin()] > 0) refuse_id(options_, pending.first_bad);
+void Router::check_ids(PendingCall& pending) const {
+  agreement_.check_ids(pending, pending.header(), pending.first_bad);
 }
 
 void Router::all_to_all(const Parts& sends, const Parts& receives) {
@@ -164,49 +148,23 @@ void Router::all_to_all(const Parts& sends, const Parts& receives) {
 }
 
 void Router::agree(PendingCall& pending) {
-  const Routing& routing = *pending.routing;
-  // One size for all, even from ranks that have made another call.
-  const std::int64_t size = DynamicExchange::header_bytes(shape_);
-  pending.header.resize(size);
-  header_of(pending) = {
-      .batch = pending.new_routing ? batches_ + 1 : routing.batch,
-      .placement_map = routing.placement_map ? routing.placement_map->fingerprint() : 0,
-      .format = pending.payload.format,
-      .call = pending.call,
-      .weighted = static_cast<std::uint8_t>(pending.weighted),
-      .by_destination = 1,
-      .relayed = static_cast<std::uint8_t>(routing.relayed),
-      .packs = 0,
-      .parts = static_cast<std::int16_t>(pending.parts),
-      .waited = waited_.count()};
-  std::vector<std::byte> gathered(size * shape_.ranks());
-  std::vector<const Header*> headers(shape_.ranks(), &header_of(pending));
-  Parts sends;
-  Parts receives;
-  for (int rank = 0; rank < shape_.ranks(); ++rank) {
-    if (rank == shape_.rank) continue;
-    sends.push_back({rank, pending.header});
-    receives.push_back({rank, std::span(gathered).subspan(rank * size, size)});
-    headers[rank] = reinterpret_cast<const Header*>(&gathered[rank * size]);
-  }
-  const auto posted = observe::Clock::now();
-  all_to_all(sends, receives);
-  waited_ = observe::Clock::now() - posted;
-  if (pending.trace) TorchTracer::agreed(*pending.trace, headers, posted, waited_);
-  check_same_call(pending.name, headers);
+  agreement_.gather(pending, pending.header(), [&](auto mine, auto all) {
+    const auto [sends, receives] = fabric::all_gather_parts(shape_.rank, mine, all);
+    all_to_all(sends, receives);
+  });
   try {
-    if (pending.new_routing) plan(pending, headers);
+    std::vector<std::byte> tables;
+    agreement_.check(pending, pending.first_bad, tables);
+    if (pending.new_routing) plan(pending, tables);
   } catch (const IntegrityError&) {
     observe::post_refusal(pending.name);
     throw;
   }
-  if (pending.to_experts()) return;
-  const std::scoped_lock lock(mutex_);
-  stats_.replies_sent += routing.layout.replies_out + routing.layout.relays;
-  stats_.replies_received += routing.layout.replies_in;
+  if (!pending.to_experts()) agreement_.count_replies(pending.routing->layout);
 }
 
-std::vector<std::vector<Slot>> Router::exchange_slots(const PendingCall& pending, Headers headers) {
+std::vector<std::vector<Slot>> Router::exchange_slots(const PendingCall& pending) {
+  const Headers headers = agreement_.headers();
   const Routing& routing = *pending.routing;
   const int self = shape_.rank;
   const int top_k = shape_.top_k;
@@ -249,58 +207,27 @@ std::vector<std::vector<Slot>> Router::exchange_slots(const PendingCall& pending
   return slots;
 }
 
-void Router::plan(PendingCall& pending, Headers headers) {
+void Router::plan(PendingCall& pending, std::vector<std::byte>& block) {
   GatherPlan& gather_plan = *pending.gather_plan;
-  const Shape& shape = gather_plan.shape;
-  for (int rank = 0; rank < shape.ranks(); ++rank) {
-    validate_header(shape, options_.max_tokens, rank, *headers[rank]);
-  }
-  check_ids(pending);
-  check_dispatch_headers(shape, options_.expert_alignment, headers);
-  std::vector<std::byte> block;
-  gather_plan.layout = compute_layout(shape, hosts_, options_.expert_alignment, headers, block);
-  gather_plan.batch = ++batches_;
-  const auto slots = exchange_slots(pending, headers);
-  const Tables tables(shape, block.data());
-  for (int rank = 0; rank < shape.ranks(); ++rank) {
-    tables.peers[rank].slots = rank == shape.rank ? pending.slots.data() : slots[rank].data();
-  }
-
-  const DispatchLayout& layout = gather_plan.layout;
-  const auto terms = [](std::int64_t count) { return std::vector<Term>(count); };
-  std::vector<std::int32_t> targets(gather_plan.arrivals() * shape.top_k);
-  auto replies = terms(layout.replies_out * shape.reply_width());
-  auto relays = terms(layout.relays * shape.top_k);
-  auto totals = terms(gather_plan.tokens * shape.top_k);
-  std::vector<float> weights(layout.rows);
-  std::vector<std::int32_t> batch_slots(layout.rows);
-  const bool summed = gather_plan.relayed && !shape.invariant;
-  const ResolveArgs args{.shape = shape,
-                         .arrivals = gather_plan.arrivals(),
-                         .tokens = gather_plan.tokens,
-                         .tables = tables,
-                         .destinations = destinations(gather_plan.relayed),
-                         .neighbours = hosts_.neighbours(shape.rank),
-                         .destination_rows = summed ? pending.destination_rows.data() : nullptr,
-                         .targets = targets.data(),
-                         .replies = replies.data(),
-                         .relays = relays.data(),
-                         .totals = totals.data(),
-                         .weights = weights.data(),
-                         .batch_weights = weights.data(),
-                         .batch_slots = batch_slots.data(),
-                         .batch_offsets = tables.offsets,
-                         .batch_counts = tables.counts};
+  const auto slots = exchange_slots(pending);
+  block.resize(gather_plan.parts().bytes);
+  std::vector<std::int32_t> batch_slots(gather_plan.layout.rows);
   ReceiveArgs lists_only{};
-  lists_only.lists = args;
   lists_only.resolves = true;
+  ResolveArgs& args = lists_only.lists;
+  args = gather_plan.resolve_args(block.data(), hosts_, destinations(gather_plan.relayed),
+                                  pending.destination_rows.data());
+  args.batch_weights = args.weights;
+  args.batch_slots = batch_slots.data();
+  args.batch_offsets = args.tables.offsets;
+  args.batch_counts = args.tables.counts;
+  for (int rank = 0; rank < shape_.ranks(); ++rank) {
+    args.tables.peers[rank].slots = (rank == shape_.rank ? pending.slots : slots[rank]).data();
+  }
   kernels_->receive(lists_only, {});
-  build_gather_plan({hosts_, headers, args, pending.by_destination, device_.tile_terms},
-                    gather_plan);
-
-  if (pending.trace) record_slots(gather_plan, headers, options_.num_experts, *pending.trace);
-  const std::scoped_lock lock(mutex_);
-  add_slots(gather_plan, headers, counts_);
+  build_gather_plan(
+      {hosts_, agreement_.headers(), args, pending.by_destination, device_.tile_terms},
+      gather_plan);
 }
 
 std::shared_ptr<const PlacementMap> Router::map_placement(
@@ -315,18 +242,8 @@ int Router::parts(std::int64_t tokens) const {
 }
 
 void Router::choose(std::vector<Choice> choices) {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(tuning_mutex_);
   tuning_.choices = std::move(choices);
-}
-
-std::vector<std::int64_t> Router::expert_counts(bool reset) {
-  const std::scoped_lock lock(mutex_);
-  return reset ? std::exchange(counts_, std::vector<std::int64_t>(counts_.size())) : counts_;
-}
-
-ExpertGroupStats Router::stats() {
-  const std::scoped_lock lock(mutex_);
-  return stats_;
 }
 
 }  // namespace tokenferry::ep

@@ -1,27 +1,33 @@
 #pragma once
 
-#include <chrono>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
 
-#include "ep/engine.hpp"
+#include "ep/agreement.hpp"
+#include "ep/context.hpp"
 #include "ep/torch/gather_plan.hpp"
-#include "ep/torch/tracer.hpp"
+#include "ep/tracer.hpp"
 #include "fabric/handshake.hpp"
 
 namespace tokenferry::ep {
 
 /// One call of a `Router`, from its arguments until the ranks have agreed on it.
 struct PendingCall : Operation {
-  PendingCall() = default;
+  PendingCall(std::shared_ptr<Tracer> owner, const Shape& shape)
+      : tracer(std::move(owner)), header_block(Agreement::header_bytes(shape)) {}
   PendingCall(const PendingCall&) = delete;
   PendingCall& operator=(const PendingCall&) = delete;
-  ~PendingCall() { TorchTracer::finished(*this); }
+  ~PendingCall();
 
+  Header& header() { return *reinterpret_cast<Header*>(header_block.data()); }
+  /// Adds to the trace that the rows of `plan` have arrived.
+  void arrived(const GatherPlan& plan, Seconds network, std::int64_t network_bytes);
+
+  std::shared_ptr<Tracer> tracer;
   std::shared_ptr<GatherPlan> gather_plan;  ///< A dispatch's, to be filled in.
-  std::vector<std::byte> header;
+  std::vector<std::byte> header_block;
   std::vector<Slot> slots;
   std::vector<std::int32_t> destination_rows;
   std::vector<std::int32_t> by_destination;  ///< As in `PlanInputs`.
@@ -52,7 +58,7 @@ class Router {
 
   /// Numbers a dispatch's slots, from copies in host memory.
   void route(PendingCall& pending, const TensorView& ids, const TensorView& weights) const;
-  void check_ids(const PendingCall& pending) const;
+  void check_ids(PendingCall& pending) const;
   /// Collective. It throws InvalidArgument on all ranks or on none; anything else ends the group.
   void agree(PendingCall& pending);
 
@@ -60,18 +66,18 @@ class Router {
       const std::vector<std::vector<std::int64_t>>& placement) const;
   [[nodiscard]] int parts(std::int64_t tokens) const;
   [[nodiscard]] const plan::Hosts& hosts() const { return hosts_; }
-  TorchTracer& tracer() { return tracer_; }
+  Tracer& tracer() { return *tracer_; }
+  Agreement& agreement() { return agreement_; }
   void choose(std::vector<Choice> choices);
-  std::vector<std::int64_t> expert_counts(bool reset);
-  ExpertGroupStats stats();
 
  private:
   using Parts = std::vector<Collective::Part>;
 
   void all_to_all(const Parts& sends, const Parts& receives);
-  void plan(PendingCall& pending, Headers headers);
+  /// `block` starts with the `Tables`, and grows to hold all `Lists`.
+  void plan(PendingCall& pending, std::vector<std::byte>& block);
   /// Returns, by origin, the slots of the tokens that it sends to this rank or through its gateway.
-  std::vector<std::vector<Slot>> exchange_slots(const PendingCall& pending, Headers headers);
+  std::vector<std::vector<Slot>> exchange_slots(const PendingCall& pending);
   [[nodiscard]] const std::int32_t* destinations(bool relayed) const;
 
   ExpertGroupOptions options_;
@@ -82,17 +88,13 @@ class Router {
   std::unique_ptr<Kernels> kernels_;
   fabric::Bootstrap bootstrap_;
   const plan::Hosts& hosts_ = bootstrap_.hosts;
-  TorchTracer tracer_;
+  std::shared_ptr<Tracer> tracer_;
+  Agreement agreement_;
   std::vector<std::int32_t> destinations_;  // The `destination_table`.
   std::shared_ptr<const void> identity_ = std::make_shared<char>();
   std::int64_t copy_bytes_;
-  std::int64_t batches_ = 0;
-  std::chrono::nanoseconds waited_{};  // For the headers of the last call.
-
-  mutable std::mutex mutex_;  // Guards what follows.
+  mutable std::mutex tuning_mutex_;
   Tuning tuning_;
-  std::vector<std::int64_t> counts_;
-  ExpertGroupStats stats_;
 };
 
 }  // namespace tokenferry::ep

@@ -119,8 +119,7 @@ void LocalExchange::post(BufferSlot& buffer, Stream stream) {
 
 void LocalExchange::copy_out(BufferSlot& buffer, std::int64_t row_bytes) {
   if (!staged(buffer)) return;
-  // Neighbours fetch one fragment while the next leaves, so both directions of the links work at
-  // once.
+  // Neighbours fetch one fragment while the next leaves, which keeps a link busy both ways.
   const std::int64_t fragment =
       round_up(std::max(copy_bytes_, (row_bytes / kMostFragments) + 1), kAlignment);
   buffer.descriptor.fragment_bytes = fragment;

@@ -73,10 +73,9 @@ struct BufferSlot {
 /// all earlier ones. The middle stages run in order on any one thread, and queue only copies and
 /// waits for flags.
 ///
-/// Nothing waits for a window to become free. A descriptor lists the exchanges that its sender had
-/// not finished, and finishing its exchange waits for a flag that the sender raised after all
-/// others. So a buffer slot is known to be free from a later descriptor, and until then another is
-/// used.
+/// No rank waits for a buffer slot to become free; it takes another. Each descriptor lists the
+/// exchanges that its sender still has open, and the sender's flag follows its work on all others.
+/// So a slot is free once a later exchange has finished whose descriptors do not list it.
 class LocalExchange {
  public:
   /// The bytes that `Fabric::gather` must carry.
@@ -106,7 +105,7 @@ class LocalExchange {
   void copy_out(BufferSlot& buffer, std::int64_t row_bytes);
   /// Room for rows that this rank passes on. They must be there before `all_gather`.
   Space relay(BufferSlot& buffer, std::int64_t metadata_bytes, std::int64_t row_bytes);
-  /// Waits for the neighbours' hosts, and copies each one's header into `headers` at its rank.
+  /// All-gathers the descriptors and `header` among this host's ranks. `headers` is by rank.
   void all_gather(const char* operation, BufferSlot& buffer, std::span<const std::byte> header,
                   std::span<std::byte> headers);
   /// Where kernels will find each range.

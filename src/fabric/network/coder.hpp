@@ -38,4 +38,8 @@ class Coder {
 std::unique_ptr<Coder> cpu_coder(int threads);
 std::unique_ptr<Coder> cuda_coder(int index);
 
+inline std::unique_ptr<Coder> open_coder(Device device, int threads) {
+  return device.kind == DeviceKind::cpu ? cpu_coder(threads) : cuda_coder(device.index);
+}
+
 }  // namespace tokenferry::fabric

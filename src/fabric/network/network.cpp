@@ -13,16 +13,15 @@ constexpr std::uint32_t kHostMessageBytes = 1U << 20U;
 constexpr std::uint32_t kDeviceMessageBytes = 16U << 20U;
 constexpr std::uint32_t kLargestMessageBytes = 1U << 30U;
 
-template <class Item>
-std::vector<Extent> extents_of(const char* operation, const Wire& wire, std::span<const Item> items,
-                               bool pack) {
+std::vector<Extent> extents_of(const char* operation, const Wire& wire,
+                               std::span<const PeerRows> items, bool pack) {
   std::vector<Extent> extents;
   for (const auto& [rank, data, bytes, dtype] : items) {
     require_range(operation, "an extent's rank", rank, 0, wire.size() - 1);
     if (bytes < 0) refuse(operation, "an extent's size must not be negative, got ", bytes);
     if (bytes == 0) continue;
     if (rank == wire.rank()) refuse(operation, "an extent must be another rank's, got rank ", rank);
-    extents.push_back({{rank, {const_cast<std::byte*>(data), static_cast<std::size_t>(bytes)}},
+    extents.push_back({{rank, {data, static_cast<std::size_t>(bytes)}},
                        pack && (dtype == kBFloat16 || dtype == kFloat16)});
   }
   return extents;
@@ -87,24 +86,15 @@ void Network::all_gather(const char* operation, std::span<const std::byte> mine,
   }
   run(operation, [&] {
     if (mine.empty()) return;
-    const auto part_of = [&](int rank) { return all.subspan(rank * mine.size(), mine.size()); };
-    const auto own = part_of(wire_.rank());
-    if (own.data() != mine.data()) std::ranges::copy(mine, own.begin());
-    std::vector<Part> sends;
-    std::vector<Part> receives;
-    for (int rank = 0; rank < wire_.size(); ++rank) {
-      if (rank == wire_.rank()) continue;
-      sends.push_back({rank, own});
-      receives.push_back({rank, part_of(rank)});
-    }
+    const auto [sends, receives] = all_gather_parts(wire_.rank(), mine, all);
     exchange_control(operation, sends, receives, Content::control);
     plain_sent_ += static_cast<std::int64_t>(bytes_in(sends));
     plain_received_ += static_cast<std::int64_t>(bytes_in(receives));
   });
 }
 
-void Network::all_to_all(const char* operation, std::span<const Outgoing> outgoing,
-                         std::span<const Incoming> incoming, bool pack, Stream stream) {
+void Network::all_to_all(const char* operation, std::span<const PeerRows> outgoing,
+                         std::span<const PeerRows> incoming, bool pack, Stream stream) {
   const auto out = extents_of(operation, wire_, outgoing, pack);
   const auto in = extents_of(operation, wire_, incoming, pack);
   const auto sends = parts_of(out);

@@ -12,16 +12,9 @@
 
 namespace tokenferry::fabric {
 
-/// Device memory for another rank. `dtype` tells the codec what it holds.
-struct Outgoing {
-  int rank;
-  const std::byte* data;
-  std::int64_t bytes;
-  DType dtype;
-};
-
-/// Device memory for what another rank sends, with that extent's size and type.
-struct Incoming {
+/// Device memory for, or from, another rank. Both ends give the same size and the same `dtype`,
+/// which tells the codec what the memory holds.
+struct PeerRows {
   int rank;
   std::byte* data;
   std::int64_t bytes;
@@ -65,8 +58,8 @@ class Network {
   /// Extents between two ranks are matched in order, and empty ones are skipped. It starts behind
   /// what is queued on `stream`, and all data is in place when it returns. A rank waits only for
   /// those that it has extents with, and they must agree on `pack`.
-  void all_to_all(const char* operation, std::span<const Outgoing> outgoing,
-                  std::span<const Incoming> incoming, bool pack, Stream stream);
+  void all_to_all(const char* operation, std::span<const PeerRows> outgoing,
+                  std::span<const PeerRows> incoming, bool pack, Stream stream);
 
   /// Makes a call that waits on another thread fail, where the collective can.
   void cancel() { collective_->cancel(); }

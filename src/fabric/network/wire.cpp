@@ -31,6 +31,19 @@ std::size_t bytes_in(std::span<const Part> parts) {
   return bytes;
 }
 
+std::array<std::vector<Part>, 2> all_gather_parts(int self, std::span<const std::byte> mine,
+                                                  std::span<std::byte> all) {
+  const auto part_of = [&](int rank) { return all.subspan(rank * mine.size(), mine.size()); };
+  if (part_of(self).data() != mine.data()) std::ranges::copy(mine, part_of(self).begin());
+  std::array<std::vector<Part>, 2> parts;
+  for (int rank = 0; rank * mine.size() < all.size(); ++rank) {
+    if (rank == self) continue;
+    parts[0].push_back({rank, part_of(self)});
+    parts[1].push_back({rank, part_of(rank)});
+  }
+  return parts;
+}
+
 Wire::Wire(const char* operation, std::shared_ptr<Collective> collective, device::Backend& backend,
            Seconds timeout)
     : collective_(std::move(collective)),
@@ -44,7 +57,7 @@ Wire::Wire(const char* operation, std::shared_ptr<Collective> collective, device
       on_device_(backend, MemoryKind::device) {
   if (size_ == 1 || collective_->connect() == DeviceKind::cpu) return;
   memory_kind_ = MemoryKind::device;
-  if (backend.peer_memory() == nullptr) {
+  if (backend.shares_host_memory()) {
     close();
     refuse(operation, "a collective that carries only GPU memory needs a GPU, got ",
            to_string(backend.device()));
@@ -78,7 +91,7 @@ void Wire::start(std::span<const Part> sends, std::span<const Part> receives, St
 
 void Wire::move_rows(std::span<const Part> sends, std::span<const Part> receives, Stream stream) {
   if (sends.empty() && receives.empty()) return;
-  if (memory_kind_ == MemoryKind::device || backend_.peer_memory() == nullptr) {
+  if (memory_kind_ == MemoryKind::device || backend_.shares_host_memory()) {
     start(sends, receives, stream);
     finish();
     return;

@@ -67,4 +67,8 @@ class Wire {
 /// The size of all of them.
 std::size_t bytes_in(std::span<const Part> parts);
 
+/// Copies `mine` into `all`, and returns the sends and the receives that complete an all-gather.
+std::array<std::vector<Part>, 2> all_gather_parts(int self, std::span<const std::byte> mine,
+                                                  std::span<std::byte> all);
+
 }  // namespace tokenferry::fabric

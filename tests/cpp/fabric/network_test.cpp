@@ -59,8 +59,8 @@ struct End {
     sent.assign(out.begin(), out.end());
     received.assign(in.begin(), in.end());
     network->all_to_all("dispatch",
-                        std::array{Outgoing{peer, sent.data(), std::ssize(out), kBFloat16}},
-                        std::array{Incoming{peer, received.data(), std::ssize(in), kBFloat16}},
+                        std::array{PeerRows{peer, sent.data(), std::ssize(out), kBFloat16}},
+                        std::array{PeerRows{peer, received.data(), std::ssize(in), kBFloat16}},
                         pack, {stream.get()});
     std::ranges::copy(received, in.begin());
   }
@@ -87,8 +87,8 @@ std::vector<std::pair<Bytes, DType>> payload(int from, int to) {
 void exchange_payload(const ThreadRank& self, const End& end, bool pack) {
   const Stream stream{end.stream.get()};
   std::deque<DeviceBytes> held;
-  std::vector<Outgoing> outgoing;
-  std::vector<Incoming> incoming;
+  std::vector<PeerRows> outgoing;
+  std::vector<PeerRows> incoming;
   std::vector<Bytes> expected;
   const int skew = self.rank() == 1 ? 2 : 0;
   for (int peer = 0; peer < self.size(); ++peer) {

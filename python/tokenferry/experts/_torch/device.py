@@ -1,7 +1,6 @@
 """Memory, streams and events of any device that PyTorch knows. The CPU needs only the first."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 
 from tokenferry import _ascend, _native
 from tokenferry.errors import Error, InvalidArgument
+from tokenferry.experts._links import poll
 
 Event = Any
 """The device module's, or None on the CPU."""
@@ -19,17 +19,6 @@ Event = Any
 def blank(dtype: torch.dtype) -> torch.Tensor:
     """Tells the engine a type, whatever device the real tensor is on."""
     return torch.empty(0, dtype=dtype, device="cpu")
-
-
-def poll(done: Callable[[], bool], timeout: float) -> bool:
-    """PyTorch's own waits for a device have no deadline."""
-    start = time.monotonic()
-    while not done():
-        waited = time.monotonic() - start
-        if waited > timeout:
-            return False
-        time.sleep(0 if waited < 200e-6 else 50e-6)  # Spinning keeps the GIL from the caller.
-    return True
 
 
 class Device:

@@ -1,7 +1,6 @@
 """All-to-alls of rows, on a back end of torch.distributed that nothing else uses."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import timedelta
 from importlib import import_module
 from typing import Any
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from tokenferry.errors import PeerLost
 from tokenferry.experts import _links
 from tokenferry.experts._ranks import Ranks
-from tokenferry.experts._torch.device import Device, poll
+from tokenferry.experts._torch.device import Device
 
 _CCU_SCHEDULED = 6
 """The `hccl_op_expansion_mode` that HCCL calls CCU_SCHED."""
@@ -45,15 +44,14 @@ class HostTransport:
         """Likewise."""
 
 
-class DeviceTransport:
+class DeviceTransport(_links.DeviceLink):
     """HCCL, NCCL, RCCL, XCCL, or whatever else the caller's group has for the device."""
 
     def __init__(self, ranks: Ranks, device: Device, name: str, offload: bool) -> None:
         self._name = name
-        self._rank, self._size, self._timeout = ranks.rank, ranks.size, ranks.timeout
-        self._failed = False
+        self._peers = set(range(ranks.size)) - {ranks.rank}
         with device.beside():
-            self._backend = _backend(name, ranks, offload)
+            super().__init__(_backend(name, ranks, offload), ranks.timeout)
             # Ranks connect in their first exchange, with no deadline. Now all are here.
             out, receive = device.buffer([2, ranks.size, 1], torch.float32).zero_()
             try:
@@ -68,32 +66,14 @@ class DeviceTransport:
         """Behind the current stream. It returns once the rows have arrived."""
         if out.dtype == torch.int16 and self._name != "hccl":  # FP8 rows. NCCL has no such type.
             out, receive = out.view(torch.uint8), receive.view(torch.uint8)
-        try:
+        with self._reaching(self._peers):
             work = self._backend.alltoall_base(receive, out, received, sent, dist.AllToAllOptions())
-            in_time = poll(lambda: self._failed or work.is_completed(), self._timeout)
-            if in_time and not self._failed:
-                work.wait()  # Raises what the back end has found.
-                return
-            what = "closed the group" if in_time else f"did not answer within {self._timeout:g} s"
-        except RuntimeError as error:
-            what = f"could not be reached: {error}"
-        self._failed = True
-        raise _links.lost([1 - self._rank] if self._size == 2 else [], what)
+            self._poll(work, self._peers)
+            work.wait()
 
-    def cancel(self) -> None:
-        """For another thread."""
-        self._failed = True
-
-    def close(self) -> None:
-        backend, self._backend = self._backend, None
-        if backend is None:
-            return
-        if not self._failed:
-            backend.shutdown()
-            return
-        # An orderly end would wait for the lost rank. torch_npu does not override `abort`.
-        with suppress(RuntimeError):
-            backend.abort_hccl_comm("tokenferry") if self._name == "hccl" else backend.abort()
+    def _abort(self, backend: Any) -> None:
+        """torch_npu does not override `abort`."""
+        backend.abort_hccl_comm("tokenferry") if self._name == "hccl" else backend.abort()
 
 
 def _parts(rows: torch.Tensor, counts: Sequence[int]) -> _links.Parts:
