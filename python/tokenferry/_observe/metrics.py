@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tokenferry import _native
-from tokenferry._observe.observer import stores
+from tokenferry._observe.registry import stores
 from tokenferry.errors import Error, InvalidArgument
 
 # The labels are in the order of src/observe/tallies.cpp.

@@ -9,13 +9,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Literal
 
 from tokenferry import _native
 from tokenferry._arguments import integer, path, size, typed
 from tokenferry._closing import Closing
 from tokenferry._forks import disown
+from tokenferry._observe.registry import stores
 from tokenferry._workers import Workers
 from tokenferry.errors import Error, InvalidArgument
 
@@ -25,18 +25,6 @@ if TYPE_CHECKING:
 _File = str | os.PathLike[str] | None
 _log = logging.getLogger("tokenferry")
 
-
-class _Store(Protocol):
-    """What an observer needs of a KVStore. The store imports this module, and not the reverse."""
-
-    _native: "_native.KVStore"
-
-    def flush(self) -> bool: ...
-    def stats(self) -> dict[str, int]: ...
-
-
-stores: WeakKeyDictionary[_Store, int] = WeakKeyDictionary()
-"""Each store of the process, with its number in the metrics."""
 running: "list[Observer]" = []
 
 

@@ -17,7 +17,7 @@ from tokenferry import _native
 from tokenferry._arguments import integer, path, size, typed, utf8
 from tokenferry._backends import choose_backend
 from tokenferry._closing import Closing
-from tokenferry._observe import observer
+from tokenferry._observe import registry
 from tokenferry._observe.environment import observe_if_asked
 from tokenferry.errors import AccessDenied, Error, InvalidArgument
 from tokenferry.kv._pages import Layers, PageBinding, Snapshot
@@ -143,7 +143,7 @@ class KVStore(Closing):
             # Unlike weakref's, this also runs in a forked worker, and never for a parent's store.
             parts = (self._native, self._pages, self._remote, self._driver)
             Finalize(self, _close_dropped, parts, exitpriority=1)
-        observer.stores[self] = next(_numbers)
+        registry.stores[self] = next(_numbers)
         self._log()
 
     @property
