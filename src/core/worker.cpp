@@ -24,15 +24,17 @@ Worker::~Worker() {
 bool Worker::inside() { return is_worker; }
 
 std::int64_t Worker::submit(Task task, bool soon) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (soon && queue_.empty() && running_.empty()) {
     task();
     return ++started_;
   }
   while (threads_.size() < thread_count_) threads_.emplace_back([this] { work(); });
   queue_.push_back(std::move(task));
+  const std::int64_t number = started_ + std::ssize(queue_);
+  lock.unlock();  // Or the thread would wake only to wait for it.
   posted_.notify_one();
-  return started_ + std::ssize(queue_);
+  return number;
 }
 
 std::int64_t Worker::newest() {
