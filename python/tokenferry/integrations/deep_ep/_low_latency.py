@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from tokenferry import _native
 from tokenferry.experts._calls import unit_stride
 from tokenferry.experts._engine import Engine
 from tokenferry.integrations.deep_ep._groups import Groups
 
+E = TypeVar("E", covariant=True)
 Finish = Callable[[], None]
 
 
@@ -18,62 +21,42 @@ Finish = Callable[[], None]
 class Padded:
     """What a dispatch fills."""
 
-    rows: torch.Tensor
+    rows: Tensor
     """[local experts, rows of each, hidden]"""
-    scales: torch.Tensor | None
+    scales: Tensor | None
     """[local experts, columns, rows of each], which DeepGEMM reads as column-major. As int32, a
     word holds the exponents of four scales (UE8M0)."""
-    counts: torch.Tensor
-    running_counts: torch.Tensor | None
+    counts: Tensor
+    running_counts: Tensor | None
 
 
-class LowLatencyHandle(ABC):
+class LowLatencyHandle(ABC, Generic[E]):
     """One dispatch and its way back. It keeps none of the rows that arrive."""
 
     def __init__(
-        self, owner: Groups, x: torch.Tensor, ids: torch.Tensor, shape: tuple[int, int, int]
+        self, owner: Groups, native: E, x: Tensor, ids: Tensor, shape: tuple[int, int, int]
     ) -> None:
         """`shape` is that of `Padded.rows`."""
         self.owner = owner
+        self._native = native
         self.shape = shape
         self.dtype, self.device = x.dtype, x.device
         self.tokens, self.top_k = ids.shape
-        self.staged: torch.Tensor | None = None
+        self.staged: Tensor | None = None
         self.route: _native.Route | None = None
         """Set once the dispatch is finished."""
 
     @abstractmethod
-    def dispatch(
-        self, x: torch.Tensor, ids: torch.Tensor, out: Padded, power_of_two: bool
-    ) -> Finish: ...
+    def dispatch(self, x: Tensor, ids: Tensor, out: Padded, power_of_two: bool) -> Finish: ...
 
     @abstractmethod
-    def combine(
-        self,
-        x: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
-        out: torch.Tensor,
-    ) -> Finish: ...
+    def combine(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Finish: ...
 
 
-class PaddedHandle(LowLatencyHandle):
+class PaddedHandle(LowLatencyHandle[_native.ExpertGroup]):
     """On one host, where the engine's kernels do all of it."""
 
-    def __init__(
-        self,
-        owner: Groups,
-        native: _native.ExpertGroup,
-        x: torch.Tensor,
-        ids: torch.Tensor,
-        shape: tuple[int, int, int],
-    ) -> None:
-        super().__init__(owner, x, ids, shape)
-        self._native = native
-
-    def dispatch(
-        self, x: torch.Tensor, ids: torch.Tensor, out: Padded, power_of_two: bool
-    ) -> Finish:
+    def dispatch(self, x: Tensor, ids: Tensor, out: Padded, power_of_two: bool) -> Finish:
         batch = (
             out.rows.flatten(0, 1),
             None if out.scales is None else out.scales.flatten(0, 1),
@@ -87,20 +70,14 @@ class PaddedHandle(LowLatencyHandle):
 
         return finish
 
-    def combine(
-        self,
-        x: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
-        out: torch.Tensor,
-    ) -> Finish:
+    def combine(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Finish:
         assert self.route is not None
         sums = out if out.stride(1) == 1 else out.new_empty(out.shape)
         rows = unit_stride(x.flatten(0, 1))
         call = self._native.combine_padded(self.route, rows, ids, weights, sums)
 
         # In a graph, nothing else keeps the rows until the kernel that reads them.
-        def finish(_rows: torch.Tensor = rows) -> None:
+        def finish(_rows: Tensor = rows) -> None:
             self._native.finish(call)
             if sums is not out:
                 out.copy_(sums)
@@ -108,24 +85,11 @@ class PaddedHandle(LowLatencyHandle):
         return finish
 
 
-class SlotHandle(LowLatencyHandle):
+class SlotHandle(LowLatencyHandle[Engine]):
     """Anywhere else. Each slot travels as a token of its own, PyTorch's operators pad the rows, and
     the rows that come back are weighted at home."""
 
-    def __init__(
-        self,
-        owner: Groups,
-        native: Engine,
-        x: torch.Tensor,
-        ids: torch.Tensor,
-        shape: tuple[int, int, int],
-    ) -> None:
-        super().__init__(owner, x, ids, shape)
-        self._native = native
-
-    def dispatch(
-        self, x: torch.Tensor, ids: torch.Tensor, out: Padded, power_of_two: bool
-    ) -> Finish:
+    def dispatch(self, x: Tensor, ids: Tensor, out: Padded, power_of_two: bool) -> Finish:
         # A repeated id travels once, so that no expert gets more rows than there are tokens.
         same = (ids[:, :, None] == ids[:, None, :]) & (ids >= 0)[:, :, None]
         repeats = same.tril(-1).any(2)
@@ -152,13 +116,7 @@ class SlotHandle(LowLatencyHandle):
 
         return finish
 
-    def combine(
-        self,
-        x: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
-        out: torch.Tensor,
-    ) -> Finish:
+    def combine(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Finish:
         counted = self._carried_by & (ids >= 0)[:, :, None]
         weights = torch.where(counted, weights.float()[:, :, None], 0).sum(1)[:, :, None]
         if x.is_cuda:  # The dispatch may have been finished on the side stream.
@@ -174,7 +132,7 @@ class SlotHandle(LowLatencyHandle):
         return finish
 
 
-def _stored(scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.float32:
         return scales
     exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)

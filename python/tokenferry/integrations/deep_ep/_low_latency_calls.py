@@ -40,7 +40,7 @@ class LowLatencyCalls:
         async_finish: bool = False,
         return_recv_hook: bool = False,
         **others: object,
-    ) -> tuple[Rows, torch.Tensor, LowLatencyHandle, EventOverlap, Hook]:
+    ) -> tuple[Rows, torch.Tensor, LowLatencyHandle[object], EventOverlap, Hook]:
         """Returns rows [local experts, ranks * most tokens, hidden] (with `use_fp8`, a pair with
         their scales), how many of each expert's are valid, the handle, the event and the hook."""
         name, groups = "low_latency_dispatch", self._groups
@@ -68,7 +68,7 @@ class LowLatencyCalls:
             )
         room, top_k = groups.ranks * most, topk_idx.shape[1]
         shape = (local, room, hidden)
-        handle: LowLatencyHandle
+        handle: LowLatencyHandle[object]
         if padded := groups.padded(name, x, num_experts, top_k, most):
             handle = PaddedHandle(groups, padded, x, topk_idx, shape)
         else:
@@ -97,7 +97,7 @@ class LowLatencyCalls:
         x: torch.Tensor,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
-        handle: LowLatencyHandle,
+        handle: LowLatencyHandle[object],
         use_logfmt: bool = False,
         zero_copy: bool = False,
         async_finish: bool = False,
@@ -140,7 +140,7 @@ class LowLatencyCalls:
             finish = handle.combine(x.detach(), topk_idx, topk_weights.detach(), y)
         return y, *self._finish(device, finish, (x, y), async_finish, return_recv_hook)
 
-    def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
+    def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle[object]) -> torch.Tensor:
         """Where the experts write their rows, for a combine with `zero_copy=True`."""
         self._require_own("get_next_low_latency_combine_buffer", handle)
         if handle.staged is None:
