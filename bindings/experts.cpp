@@ -132,10 +132,10 @@ class Group {
     return without_gil([&] { return engine_->finish(call.handle, stream); });
   }
 
-  Route restore(nb::handle exports, nb::handle lists) {
+  Route rebuild_routing(nb::handle exports, nb::handle lists) {
     const Tensor first{view_of("combine", "batch", exports), share(exports)};
     const Tensor second{view_of("combine", "batch", lists), share(lists)};
-    return {without_gil([&] { return engine_->restore(first.shape[0], first, second); })};
+    return {without_gil([&] { return engine_->rebuild_routing(first.shape[0], first, second); })};
   }
 
   ep::Engine* operator->() { return &*engine_; }
@@ -251,7 +251,7 @@ void bind_experts(nb::module_& module) {
       .def("dispatch_padded", &Group::dispatch_padded)
       .def("combine_padded", &Group::combine_padded)
       .def("finish", &Group::finish)
-      .def("restore", &Group::restore)
+      .def("rebuild_routing", &Group::rebuild_routing)
       .def(
           "map_placement",
           [](Group& self, const Lists& lists) { return PlacementMap{self->map_placement(lists)}; },

@@ -87,7 +87,7 @@ void DynamicExchange::post(Operation& operation, Stream stream) {
   }
   local_.post(*state.buffer, stream);
   copied_calls_ += state.buffer->descriptor.by_copies ? 1 : 0;
-  // A wait for the network cannot look for signals, so it is never the caller's.
+  // Ctrl-C cannot end a wait for the network, so such waits always run on the worker.
   last_task_ = state.task = worker_.submit([this, &operation, &state] { run(operation, state); },
                                            !operation.deferred && !stage_);
 }
@@ -95,7 +95,7 @@ void DynamicExchange::post(Operation& operation, Stream stream) {
 void DynamicExchange::run(Operation& operation, CallState& state) {
   try {
     context_.fabric.check(operation.name);
-    negotiate(operation, state);
+    run_middle_stage(operation, state);
   } catch (...) {
     operation.failure = std::current_exception();
     observe::post_refusal(operation.name);
@@ -104,7 +104,7 @@ void DynamicExchange::run(Operation& operation, CallState& state) {
   }
 }
 
-void DynamicExchange::negotiate(Operation& operation, CallState& state) {
+void DynamicExchange::run_middle_stage(Operation& operation, CallState& state) {
   gather_headers(operation, state);
   try {
     agreement_.check(operation, *state.first_bad(), state.tables);
@@ -184,7 +184,7 @@ void DynamicExchange::find_sources(const Operation& operation, CallState& state)
   std::vector<Range> ranges;
   for (int step = 1; step < ranks; ++step) {
     const Run& run = operation.routing->layout.dispatch.sources[origin(step)];
-    const WindowRole role = run.rank == origin(step) ? WindowRole::own : WindowRole::relayed;
+    const WindowRole role = run.rank == origin(step) ? WindowRole::own : WindowRole::received;
     for (const auto& [region, bytes] : {std::pair(Region::metadata, slots_bytes(operation)),
                                         std::pair(Region::rows, operation.payload.stride)}) {
       ranges.push_back({run.rank, role, region, run.first * bytes, run.rows * bytes});

@@ -50,7 +50,7 @@ class DynamicExchange final : public Exchange {
 
   // On the worker.
   void run(Operation& operation, CallState& state);
-  void negotiate(Operation& operation, CallState& state);
+  void run_middle_stage(Operation& operation, CallState& state);
   void gather_headers(const Operation& operation, CallState& state);
   template <class Move>
   void time_network(const Operation& operation, const Move& move);

@@ -265,7 +265,8 @@ std::shared_ptr<const PlacementMap> Engine::map_placement(
                                         held.fabric.device_timeout());
 }
 
-std::shared_ptr<const Routing> Engine::restore(std::int64_t tokens, Tensor exports, Tensor lists) {
+std::shared_ptr<const Routing> Engine::rebuild_routing(std::int64_t tokens, Tensor exports,
+                                                       Tensor lists) {
   const std::scoped_lock lock(mutex_);
   const auto routing = make_routing(tokens);
   routing->layout = StaticExchange::layout(usable("combine").context);

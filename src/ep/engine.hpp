@@ -20,7 +20,7 @@ struct Start {
 };
 
 /// One rank of a group. Each call starts an operation, and `finish` gives its outcome; between the
-/// two its rows travel, and no kernel runs for it on this host.
+/// two its rows travel. Only a group on several hosts runs kernels for it meanwhile.
 class Engine {
  public:
   using Handle = std::shared_ptr<Operation>;
@@ -47,7 +47,7 @@ class Engine {
   std::shared_ptr<const PlacementMap> map_placement(
       const std::vector<std::vector<std::int64_t>>& placement);
   /// A static group's routing, from the tensors of one.
-  std::shared_ptr<const Routing> restore(std::int64_t tokens, Tensor exports, Tensor lists);
+  std::shared_ptr<const Routing> rebuild_routing(std::int64_t tokens, Tensor exports, Tensor lists);
   /// A static group's rows of a batch, and bytes of `Routing::lists`.
   std::pair<std::int64_t, std::int64_t> fixed_sizes();
   int parts(std::int64_t tokens);

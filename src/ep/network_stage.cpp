@@ -35,7 +35,7 @@ void NetworkStage::send_to_experts(const Operation& operation, CallBuffers& buff
   const std::int64_t stride = operation.payload.stride;
   const DType dtype = operation.payload.planes[0].dtype;
   const fabric::Space receive_buffer =
-      local_.relay(*buffers.buffer, out.received_rows * slots, out.received_rows * stride);
+      local_.receive_space(*buffers.buffer, out.received_rows * slots, out.received_rows * stride);
   std::vector<fabric::PeerRows> sends;
   std::vector<fabric::PeerRows> receives;
   add(sends, out.sends, buffers.outbox.metadata, slots, kInt32);

@@ -136,7 +136,7 @@ class Calls:
         route = origin.route
         if isinstance(route, tuple):
             assert isinstance(self.native, _native.ExpertGroup)
-            route = self.native.restore(*route)
+            route = self.native.rebuild_routing(*route)
         weights = origin.weights if weighted else None
         trains = _trained(rows) or _trained(origin.tie) or _trained(weights)
         if trains and origin.has_copies:

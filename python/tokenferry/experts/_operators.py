@@ -101,7 +101,7 @@ def _combine(
 ) -> list[Tensor]:
     """`weights` is here for its gradient alone: `lists` holds the values."""
     group, rows = _prepare(sizes, "combine", *planes)
-    call = group.combine(group.restore(exports, lists), rows, weighted, any_rows=gradients)
+    call = group.combine(group.rebuild_routing(exports, lists), rows, weighted, any_rows=gradients)
     return group.finish(call).planes
 
 
@@ -122,7 +122,9 @@ def _scatter(
     weighted: bool,
 ) -> list[Tensor]:
     group, (rows, extra) = _prepare(sizes, "backward", x, others)
-    out = group.finish(group.scatter(group.restore(exports, lists), (rows,), weighted, extra))
+    out = group.finish(
+        group.scatter(group.rebuild_routing(exports, lists), (rows,), weighted, extra)
+    )
     return out.planes if others is None else [*out.planes, out.weights]
 
 

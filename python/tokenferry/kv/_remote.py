@@ -81,7 +81,7 @@ class Remote:
         return self._client_for(0, self._cluster)
 
     def _check_writes(self, size: int) -> None:
-        """Hosted servers hide their limits, so this sends a value of a chunk's size. With XX, and
+        """Managed servers hide their limits, so this sends a value of a chunk's size. With XX, and
         a name that nothing has, the server stores nothing."""
 
         def write(size: int) -> None:

@@ -101,9 +101,9 @@ Space LocalExchange::outbox(BufferSlot& buffer, std::int64_t metadata_bytes, std
   return space;
 }
 
-Space LocalExchange::relay(BufferSlot& buffer, std::int64_t metadata_bytes,
-                           std::int64_t row_bytes) {
-  return grow(buffer, WindowRole::relayed, metadata_bytes, row_bytes);
+Space LocalExchange::receive_space(BufferSlot& buffer, std::int64_t metadata_bytes,
+                                   std::int64_t row_bytes) {
+  return grow(buffer, WindowRole::received, metadata_bytes, row_bytes);
 }
 
 void LocalExchange::post(BufferSlot& buffer, Stream stream) {

@@ -18,8 +18,8 @@ namespace tokenferry::fabric {
 inline constexpr int kMostOpen = 32;
 
 /// A window holds metadata, then rows. A buffer slot has one window for what its rank sends, and
-/// one for what that rank passes on from other hosts.
-enum class WindowRole : std::uint8_t { own, relayed };
+/// one for what that rank receives from other hosts.
+enum class WindowRole : std::uint8_t { own, received };
 enum class Region : std::uint8_t { metadata, rows };
 
 struct Space {
@@ -38,7 +38,7 @@ struct Range {
 
 /// Tells the ranks of a host where one rank's rows of an exchange are.
 struct BufferDescriptor {
-  std::array<Window::Handle, 2> windows{};  ///< By Hold.
+  std::array<Window::Handle, 2> windows{};  ///< By WindowRole.
   std::array<std::int64_t, 2> rows_at{};
   std::int64_t fragment_bytes = 0;   ///< Not 0 if the rows reach the window fragment by fragment.
   std::uint32_t first_fragment = 0;  ///< The count of the kCopiedOut flag before those.
@@ -104,7 +104,7 @@ class LocalExchange {
   /// Starts the first `row_bytes` on their way to the neighbours.
   void copy_out(BufferSlot& buffer, std::int64_t row_bytes);
   /// Room for rows that this rank passes on. They must be there before `all_gather`.
-  Space relay(BufferSlot& buffer, std::int64_t metadata_bytes, std::int64_t row_bytes);
+  Space receive_space(BufferSlot& buffer, std::int64_t metadata_bytes, std::int64_t row_bytes);
   /// All-gathers the descriptors and `header` among this host's ranks. `headers` is by rank.
   void all_gather(const char* operation, BufferSlot& buffer, std::span<const std::byte> header,
                   std::span<std::byte> headers);

@@ -135,7 +135,7 @@ void Network::exchange_control(const char* operation, std::span<const Part> send
   check_opened(operation, in);
 }
 
-void Network::exchange_headers(const char* operation) {
+void Network::exchange_record_headers(const char* operation) {
   auto mine = rows_->out.headers(wire_.size());
   auto theirs = rows_->in.headers(wire_.size());
   exchange_control(operation, parts_of(mine), parts_of(theirs), Content::headers);
@@ -153,7 +153,7 @@ void Network::exchange_rows(const char* operation, bool pack, Stream stream) {
     coder_->measure(out.tasks(), stream);
     wire_.drain(stream);
     out.arrange();
-    exchange_headers(operation);
+    exchange_record_headers(operation);
   }
   const std::size_t rounds = std::max(out.rounds(), in.rounds());
   for (std::size_t round = 0; round < rounds; ++round) {

@@ -78,7 +78,7 @@ class Network {
   void run(const char* operation, const std::function<void()>& body);
   void exchange_control(const char* operation, std::span<const Part> sends,
                         std::span<const Part> receives, Content content);
-  void exchange_headers(const char* operation);
+  void exchange_record_headers(const char* operation);
   void exchange_rows(const char* operation, bool pack, Stream stream);
 
   std::shared_ptr<Collective> collective_;

@@ -63,14 +63,14 @@ class LocalCache final : public Cache {
     return {leases_->add({.lookup = found}), found->pooled->size(), found->below.end};
   }
 
-  LeaseHandle prefetch(LeaseId lookup, std::int64_t first, std::int64_t end) override {
+  LeaseHandle open_read(LeaseId lookup, std::int64_t first, std::int64_t end) override {
     const auto found = leases_->find(lookup).lookup;
     if (!found || found->access.index != index()) return nullptr;
-    return leases_->add({.cursor = open_read(found, first, end)});
+    return leases_->add({.cursor = make_read(found, first, end)});
   }
 
-  LeaseHandle reserve(std::shared_ptr<const Sequence> sequence, OnWritten on_written) override {
-    return leases_->add({.cursor = open_write(access(std::move(sequence)), std::move(on_written))});
+  LeaseHandle open_write(std::shared_ptr<const Sequence> sequence, OnWritten on_written) override {
+    return leases_->add({.cursor = make_write(access(std::move(sequence)), std::move(on_written))});
   }
 
   std::optional<Step> next(LeaseId lease, Seconds patience) override {

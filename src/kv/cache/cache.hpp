@@ -67,9 +67,10 @@ class Cache {
   virtual Prefix lookup(std::shared_ptr<const Sequence> sequence) = 0;
   /// Opens a read of chunks that a lookup has found. Null if the lookup is another cache's, or from
   /// before `clear`. It never waits: the lower tiers start with the first `next`.
-  virtual LeaseHandle prefetch(LeaseId lookup, std::int64_t first, std::int64_t end) = 0;
+  virtual LeaseHandle open_read(LeaseId lookup, std::int64_t first, std::int64_t end) = 0;
   /// Opens a write of the chunks that the pool or a lower tier lacks.
-  virtual LeaseHandle reserve(std::shared_ptr<const Sequence> sequence, OnWritten on_written) = 0;
+  virtual LeaseHandle open_write(std::shared_ptr<const Sequence> sequence,
+                                 OnWritten on_written) = 0;
 
   // One thread at a time drives a read or a write with the next five.
   /// Commits the step before, and gives the next, if it is ready within `patience`.

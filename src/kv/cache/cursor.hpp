@@ -42,8 +42,8 @@ class Cursor {
   virtual Cache::Outcome finish(std::span<const std::int64_t> failed) = 0;
 };
 
-std::unique_ptr<Cursor> open_read(std::shared_ptr<const Lookup> found, std::int64_t first,
+std::unique_ptr<Cursor> make_read(std::shared_ptr<const Lookup> found, std::int64_t first,
                                   std::int64_t end);
-std::unique_ptr<Cursor> open_write(Access access, Cache::OnWritten on_written);
+std::unique_ptr<Cursor> make_write(Access access, Cache::OnWritten on_written);
 
 }  // namespace tokenferry::kv

@@ -21,7 +21,7 @@ class Read final : public Cursor {
 
   std::optional<Step> next(Seconds patience) override {
     if (pooled_ == nullptr) begin();
-    if (manifest_ && !main_ && !reserve(patience)) return std::nullopt;
+    if (tables_ && !main_ && !reserve(patience)) return std::nullopt;
     if (std::exchange(current_, nullptr) != nullptr && !main_given_) {
       spares_[spare_].reset();
       spare_ = 1 - spare_;
@@ -29,7 +29,7 @@ class Read final : public Cursor {
     if (spares_[spare_] || unstarted_ < end_) return spare_step(patience);
     if (!std::exchange(main_given_, true)) return main_step();
     if (main_) main_->stop();
-    if (gap_ && gap_->room.end() > held_ && !std::exchange(gap_given_, true))
+    if (gap_ && gap_->room.end() > pooled_chunks_ && !std::exchange(gap_given_, true))
       return step_of(*gap_, Step::Kind::check);
     complete_ = true;
     return Step{};
@@ -42,18 +42,19 @@ class Read final : public Cursor {
   Cache::Outcome finish(std::span<const std::int64_t> failed) override {
     Cache::Outcome outcome;
     if (main_) {
-      outcome.tier_bytes = manifest_->tier_bytes();
+      outcome.tier_bytes = tables_->tier_bytes();
       // An outage, or a server's eviction, is no sign that anyone has changed data.
       outcome.unavailable = std::ranges::none_of(failed, [&](std::int64_t chunk) {
-        return chunk >= first_ && (chunk < lowest_ || manifest_->delivered(chunk));
+        return chunk >= first_ && (chunk < first_from_tier_ || tables_->delivered(chunk));
       });
       if (complete_ && keeps_) keep(failed.empty() ? end_ : failed.front());
     }
     spares_ = {};
     main_.reset();
     gap_.reset();
-    if (!failed.empty() && failed.front() < held_) access_.index->drop(*pooled_, failed.front());
-    found_->below.drop({std::ranges::lower_bound(failed, held_), failed.end()});
+    if (!failed.empty() && failed.front() < pooled_chunks_)
+      access_.index->drop(*pooled_, failed.front());
+    found_->below.drop({std::ranges::lower_bound(failed, pooled_chunks_), failed.end()});
     return outcome;
   }
 
@@ -73,27 +74,28 @@ class Read final : public Cursor {
       prefix_ = access_.index->find(keys(end_), Use::transfer);
       if (prefix_->size() >= pooled_->size()) pooled_ = prefix_.get();
     }
-    held_ = pooled_->size();
-    lowest_ = std::clamp(held_, first_, end_);
-    if (lowest_ == end_) return;
-    keeps_ = pooled_ == prefix_.get() && lowest_ - held_ <= end_ - lowest_;
-    manifest_ = Manifest::read(found_->below, access_.sequence, lowest_, end_);
-    gap_manifest_ =
-        Manifest::read(found_->below, access_.sequence, keeps_ ? held_ : lowest_, lowest_);
+    pooled_chunks_ = pooled_->size();
+    first_from_tier_ = std::clamp(pooled_chunks_, first_, end_);
+    if (first_from_tier_ == end_) return;
+    keeps_ =
+        pooled_ == prefix_.get() && first_from_tier_ - pooled_chunks_ <= end_ - first_from_tier_;
+    tables_ = ChunkTables::read(found_->below, access_.sequence, first_from_tier_, end_);
+    gap_tables_ = ChunkTables::read(found_->below, access_.sequence,
+                                    keeps_ ? pooled_chunks_ : first_from_tier_, first_from_tier_);
   }
 
   /// Takes room in the pool. False if the records' sizes are not known within `patience`.
   bool reserve(Seconds patience) {
-    if (!manifest_->arrivals.complete(0, patience) ||
-        !gap_manifest_->arrivals.complete(0, patience))
+    if (!tables_->arrivals.complete(0, patience) || !gap_tables_->arrivals.complete(0, patience))
       return false;
     const Room room{*access_.index, access_.share};
-    const std::int64_t fitting = std::clamp(access_.most_chunks(), held_, end_);
-    gap_ = std::make_unique<Fetch>(gap_manifest_, access_.pool, room, held_,
-                                   keeps_ ? std::min(lowest_, fitting) : held_);
-    const bool follows = keeps_ && gap_->room.end() == lowest_;
-    main_ = std::make_unique<Fetch>(manifest_, access_.pool, room, lowest_,
-                                    follows ? std::max(lowest_, fitting) : lowest_);
+    const std::int64_t fitting = std::clamp(access_.most_chunks(), pooled_chunks_, end_);
+    gap_ = std::make_unique<Fetch>(gap_tables_, access_.pool, room, pooled_chunks_,
+                                   keeps_ ? std::min(first_from_tier_, fitting) : pooled_chunks_);
+    const bool follows = keeps_ && gap_->room.end() == first_from_tier_;
+    main_ =
+        std::make_unique<Fetch>(tables_, access_.pool, room, first_from_tier_,
+                                follows ? std::max(first_from_tier_, fitting) : first_from_tier_);
     unstarted_ = main_->room.end();
     return true;
   }
@@ -116,7 +118,7 @@ class Read final : public Cursor {
     if (!spare) spare = std::make_unique<SpareFetch>(access_.pool, number);
     if (spare->fetch) return true;
     if (!spare->turn.granted(patience)) return false;
-    spare->fetch = std::make_unique<Fetch>(manifest_, access_.pool, Room{*spare->index}, unstarted_,
+    spare->fetch = std::make_unique<Fetch>(tables_, access_.pool, Room{*spare->index}, unstarted_,
                                            std::min(end_, unstarted_ + access_.spare_chunks()));
     spare->fetch->start();
     unstarted_ = spare->fetch->room.end();
@@ -126,8 +128,8 @@ class Read final : public Cursor {
   Step main_step() {
     Step step = main_ ? step_of(*main_, Step::Kind::last) : Step{Step::Kind::last, first_, end_};
     step.first = first_;
-    step.records.insert(step.records.begin(), lowest_ - first_, {});
-    for (auto chunk = first_; chunk < lowest_; ++chunk)
+    step.records.insert(step.records.begin(), first_from_tier_ - first_, {});
+    for (auto chunk = first_; chunk < first_from_tier_; ++chunk)
       step.records[chunk - first_] = pooled_->records(chunk);
     return step;
   }
@@ -157,13 +159,13 @@ class Read final : public Cursor {
   std::int64_t first_;
   std::int64_t end_;
   std::shared_ptr<Lease> prefix_;
-  const Lease* pooled_ = nullptr;  // The longer of the lookup's lease and `prefix_`.
-  std::int64_t held_ = 0;          // Its size at the start.
-  std::int64_t lowest_ = 0;        // The first wanted chunk that must come from a lower tier.
-  std::int64_t unstarted_ = end_;  // The first chunk that still needs a spare buffer.
+  const Lease* pooled_ = nullptr;     // The longer of the lookup's lease and `prefix_`.
+  std::int64_t pooled_chunks_ = 0;    // Its size at the start.
+  std::int64_t first_from_tier_ = 0;  // The first wanted chunk that must come from a lower tier.
+  std::int64_t unstarted_ = end_;     // The first chunk that still needs a spare buffer.
   bool keeps_ = false;
-  std::shared_ptr<Manifest> manifest_;
-  std::shared_ptr<Manifest> gap_manifest_;
+  std::shared_ptr<ChunkTables> tables_;
+  std::shared_ptr<ChunkTables> gap_tables_;
   std::unique_ptr<Fetch> gap_;
   std::unique_ptr<Fetch> main_;
   std::array<std::unique_ptr<SpareFetch>, 2> spares_;
@@ -176,7 +178,7 @@ class Read final : public Cursor {
 
 }  // namespace
 
-std::unique_ptr<Cursor> open_read(std::shared_ptr<const Lookup> found, std::int64_t first,
+std::unique_ptr<Cursor> make_read(std::shared_ptr<const Lookup> found, std::int64_t first,
                                   std::int64_t end) {
   return std::make_unique<Read>(std::move(found), first, end);
 }

@@ -110,7 +110,7 @@ class Write final : public Cursor {
 
 }  // namespace
 
-std::unique_ptr<Cursor> open_write(Access access, Cache::OnWritten on_written) {
+std::unique_ptr<Cursor> make_write(Access access, Cache::OnWritten on_written) {
   return std::make_unique<Write>(std::move(access), std::move(on_written));
 }
 

@@ -72,7 +72,7 @@ bool Job::move(SharedMover& shared, RecordBatch& batch, const Pass& pass) {
     throw Error(concat(account_.name, ": a page tensor got new memory before the transfer had ",
                        "ended; wait for it first"));
   };
-  // Others would wait for the mover while this job waits for a tier.
+  // A sliced job waits for its data first, so that it never holds the mover while a tier reads.
   for (std::size_t layer = 0; sliced && layer < layer_ends_.size(); ++layer) {
     if (!await_layer(layer)) return false;
   }
@@ -120,7 +120,7 @@ bool Job::await_from_body(const std::function<bool(Seconds)>& reached, const cha
   return true;
 }
 
-void Job::pass_all_layers() {
+void Job::mark_all_layers_queued() {
   const std::scoped_lock lock(mutex_);
   queued_layers_ = std::ssize(layer_ends_);
   changed_.notify_all();

@@ -56,7 +56,7 @@ class Job {
   bool await_from_body(const std::function<bool(Seconds patience)>& reached,
                        const char* awaited = "a lower tier");
   /// Finishes the layers after passes of which none knew that it was the last.
-  void pass_all_layers();
+  void mark_all_layers_queued();
 
   /// What it has moved. For the body, and for any thread once the job has ended.
   observe::Transfer& account() { return account_; }

@@ -121,7 +121,7 @@ Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardwar
   };
   saver_.mover = make_mover(Direction::save, false, false);
   loader_.mover = make_mover(Direction::load, false, false);
-  if (options_.disk || remote) fetcher_.mover = make_mover(Direction::load, true, false);
+  if (options_.disk || remote) tier_loader_.mover = make_mover(Direction::load, true, false);
   if (options_.short_loads_pass) short_loader_.mover = make_mover(Direction::load, false, true);
   if (observe::on() && options_.key_file)
     observe::post(
@@ -156,12 +156,12 @@ Transfer Store::save(std::span<const std::int32_t> tokens, std::span<const std::
   // The job opens the write. A tenant's saves run one at a time, so each sees all that the earlier
   // ones have stored.
   auto body = [this, tenant = std::move(tenant), sequence, pages = std::move(pages)](Job& job) {
-    // The promise is the save's own: an observer that is already stopping waits for no newer one.
+    // Holds this save's promise until its tier writes end, so that a stopping observer waits.
     const auto on_written = [sequence, promise = job.promise()](
                                 const char* tier, std::int64_t count, std::int64_t bytes) {
       if (observe::on()) observe::post({observe::Written{sequence->tenant, tier, count, bytes}});
     };
-    const LeaseHandle write = cache_->reserve(sequence, on_written);
+    const LeaseHandle write = cache_->open_write(sequence, on_written);
     saved_chunks_ += run_save(context(job, saver_, tenant, *sequence, write), job, pages);
   };
   return submit(Scheduler::Kind::save, scope.tenant, chunks, stream, std::move(body));
@@ -170,13 +170,13 @@ Transfer Store::save(std::span<const std::int32_t> tokens, std::span<const std::
 TransferContext Store::context(const Job& job, SharedMover& main_mover,
                                const record::TenantKeys& keys, const Sequence& sequence,
                                LeaseHandle lease) {
-  const bool passes = job.sliced && short_loader_.mover && &main_mover != &saver_;
+  const bool overtakes = job.sliced && short_loader_.mover && &main_mover != &saver_;
   return {layout_,
           *pool_,
           *cache_,
           std::move(lease),
           sequence.keys,
-          passes ? short_loader_ : main_mover,
+          overtakes ? short_loader_ : main_mover,
           job.sliced ? slice_chunks_ : std::numeric_limits<std::int64_t>::max(),
           {keys, options_.pack ? record::Codec::bfloat16 : record::Codec::none,
            options_.seal ? record::Cipher::chacha20_poly1305 : record::Cipher::none},
@@ -222,12 +222,12 @@ Transfer Store::load(const Hit& hit, std::span<const std::int32_t> page_ids,
   const std::int64_t first = start / options_.chunk_tokens;
   const std::int64_t chunks = pages.chunks(layout_.chunk_pages);
   // The read has a lease of its own, so the caller may release the hit at once.
-  LeaseHandle read = cache_->prefetch(*prefix.lease, first, first + chunks);
+  LeaseHandle read = cache_->open_read(*prefix.lease, first, first + chunks);
   if (!read) refuse("load", "the hit is from another store, or from before reset");
   const bool pooled = stop <= prefix.pooled * options_.chunk_tokens;
-  auto body = [this, &mover = pooled ? loader_ : fetcher_, tenant = admit("load", sequence->tenant),
-               sequence = sequence, read = std::move(read), first,
-               pages = std::move(pages)](Job& job) {
+  auto body = [this, &mover = pooled ? loader_ : tier_loader_,
+               tenant = admit("load", sequence->tenant), sequence = sequence,
+               read = std::move(read), first, pages = std::move(pages)](Job& job) {
     run_load(context(job, mover, tenant, *sequence, read), job, pages, first);
   };
   return submit(pooled ? Scheduler::Kind::load : Scheduler::Kind::fetch, sequence->tenant, chunks,
@@ -296,7 +296,7 @@ KVStoreStats Store::stats() {
   const auto lock = enter("stats");
   const auto [counts, tiers] = cache_->stats();
   std::int64_t staging_bytes = 0;
-  for (const SharedMover* shared : {&saver_, &loader_, &fetcher_, &short_loader_})
+  for (const SharedMover* shared : {&saver_, &loader_, &tier_loader_, &short_loader_})
     staging_bytes += shared->mover ? shared->mover->staging_bytes() : 0;
   KVStoreStats stats{.pool_bytes = options_.capacity,
                      .raw_bytes = counts.chunks * layout_.chunk_raw_bytes,
@@ -321,7 +321,8 @@ void Store::close() {
   settle("close", false);
   closed_ = true;
   cache_->close("close");
-  for (SharedMover* shared : {&saver_, &loader_, &fetcher_, &short_loader_}) shared->mover.reset();
+  for (SharedMover* shared : {&saver_, &loader_, &tier_loader_, &short_loader_})
+    shared->mover.reset();
   pool_.reset();
   if (const auto failure = scheduler_.take_failure()) std::rethrow_exception(failure);
 }

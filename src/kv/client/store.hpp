@@ -90,7 +90,7 @@ class Store {
   std::unique_ptr<PinnedPool> pool_;  // Null once closed.
   SharedMover saver_;
   SharedMover loader_;
-  SharedMover fetcher_;       // Empty without lower tiers.
+  SharedMover tier_loader_;   // Empty without lower tiers.
   SharedMover short_loader_;  // For sliced loads; empty without `short_loads_pass`.
   std::atomic<std::int64_t> saved_chunks_ = 0;
   std::atomic<std::int64_t> lookup_tokens_ = 0;

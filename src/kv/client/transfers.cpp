@@ -72,7 +72,7 @@ struct StepRunner {
 }  // namespace
 
 std::int64_t run_save(TransferContext context, Job& job, const PageList& pages) {
-  if (StepRunner{context, job, Direction::save, pages, 0}.run()) job.pass_all_layers();
+  if (StepRunner{context, job, Direction::save, pages, 0}.run()) job.mark_all_layers_queued();
   return context.cache.finish(*context.lease, {}).added;
 }
 

@@ -76,11 +76,11 @@ class Reads {
 
 }  // namespace
 
-std::shared_ptr<Manifest> Manifest::read(const Holdings& holdings,
-                                         const std::shared_ptr<const Sequence>& sequence,
-                                         std::int64_t first, std::int64_t end) {
-  const std::shared_ptr<Manifest> own(
-      new Manifest{holdings, sequence, first, decltype(tables)(end - first)});
+std::shared_ptr<ChunkTables> ChunkTables::read(const Holdings& holdings,
+                                               const std::shared_ptr<const Sequence>& sequence,
+                                               std::int64_t first, std::int64_t end) {
+  const std::shared_ptr<ChunkTables> own(
+      new ChunkTables{holdings, sequence, first, decltype(tables)(end - first)});
   Reads reads;
   reads.add(
       holdings, first, end, own->arrivals, 0,
@@ -91,16 +91,16 @@ std::shared_ptr<Manifest> Manifest::read(const Holdings& holdings,
             stored_chunk::read_table(sequence->format, sequence->keys[chunk], bytes);
       });
   reads.start();
-  return {own.get(), [own](Manifest* /*manifest*/) { own->arrivals.stopped = true; }};
+  return {own.get(), [own](ChunkTables* /*chunk_tables*/) { own->arrivals.stopped = true; }};
 }
 
-std::int64_t Manifest::chunk_bytes(std::int64_t chunk) const {
+std::int64_t ChunkTables::chunk_bytes(std::int64_t chunk) const {
   std::int64_t bytes = 0;
   for (std::int64_t layer = 0; layer < layers; ++layer) bytes += record_bytes(chunk, layer);
   return bytes;
 }
 
-std::map<std::string, std::int64_t> Manifest::tier_bytes() const {
+std::map<std::string, std::int64_t> ChunkTables::tier_bytes() const {
   std::map<std::string, std::int64_t> all;
   for (const auto& source : holdings.sources) {
     const auto end = std::min(source.holding->end(), first + std::ssize(tables));
@@ -113,10 +113,10 @@ std::map<std::string, std::int64_t> Manifest::tier_bytes() const {
 struct Fetch::State {
   /// Copies the records of the layers from `layer` on, which `bytes` covers, into the pool.
   void deliver(std::int64_t chunk, std::int64_t layer, ByteView bytes) {
-    const std::int64_t own = chunk - manifest->first;
-    const auto& table = manifest->tables[own];
-    const Sequence& sequence = *manifest->sequence;
-    manifest->bytes_read[own] += std::ssize(bytes);
+    const std::int64_t own = chunk - chunk_tables->first;
+    const auto& table = chunk_tables->tables[own];
+    const Sequence& sequence = *chunk_tables->sequence;
+    chunk_tables->bytes_read[own] += std::ssize(bytes);
     const std::shared_lock lock(pool_use);
     if (!table || arrivals.stopped) return;
     for (; !bytes.empty(); ++layer) {
@@ -131,27 +131,27 @@ struct Fetch::State {
     vectors.fence();
   }
 
-  std::shared_ptr<Manifest> manifest;
+  std::shared_ptr<ChunkTables> chunk_tables;
   const Pool& pool;
   std::int64_t first;
   std::vector<Records> records;
   /// The layers of one read.
-  std::int64_t band =
-      divide_up(kReadBytes * manifest->layers, stored_chunk::largest(manifest->sequence->format));
-  Arrivals arrivals{static_cast<std::size_t>(divide_up(manifest->layers, band))};
+  std::int64_t band = divide_up(kReadBytes * chunk_tables->layers,
+                                stored_chunk::largest(chunk_tables->sequence->format));
+  Arrivals arrivals{static_cast<std::size_t>(divide_up(chunk_tables->layers, band))};
   device::Vectors vectors = device::supported_vectors().front();
   std::shared_mutex pool_use{};
   bool started = false;
 };
 
-Fetch::Fetch(const std::shared_ptr<Manifest>& manifest, const Pool& pool, Room from,
+Fetch::Fetch(const std::shared_ptr<ChunkTables>& chunk_tables, const Pool& pool, Room from,
              std::int64_t first, std::int64_t end)
     : room(from, first, end) {
   std::vector<std::uint32_t> sizes;
-  for (std::int64_t layer = 0; layer < manifest->layers; ++layer) {
+  for (std::int64_t layer = 0; layer < chunk_tables->layers; ++layer) {
     sizes.clear();
     for (auto chunk = first; chunk < room.end(); ++chunk)
-      sizes.push_back(manifest->record_bytes(chunk, layer));
+      sizes.push_back(chunk_tables->record_bytes(chunk, layer));
     // Where room runs out, the last chunks give up theirs.
     for (auto chunk = first; chunk < room.end();) {
       chunk += std::ssize(
@@ -160,18 +160,18 @@ Fetch::Fetch(const std::shared_ptr<Manifest>& manifest, const Pool& pool, Room f
     }
   }
   // NOLINTNEXTLINE(modernize-make-shared): an aggregate that cannot be moved.
-  state_.reset(new State{manifest, pool, first, room.records()});
+  state_.reset(new State{chunk_tables, pool, first, room.records()});
 }
 
 void Fetch::start() {
   if (std::exchange(state_->started, true)) return;
-  const Manifest& manifest = *state_->manifest;
-  std::vector<std::int64_t> offsets(room.records().size(), manifest.table_bytes);
+  const ChunkTables& chunk_tables = *state_->chunk_tables;
+  std::vector<std::int64_t> offsets(room.records().size(), chunk_tables.table_bytes);
   Reads reads;
-  for (std::int64_t layer = 0; layer < manifest.layers; layer += state_->band) {
+  for (std::int64_t layer = 0; layer < chunk_tables.layers; layer += state_->band) {
     const auto range_of = [&](std::int64_t chunk) {
       Range range{chunk, offsets[chunk - room.first()], 0};
-      for (auto next = layer; next < std::min(layer + state_->band, manifest.layers); ++next) {
+      for (auto next = layer; next < std::min(layer + state_->band, chunk_tables.layers); ++next) {
         const Extent extent = room.records()[chunk - room.first()][next];
         std::memset(state_->pool.at(extent.offset), 0, sizeof(record::Header));
         range.bytes += extent.bytes;
@@ -179,13 +179,14 @@ void Fetch::start() {
       offsets[chunk - room.first()] += range.bytes;
       return range;
     };
-    reads.add(manifest.holdings, room.first(), room.end(), state_->arrivals, layer / state_->band,
-              range_of, [state = state_, layer](std::int64_t chunk, ByteView bytes) {
+    reads.add(chunk_tables.holdings, room.first(), room.end(), state_->arrivals,
+              layer / state_->band, range_of,
+              [state = state_, layer](std::int64_t chunk, ByteView bytes) {
                 state->deliver(chunk, layer, bytes);
               });
   }
   reads.start();
-  for (const auto& source : manifest.holdings.sources) {
+  for (const auto& source : chunk_tables.holdings.sources) {
     source.level->tier->loaded += std::max<std::int64_t>(
         0, std::min(room.end(), source.holding->end()) - std::max(room.first(), source.first));
   }

@@ -35,11 +35,11 @@ class Arrivals {
 };
 
 /// The tables of consecutive stored chunks, which give the size of each record.
-struct Manifest {
+struct ChunkTables {
   /// Starts to read those of the chunks from `first` to `end`. Dropping the result stops that.
-  static std::shared_ptr<Manifest> read(const Holdings& holdings,
-                                        const std::shared_ptr<const Sequence>& sequence,
-                                        std::int64_t first, std::int64_t end);
+  static std::shared_ptr<ChunkTables> read(const Holdings& holdings,
+                                           const std::shared_ptr<const Sequence>& sequence,
+                                           std::int64_t first, std::int64_t end);
 
   // The next four need the tables to have arrived.
   /// A chunk without a table gets room for a header.
@@ -69,8 +69,8 @@ struct Manifest {
 /// so that it fails its check.
 class Fetch {
  public:
-  Fetch(const std::shared_ptr<Manifest>& manifest, const Pool& pool, Room from, std::int64_t first,
-        std::int64_t end);
+  Fetch(const std::shared_ptr<ChunkTables>& chunk_tables, const Pool& pool, Room from,
+        std::int64_t first, std::int64_t end);
   Fetch(const Fetch&) = delete;
   Fetch& operator=(const Fetch&) = delete;
   ~Fetch() { stop(); }

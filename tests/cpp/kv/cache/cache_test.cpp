@@ -36,7 +36,7 @@ Step next_step(Cache& cache, const LeaseHandle& lease) {
 
 /// Returns the chunks that the pool gained.
 std::int64_t write_all(Cache& cache, const std::shared_ptr<const Sequence>& sequence) {
-  const LeaseHandle lease = cache.reserve(sequence, {});
+  const LeaseHandle lease = cache.open_write(sequence, {});
   for (Step step = next_step(cache, lease); step.kind != Step::Kind::end;
        step = next_step(cache, lease)) {
     for (auto chunk = step.first; chunk < step.end; ++chunk) {
@@ -54,7 +54,7 @@ std::int64_t write_all(Cache& cache, const std::shared_ptr<const Sequence>& sequ
 /// Checks every record of the hit, and returns the number of its chunks.
 std::int64_t read_all(Cache& cache, const std::shared_ptr<const Sequence>& sequence) {
   const Cache::Prefix prefix = cache.lookup(sequence);
-  const LeaseHandle lease = cache.prefetch(*prefix.lease, 0, prefix.held);
+  const LeaseHandle lease = cache.open_read(*prefix.lease, 0, prefix.held);
   std::int64_t chunks = 0;
   for (Step step = next_step(cache, lease); step.kind != Step::Kind::end;
        step = next_step(cache, lease)) {
@@ -148,11 +148,11 @@ TEST(Cache, ALeaseServesOnlyItsOwnCacheAndMayOutliveIt) {
   write_all(*cache, sequence);
   const LeaseHandle found = cache->lookup(sequence).lease;
   EXPECT_EQ(cache->stats().pool.leased, 2);
-  EXPECT_TRUE(cache->prefetch(*found, 0, 2));
-  EXPECT_FALSE(open_cache({.capacity = 4096})->prefetch(*found, 0, 2));
+  EXPECT_TRUE(cache->open_read(*found, 0, 2));
+  EXPECT_FALSE(open_cache({.capacity = 4096})->open_read(*found, 0, 2));
   testing::expect_error<InvalidArgument>("a read's or a write's", [&] { cache->next(*found, {}); });
   cache->clear("test");
-  EXPECT_FALSE(cache->prefetch(*found, 0, 2));
+  EXPECT_FALSE(cache->open_read(*found, 0, 2));
   cache.reset();
 }
 
