@@ -6,6 +6,7 @@ import re
 import ssl
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -130,6 +131,8 @@ class Remote:
             "socket_read_size": _READ_BYTES,
             "retry": Retry(NoBackoff(), 1, (redis.ConnectionError,)),
         }
+        if urlsplit(self._url).scheme == "rediss":
+            options["redis_connect_func"] = _greet
         if cluster:
             return redis.RedisCluster.from_url(self._url, require_full_coverage=False, **options)
         return redis.Redis.from_url(self._url, **options)
@@ -241,6 +244,15 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _timed_out(error: Exception) -> bool:
     return any(isinstance(link, redis.TimeoutError) for link in _chain(error))
+
+
+def _greet(connection: Any) -> None:
+    """A TLS server sends its session tickets after the handshake. Unless a reply has been read
+    behind them, the client takes them for stray data and drops the connection."""
+    connection.on_connect()
+    connection.send_command("PING")
+    with suppress(redis.ResponseError):  # Any reply will do, and a user need not have PING.
+        connection.read_response()
 
 
 def _raise_if_lasting(error: Exception) -> None:

@@ -100,9 +100,11 @@ def test_tls_and_an_acl_admit_only_the_right_client(tmp_path_factory, key_file):
     with Server(folder, tls=True, **{k: ours / name for k, name in files.items()}) as server:
         rules = "on >s3cret/# ~tokenferry:* +getrange +set +unlink"
         server.admin.execute_command("ACL", "SETUSER", "kv", *rules.split())
-        server.admin.execute_command("ACL", "SETUSER", "default", "off")
         identity = f"&ssl_certfile={ours}/engine.pem&ssl_keyfile={ours}/engine.key"
         url = f"rediss://kv:s3cret%2F%23@localhost:{server.port}?ssl_ca_certs={ours}/ca.pem"
+        hand_over(url.replace("kv:s3cret%2F%23@", "") + identity, key_file)
+        server.admin.flushall()
+        server.admin.execute_command("ACL", "SETUSER", "default", "off")
         hand_over(url + identity, key_file)
         for wrong in (
             url.replace("%23", "") + identity,
