@@ -149,7 +149,7 @@ class TokenferryConnector(KVConnectorBase_V1):
             require_known_weights(self._vllm_config)
         labels = [vllm.__version__, self._options.namespace]
         model = identity(self._vllm_config, kv_caches, labels)
-        role = self._role()
+        role = self._find_role()
         self._worker = Worker(pages, model, self._page_tokens, self._options, role)
         _workers[self._kv_transfer_config.engine_id] = self._worker
         if role.stores:
@@ -192,7 +192,7 @@ class TokenferryConnector(KVConnectorBase_V1):
         if hasattr(self, "_worker"):
             self._worker.close()
 
-    def _role(self) -> Role:
+    def _find_role(self) -> Role:
         tensor, stage = get_tp_group(), get_pp_group()
         engine = self._vllm_config.parallel_config.data_parallel_index
         if 1 < tensor.world_size == self._kv_cache_config.kv_tp_replicas:
