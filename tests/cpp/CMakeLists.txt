@@ -29,7 +29,8 @@ add_executable(tokenferry_tests
   plan/balance_test.cpp
   plan/cost_test.cpp
   record/aead_test.cpp
-  record/formats_test.cpp)
+  record/formats_test.cpp
+  support/suppressions.cpp)
 unite_folders(tokenferry_tests)
 target_include_directories(tokenferry_tests PRIVATE .)
 target_compile_definitions(tokenferry_tests PRIVATE TF_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
