@@ -58,12 +58,14 @@ Handler carrying(const std::string& name, const std::string& stem, const std::st
   return nullptr;
 }
 
+// NOLINTBEGIN(readability-function-cognitive-complexity): tables, with a line an opcode.
 template <class Value>
 Handler bit_operation(const std::string& name) {
   using V = Value;
   using Unsigned = std::make_unsigned_t<V>;
   if (name == "shl")
-    return handler<U64>([](U64 a, U64 by) { return U32(by) < kBits<V> ? a << U32(by) : 0; });
+    return handler<U64>(
+        [](U64 a, U64 by) { return by % (U64{1} << 32) < kBits<V> ? a << (by % 64) : 0; });
   if (name == "shr") {
     return handler<U64>([](U64 a, U64 by) {
       return static_cast<U64>(Product<V>(V(a)) >> std::min<U32>(by, kBits<V>));
@@ -128,6 +130,8 @@ Handler integer(const std::string& name) {
   }
   return nullptr;
 }
+
+// NOLINTEND(readability-function-cognitive-complexity)
 
 Handler floating(std::string name) {
   using F = float;

@@ -96,37 +96,43 @@ bool Block::run(Warp& warp, int budget) {
     });
     warp.parked &= ~lanes;
     ran = true;
-    const std::uint32_t start = at;
-    Lanes jumping = 0;
-    try {
-      for (bool straight = true; straight && at != others; ++at) {
-        const Instruction& one = code[at];
-        const Lanes chosen = guarded(one, warp, lanes);
-        if (one.flow == Flow::warp_wide && !all_came(one, warp, chosen)) {
-          if (one.guard >= 0) throw Fault("lanes that it names skip it");
-          warp.parked |= lanes;
-          break;
-        }
-        if (chosen == 0) continue;
-        straight = one.flow == Flow::next || one.flow == Flow::warp_wide;
-        if (one.flow == Flow::branch) {
-          jumping = chosen;
-        } else if (one.flow == Flow::barrier) {
-          warp.at_barrier |= chosen;
-        } else {
-          one.run(one, warp, chosen);
-          if (one.flow == Flow::sleep) asleep |= chosen;
-        }
-      }
-    } catch (const Fault& fault) {
-      throw Fault(concat(fault.what(), ", at: ", code[at].text));
-    }
-    each_lane(lanes, [&](int lane) { warp.next[lane] = at; });
-    each_lane(jumping, [&](int lane) { warp.next[lane] = code[at - 1].offset; });
-    grid_.warp_instructions += at - start;
-    budget -= static_cast<int>(at - start);
+    budget -= run_straight(warp, lanes, others, asleep);
   }
   return ran && asleep == 0;
+}
+
+int Block::run_straight(Warp& warp, Lanes lanes, std::uint32_t end, Lanes& asleep) {
+  const Instruction* const code = grid_.program->code.data();
+  const std::uint32_t start = warp.next[std::countr_zero(lanes)];
+  std::uint32_t at = start;
+  Lanes jumping = 0;
+  try {
+    for (bool straight = true; straight && at != end; ++at) {
+      const Instruction& one = code[at];
+      const Lanes chosen = guarded(one, warp, lanes);
+      if (chosen == 0) continue;
+      if (one.flow == Flow::warp_wide && !all_came(one, warp, chosen)) {
+        if (one.guard >= 0) throw Fault("lanes that it names skip it");
+        warp.parked |= lanes;
+        break;
+      }
+      straight = one.flow == Flow::next || one.flow == Flow::warp_wide;
+      if (one.flow == Flow::branch) {
+        jumping = chosen;
+      } else if (one.flow == Flow::barrier) {
+        warp.at_barrier |= chosen;
+      } else {
+        one.run(one, warp, chosen);
+      }
+      if (one.flow == Flow::sleep) asleep |= chosen;
+    }
+  } catch (const Fault& fault) {
+    throw Fault(concat(fault.what(), ", at: ", code[at].text));
+  }
+  each_lane(lanes, [&](int lane) { warp.next[lane] = at; });
+  each_lane(jumping, [&](int lane) { warp.next[lane] = code[at - 1].offset; });
+  grid_.warp_instructions += at - start;
+  return static_cast<int>(at - start);
 }
 
 void Block::pass_barrier() {

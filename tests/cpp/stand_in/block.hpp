@@ -85,6 +85,8 @@ class Block {
   };
 
   bool run(Warp& warp, int budget);
+  /// Runs lanes that are together until they may part, or reach `end`. Returns how far they went.
+  int run_straight(Warp& warp, Lanes lanes, std::uint32_t end, Lanes& asleep);
   void pass_barrier();
   void check_race(const Warp& warp, int lane, std::size_t at, std::size_t bytes, Access access);
 

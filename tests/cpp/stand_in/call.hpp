@@ -9,7 +9,8 @@
 namespace tokenferry::stand_in {
 
 /// An error that CUDA returns to a correct program too.
-struct Refusal {
+struct Refusal : std::exception {
+  explicit Refusal(cudaError_t its_status) : status(its_status) {}
   cudaError_t status;
 };
 
@@ -36,7 +37,7 @@ struct Call {
   [[nodiscard]] std::shared_ptr<Queue> queue(cudaStream_t stream) const {
     auto found = machine.queue(stream, gpu());
     require(found->gpu == gpu(), "the stream is not of the current context");
-    if (state().faulted) throw Refusal{cudaErrorLaunchFailure};
+    if (state().faulted) throw Refusal(cudaErrorLaunchFailure);
     return found;
   }
 

@@ -89,10 +89,12 @@ Handler warp_wide(const std::string& name) {
       {"redux.sync.max u32", folding<U32>([](U32 r, U32, U32 v, int) { return std::max(r, v); })},
       {"redux.sync.min u32",
        folding<U32, ~0U>([](U32 r, U32, U32 v, int) { return std::min(r, v); })},
-      {"redux.sync.max s32",
-       folding<S32, 1U << 31>([](U32 r, S32, S32 v, int) { return std::max(S32(r), v); })},
-      {"redux.sync.min s32",
-       folding<S32, ~0U / 2>([](U32 r, S32, S32 v, int) { return std::min(S32(r), v); })},
+      {"redux.sync.max s32", folding<S32, 1U << 31>([](U32 r, S32, S32 v, int) {
+         return std::max(static_cast<S32>(r), v);
+       })},
+      {"redux.sync.min s32", folding<S32, ~0U / 2>([](U32 r, S32, S32 v, int) {
+         return std::min(static_cast<S32>(r), v);
+       })},
       {"bar.warp.sync", meet}};
   return handlers.contains(name) ? handlers.at(name) : nullptr;
 }

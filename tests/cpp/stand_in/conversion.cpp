@@ -47,7 +47,8 @@ Handler between_floats(const std::string& what) {
   if (what == "cvt.rn.satfinite e4m3x2 f32")
     return handler<F>([](F a, F b) { return to_e4m3(a) << 8 | to_e4m3(b); });
   if (what == "cvt.rn f32 f64")
-    return handler<std::uint64_t>([](std::uint64_t a) { return F(std::bit_cast<double>(a)); });
+    return handler<std::uint64_t>(
+        [](std::uint64_t a) { return static_cast<F>(std::bit_cast<double>(a)); });
   if (what == "cvt f32 f16") return handler<U16>([](U16 a) { return from_half(a); });
   if (what == "cvt f32 bf16") return handler<U16>([](U16 a) { return std::uint32_t{a} << 16; });
   return nullptr;

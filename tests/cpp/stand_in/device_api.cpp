@@ -123,9 +123,9 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
   return serve([&](Call& call) {
     call.refuse_beside_captures();
     require(peer != Call::gpu(), "a GPU is not its own peer");
-    if (!call.state().peer_access) throw Refusal{cudaErrorPeerAccessUnsupported};
+    if (!call.state().peer_access) throw Refusal(cudaErrorPeerAccessUnsupported);
     if (!call.machine.memory.peers.emplace(Call::gpu(), peer).second)
-      throw Refusal{cudaErrorPeerAccessAlreadyEnabled};
+      throw Refusal(cudaErrorPeerAccessAlreadyEnabled);
   });
 }
 

@@ -20,8 +20,9 @@ Memory& allocating(Call& call) {
 
 Region& whole(Memory& memory, const void* address, Region::Kind kind) {
   Region* region = memory.find(address);
-  require(region != nullptr && region->kind == kind && address_of(*region) == address,
-          "this is not the start of such an allocation");
+  if (region == nullptr || region->kind != kind || address_of(*region) != address) {
+    throw Fault("this is not the start of such an allocation");
+  }
   return *region;
 }
 
@@ -43,7 +44,7 @@ struct Copy {
 void queue_copies(Call& call, std::vector<Copy> copies, cudaStream_t stream) {
   Memory& memory = call.machine.memory;
   const auto queue = call.queue(stream);
-  if (--call.state().copies_to_failure == 0) throw Refusal{cudaErrorUnknown};
+  if (--call.state().copies_to_failure == 0) throw Refusal(cudaErrorUnknown);
   std::ranges::shuffle(copies, call.machine.random());
   for (const Copy& one : copies) {
     memory.locate(one.to, one.bytes);
@@ -74,7 +75,7 @@ cudaError_t cudaMalloc(void** address, size_t bytes) {
   return serve([&](Call& call) {
     Memory& memory = allocating(call);
     const std::int64_t total = memory.allocated(Call::gpu()) + static_cast<std::int64_t>(bytes);
-    if (total > call.state().memory_limit) throw Refusal{cudaErrorMemoryAllocation};
+    if (total > call.state().memory_limit) throw Refusal(cudaErrorMemoryAllocation);
     call.state().counts.most_memory = std::max(call.state().counts.most_memory, total);
     *address = address_of(memory.allocate_device(Call::gpu(), bytes));
   });
@@ -100,7 +101,7 @@ cudaError_t cudaHostGetDevicePointer(void** address, void* host, unsigned /*flag
   return serve([&](Call& call) {
     Call::gpu();
     const Region* region = call.machine.memory.registered(host);
-    require(region != nullptr, "it is not registered");
+    if (region == nullptr) throw Fault("it is not registered");
     *address = static_cast<std::byte*>(address_of(*region)) +
                (static_cast<std::byte*>(host) - region->data);
   });
@@ -109,7 +110,7 @@ cudaError_t cudaHostGetDevicePointer(void** address, void* host, unsigned /*flag
 cudaError_t cudaHostUnregister(void* host) {
   return serve([&](Call& call) {
     const Region* region = allocating(call).registered(host);
-    require(region != nullptr && region->data == host, "it is not registered");
+    if (region == nullptr || region->data != host) throw Fault("it is not registered");
     call.machine.memory.remove(*region);
   });
 }
@@ -130,9 +131,9 @@ cudaError_t cudaIpcOpenMemHandle(void** address, cudaIpcMemHandle_t handle, unsi
     std::memcpy(&named, &handle, sizeof named);
     require(named.process != getpid(), "a handle is opened by the process that made it");
     if (named.gpu != Call::gpu() && !call.state().peer_access)
-      throw Refusal{cudaErrorPeerAccessUnsupported};
+      throw Refusal(cudaErrorPeerAccessUnsupported);
     const Region* region = allocating(call).import(Call::gpu(), named);
-    if (region == nullptr) throw Refusal{cudaErrorInvalidResourceHandle};
+    if (region == nullptr) throw Refusal(cudaErrorInvalidResourceHandle);
     *address = address_of(*region);
   });
 }

@@ -40,6 +40,14 @@ Opcode read_opcode(const std::string& text) {
   return opcode;
 }
 
+/// Visits what an instruction reads, and then what it is sure to write.
+void each_register(Instruction& one, const auto& visit) {
+  if (one.guard >= 0) visit(one.guard, false);
+  for (int i = one.count - 1; i >= 0; --i) {
+    if (one.operands[i] >= kSpecials) visit(one.operands[i], i < one.written && one.guard < 0);
+  }
+}
+
 /// Gives one register to values that live within a basic block and not at the same time. PTX has
 /// a register for every value, which is too much for the host's caches.
 void share_registers(Program& program, const std::set<std::size_t>& targets) {
@@ -51,12 +59,6 @@ void share_registers(Program& program, const std::set<std::size_t>& targets) {
     int slot = -1;
   };
   std::vector<Life> lives(program.registers);
-  const auto each_register = [](Instruction& one, const auto& visit) {
-    if (one.guard >= 0) visit(one.guard, false);
-    for (int i = one.count - 1; i >= 0; --i) {
-      if (one.operands[i] >= kSpecials) visit(one.operands[i], i < one.written && one.guard < 0);
-    }
-  };
   std::size_t block = 0;
   for (std::size_t at = 0; at < program.code.size(); ++at) {
     if (targets.contains(at)) block = at;
@@ -193,8 +195,8 @@ class Parser {
     static const std::map<std::string, int> specials{
         {"%tid.x", kThread}, {"%ntid.x", kThreads},    {"%ctaid.x", kBlock}, {"%nctaid.x", kBlocks},
         {"%laneid", kLane},  {"%globaltimer", kTimer}, {"_", kSink}};
-    for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
-      if (scope->contains(word)) return scope->at(word);
+    for (std::size_t depth = scopes_.size(); depth-- > 0;) {
+      if (scopes_[depth].contains(word)) return scopes_[depth].at(word);
     }
     if (specials.contains(word)) return specials.at(word);
     if (!symbols_.contains(word) && variables_.contains(word)) declare(variables_.at(word));

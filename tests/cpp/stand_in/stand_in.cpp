@@ -17,6 +17,7 @@ std::shared_ptr<Queue> queue_of(Call& call, Stream stream, int gpu) {
 
 /// Seeds each test by its name and `TOKENFERRY_SEED`, and fails one that leaves a fault.
 class Listener final : public ::testing::EmptyTestEventListener {
+ public:
   void OnTestStart(const ::testing::TestInfo& test) override {
     const char* seed = std::getenv("TOKENFERRY_SEED");  // NOLINT(concurrency-mt-unsafe)
     Call().machine.random().seed(std::hash<std::string>()(

@@ -98,8 +98,8 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
     if (!event->mark.reached() && ++event->queries == 2) ++call.state().counts.host_waits;
     const bool passed =
         event->queries < 2 ? event->mark.reached() : call.machine.drive(event->mark);
-    if (call.state().faulted) throw Refusal{cudaErrorLaunchFailure};
-    if (!passed) throw Refusal{cudaErrorNotReady};
+    if (call.state().faulted) throw Refusal(cudaErrorLaunchFailure);
+    if (!passed) throw Refusal(cudaErrorNotReady);
   });
 }
 
@@ -108,7 +108,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t first, cudaEve
     Call::gpu();
     call.refuse_beside_captures();
     require(first->time && second->time, "an event keeps no time");
-    if (!first->mark.reached() || !second->mark.reached()) throw Refusal{cudaErrorNotReady};
+    if (!first->mark.reached() || !second->mark.reached()) throw Refusal(cudaErrorNotReady);
     *milliseconds = std::chrono::duration<float, std::milli>(*second->time - *first->time).count();
   });
 }
@@ -118,7 +118,7 @@ cudaError_t cudaDeviceSynchronize() {
     call.refuse_beside_captures();
     ++call.state().counts.host_waits;
     call.machine.finish_gpu(call.lock, Call::gpu());
-    if (call.state().faulted) throw Refusal{cudaErrorLaunchFailure};
+    if (call.state().faulted) throw Refusal(cudaErrorLaunchFailure);
   });
 }
 
