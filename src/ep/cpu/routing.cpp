@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <utility>
 
 #include "ep/resolve.hpp"
 
@@ -23,10 +24,15 @@ class Seen {
   int* end_ = bins_.data();
 };
 
-std::uint32_t slots_with(const RouteArgs& args, std::int64_t token, std::int64_t id) {
-  std::uint32_t slots = 0;
-  for (int k = 0; k < args.shape.top_k; ++k) slots |= args.ids.id(token, k) == id ? 1U << k : 0;
-  return slots;
+/// A slot's bin, or -1, and its weight.
+std::pair<int, float> read_slot(const RouteArgs& args, std::int64_t token, int k) {
+  const std::int64_t id = args.ids.id(token, k);
+  const int bin = bin_of(args, (token * args.shape.top_k) + k, id);
+  if (bin < 0 || bin == args.shape.bad_bin()) return {bin, 0.0F};
+  if (!args.merges_repeats) return {bin, args.weights.weight(token, k)};
+  std::uint32_t same = 0;
+  for (int j = 0; j < args.shape.top_k; ++j) same |= args.ids.id(token, j) == id ? 1U << j : 0;
+  return {std::countr_zero(same) == k ? bin : -1, same_bits<float>(same)};
 }
 
 void route_token(const RouteArgs& args, std::int64_t token) {
@@ -36,21 +42,16 @@ void route_token(const RouteArgs& args, std::int64_t token) {
   bool leaves = false;
   for (int k = 0; k < shape.top_k; ++k) {
     const std::int64_t position = (token * shape.top_k) + k;
-    const std::int64_t id = args.ids.id(token, k);
-    int bin = bin_of(args, position, id);
-    const std::uint32_t same = args.merges_repeats ? slots_with(args, token, id) : 1U << k;
-    if (bin != shape.bad_bin() && std::countr_zero(same) != k) bin = -1;
+    const auto [bin, weight] = read_slot(args, token, k);
     Slot slot{-1, -1, -1, 0.0F};
     int destination_row = -1;
     if (bin == shape.bad_bin()) {
-      if (args.counts[bin]++ == 0) *args.first_bad = {position, id};
+      if (args.counts[bin]++ == 0) *args.first_bad = {position, args.ids.id(token, k)};
     } else if (bin >= 0) {
-      slot = {bin, args.counts[bin]++, -1,
-              args.merges_repeats ? same_bits<float>(same) : args.weights.weight(token, k)};
+      slot = {bin, args.counts[bin]++, -1, weight};
       const int owner = shape.placement.owner(bin);
-      if (shape.invariant || owners.first_time(owner)) {
-        slot.reply = args.counts[shape.reply_bin(owner)]++;
-      }
+      const bool replies = shape.invariant || owners.first_time(owner);
+      if (replies) slot.reply = args.counts[shape.reply_bin(owner)]++;
       leaves = leaves || owner != shape.rank;
       const int destination = args.destinations != nullptr ? args.destinations[owner] : -1;
       if (destination >= 0 && destinations.first_time(destination))
