@@ -106,16 +106,16 @@ bool Tiers::await_backlog(Seconds patience) {
   return false;
 }
 
-const char* Tiers::behind_writes(const char* operation, void (Tier::*action)()) {
+const char* Tiers::behind_writes(const char* operation, void (Tier::*action)(), bool counts_loss) {
   const auto failed = std::make_shared<std::atomic<const char*>>(nullptr);
   std::vector<std::pair<Worker*, std::int64_t>> tasks;
   for (Level& level : levels) {
-    tasks.emplace_back(&level.writer, level.writer.submit([failed, &level, action] {
+    tasks.emplace_back(&level.writer, level.writer.submit([failed, &level, action, counts_loss] {
       Tier& tier = *level.tier;
       if (attempt(tier, [&] { (tier.*action)(); })) return;
       *failed = tier.traits.name;
       // A sync fails only once for a loss, and its caller may have been interrupted by now.
-      if (action == &Tier::sync) ++level.losses;
+      if (counts_loss) ++level.losses;
     }));
   }
   for (const auto& [writer, task] : tasks) {
@@ -127,7 +127,7 @@ const char* Tiers::behind_writes(const char* operation, void (Tier::*action)()) 
 
 bool Tiers::flush(const char* operation) {
   const std::int64_t reported = reported_losses_;
-  behind_writes(operation, &Tier::sync);
+  behind_writes(operation, &Tier::sync, true);
   std::int64_t losses = 0;
   for (const Level& level : levels) losses += level.losses;
   reported_losses_ = losses;

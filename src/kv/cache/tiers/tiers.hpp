@@ -66,7 +66,8 @@ class Tiers {
  private:
   /// Runs `action` on each tier, behind its writes, and waits for that. Returns the name of a tier
   /// on which it failed, or null.
-  const char* behind_writes(const char* operation, void (Tier::*action)());
+  const char* behind_writes(const char* operation, void (Tier::*action)(),
+                            bool counts_loss = false);
 
   Seconds timeout_;
   std::atomic<std::int64_t> reported_losses_ = 0;
