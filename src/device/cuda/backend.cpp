@@ -6,6 +6,7 @@
 #include <bit>
 #include <cctype>
 #include <fstream>
+#include <mutex>
 #include <utility>
 
 #include "core/check.hpp"
@@ -275,7 +276,12 @@ CudaInfo cuda_info() {
   return info;
 }
 
-void push_range(const char* name) { nvtxRangePushA(name); }
+void push_range(const char* name) {
+  // NVTX would set itself up in its first call, which races with other threads' first calls.
+  static std::once_flag once;
+  std::call_once(once, nvtxInitialize, nullptr);
+  nvtxRangePushA(name);
+}
 void pop_range() { nvtxRangePop(); }
 
 }  // namespace tokenferry::device
