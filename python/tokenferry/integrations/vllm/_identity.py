@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenferry.errors import InvalidArgument
-from tokenferry.integrations.vllm._fingerprint import fingerprint, weight_files
+from tokenferry.integrations._weights import (
+    cached_folder,
+    fingerprint,
+    public_settings,
+    weight_files,
+)
 from tokenferry.integrations.vllm._options import OPERATION
 
 
@@ -40,19 +45,8 @@ def require_known_weights(config: Any) -> None:
         )
 
 
-def cached_folder(repository: str, file: str, revision: str | None = None) -> Path | None:
-    """Where the Hugging Face cache has a repository. The folder is named after the commit."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        found = try_to_load_from_cache(repository, file, revision=revision)
-    except ValueError:  # Not the name of a repository.
-        return None
-    return Path(found).parent if isinstance(found, str) else None
-
-
 def _model(model: Any) -> dict[str, Any]:
-    settings = _text(_public(model.hf_config.to_dict()))  # With --hf-overrides applied.
+    settings = _text(public_settings(model.hf_config.to_dict()))  # With --hf-overrides applied.
     media = model.multimodal_config
     return {
         "weights": _weights(model),
@@ -79,17 +73,6 @@ def _version(model: Any) -> list[str | None] | None:
         return [name, commit]
     folder = cached_folder(name, "config.json", model.revision)
     return [name, folder.name] if folder else None
-
-
-def _public(value: Any) -> Any:
-    """Leaves out where a configuration was read from, and by which release."""
-    if not isinstance(value, dict):
-        return value
-    return {
-        str(key): _public(inner)
-        for key, inner in value.items()
-        if not str(key).startswith("_") and key != "transformers_version"
-    }
 
 
 def _text(value: object) -> str:
