@@ -4,10 +4,15 @@
 
 #include <string>
 
-// Every call that can block, or takes a lock that a blocked call holds, releases the GIL.
 namespace tokenferry::python {
 
-inline std::string text_of(const nanobind::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+/// For every call that can block, or takes a lock that a blocked call holds.
+inline constexpr nb::call_guard<nb::gil_scoped_release> kNoGil{};
+
+inline std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 void bind_credentials(nanobind::module_& module);
 void bind_experts(nanobind::module_& module);

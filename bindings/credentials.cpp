@@ -9,9 +9,6 @@
 namespace tokenferry::python {
 namespace {
 
-namespace nb = nanobind;
-using namespace nb::literals;
-
 std::vector<std::string> texts_of(const std::vector<nb::bytes>& all) {
   std::vector<std::string> texts(all.size());
   std::ranges::transform(all, texts.begin(), text_of);

@@ -62,11 +62,9 @@ void free_dropped() {
 }
 
 void bind_device_requests(nb::module_& module) {
-  using namespace nb::literals;
   using kv::torch::DeviceQueue;
   using kv::torch::DeviceRequest;
   using kv::torch::Workers;
-  const nb::call_guard<nb::gil_scoped_release> no_gil;
 
   nb::enum_<DeviceRequest::Kind>(module, "DeviceRequestKind")
       .value("pin", DeviceRequest::Kind::pin)
@@ -104,8 +102,8 @@ void bind_device_requests(nb::module_& module) {
 
   nb::class_<DeviceQueue>(module, "DeviceQueue")
       .def_static("slots", [] { return kv::torch::kSlots; })
-      .def("next", &DeviceQueue::next, no_gil, nb::sig("def next(self) -> DeviceRequest | None"))
-      .def("close", &DeviceQueue::close, no_gil);
+      .def("next", &DeviceQueue::next, kNoGil, nb::sig("def next(self) -> DeviceRequest | None"))
+      .def("close", &DeviceQueue::close, kNoGil);
 
   nb::class_<Workers>(module, "DeviceWorkers")
       .def(

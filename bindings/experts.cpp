@@ -19,7 +19,6 @@
 namespace tokenferry::python {
 namespace {
 
-using namespace nb::literals;
 using Objects = nb::typed<nb::tuple, nb::object, nb::ellipsis>;
 
 /// Lets Ctrl-C end a wait for other ranks.
@@ -230,7 +229,6 @@ void bind_experts(nb::module_& module) {
 
   using Lists = std::vector<std::vector<std::int64_t>>;
   using Choices = std::vector<std::tuple<std::int64_t, bool, bool>>;
-  const nb::call_guard<nb::gil_scoped_release> no_gil;
   nb::class_<Group> group(module, "ExpertGroup", nb::is_weak_referenceable());
   for (const auto& [name, follow] :
        {std::pair("scatter", &Group::follow<false>), std::pair("combine", &Group::follow<true>)}) {
@@ -255,11 +253,11 @@ void bind_experts(nb::module_& module) {
       .def(
           "map_placement",
           [](Group& self, const Lists& lists) { return PlacementMap{self->map_placement(lists)}; },
-          no_gil)
+          kNoGil)
       .def(
-          "fixed_sizes", [](Group& self) { return self->fixed_sizes(); }, no_gil)
+          "fixed_sizes", [](Group& self) { return self->fixed_sizes(); }, kNoGil)
       .def(
-          "parts", [](Group& self, std::int64_t tokens) { return self->parts(tokens); }, no_gil)
+          "parts", [](Group& self, std::int64_t tokens) { return self->parts(tokens); }, kNoGil)
       .def(
           "choose",
           [](Group& self, const Choices& rows) {
@@ -267,18 +265,18 @@ void bind_experts(nb::module_& module) {
             for (const auto& [tokens, relay, pack] : rows) choices.push_back({tokens, relay, pack});
             self->choose(std::move(choices));
           },
-          no_gil)
+          kNoGil)
       .def(
-          "hosts", [](Group& self) { return self->hosts(); }, no_gil)
+          "hosts", [](Group& self) { return self->hosts(); }, kNoGil)
       .def(
           "expert_counts", [](Group& self, bool reset) { return self->expert_counts(reset); },
-          no_gil)
+          kNoGil)
       .def(
-          "abandon", [](Group& self, const std::string& why) { self->abandon(why); }, no_gil)
+          "abandon", [](Group& self, const std::string& why) { self->abandon(why); }, kNoGil)
       .def(
-          "check", [](Group& self) { self->check(); }, no_gil)
-      .def("stats", group_stats, no_gil)
-      .def("close", &Group::close, no_gil);
+          "check", [](Group& self) { self->check(); }, kNoGil)
+      .def("stats", group_stats, kNoGil)
+      .def("close", &Group::close, kNoGil);
 }
 
 }  // namespace tokenferry::python

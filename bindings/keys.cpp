@@ -8,9 +8,6 @@
 
 namespace tokenferry::python {
 
-namespace nb = nanobind;
-using namespace nb::literals;
-
 namespace {
 
 /// Paths need not be UTF-8, so they come as bytes. The call may wait for a file's lock.

@@ -8,8 +8,6 @@
 namespace tokenferry::python {
 namespace {
 
-namespace nb = nanobind;
-
 template <class... Details>
 void raise(const char* type_name, const Error& error, const Details&... details) {
   const nb::object type = nb::module_::import_("tokenferry.errors").attr(type_name);
@@ -43,8 +41,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(python::translate);
   python::empty_cache_when_out_of_memory();
-  module.def("release_cached_memory", tokenferry::device::release_cached_memory,
-             nanobind::call_guard<nanobind::gil_scoped_release>(),
+  module.def("release_cached_memory", tokenferry::device::release_cached_memory, python::kNoGil,
              "What a GPU that is out of memory does before it tries again.");
   python::bind_credentials(module);
   python::bind_experts(module);

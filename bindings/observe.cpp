@@ -12,9 +12,6 @@
 namespace tokenferry::python {
 namespace {
 
-namespace nb = nanobind;
-using namespace nb::literals;
-
 observe::AuditKeys audit_keys(const char* operation, const nb::bytes& key_file) {
   return {operation, text_of(key_file)};
 }
@@ -22,7 +19,6 @@ observe::AuditKeys audit_keys(const char* operation, const nb::bytes& key_file) 
 void bind_observer(nb::module_& module) {
   using observe::Observer;
   using observe::ObserverOptions;
-  const nb::call_guard<nb::gil_scoped_release> no_gil;
   nb::class_<ObserverOptions>(module, "ObserverOptions")
       .def(nb::init<>())
       .def_rw("rank", &ObserverOptions::rank)
@@ -43,14 +39,15 @@ void bind_observer(nb::module_& module) {
       .def_ro("message", &observe::Alert::message);
   nb::class_<Observer>(module, "Observer")
       .def(nb::init<const ObserverOptions&>(), "options"_a)
-      .def("next_alert", &Observer::next_alert, no_gil)
+      .def("next_alert", &Observer::next_alert, kNoGil)
       .def("counters",
            [](const Observer& self) {
              const auto all = self.tallies().all();
              return std::vector<std::pair<observe::Tallies::Series, double>>(all.begin(),
                                                                              all.end());
            })
-      .def("stop", &Observer::stop, no_gil);
+      .def("stop", &Observer::stop, kNoGil);
+  module.def("stands_out", [](const std::vector<double>& of) { return observe::stands_out(of); });
 }
 
 void bind_audit(nb::module_& module) {

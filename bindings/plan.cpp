@@ -10,8 +10,6 @@
 namespace tokenferry::python {
 namespace {
 
-namespace nb = nanobind;
-using namespace nb::literals;
 using Hosts = std::vector<int>;
 
 void bind_topology(nb::module_& module) {
@@ -104,7 +102,7 @@ void bind_balance(nb::module_& module) {
          int top_groups) {
         return plan::balance(counts, {hosts, spare_slots, top_k, groups, top_groups});
       },
-      nb::call_guard<nb::gil_scoped_release>());
+      kNoGil);
   module.def("rank_loads", [](const Counts& counts, const plan::Assignment& placement) {
     return plan::rank_loads(counts, placement);
   });

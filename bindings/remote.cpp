@@ -9,12 +9,9 @@
 
 namespace tokenferry::python {
 
-void bind_remote(nanobind::module_& module) {
-  namespace nb = nanobind;
-  using namespace nb::literals;
+void bind_remote(nb::module_& module) {
   using kv::RemoteQueue;
   using Request = kv::RemoteRequest;
-  const nb::call_guard<nb::gil_scoped_release> no_gil;
 
   nb::enum_<Request::Kind>(module, "RemoteKind")
       .value("read", Request::Kind::read)
@@ -53,7 +50,7 @@ void bind_remote(nanobind::module_& module) {
           "values"_a)
       .def("size", &Request::bytes)
       .def("awaited", &Request::awaited)
-      .def("fail", &Request::fail, "cause"_a, no_gil);
+      .def("fail", &Request::fail, "cause"_a, kNoGil);
 
   module.def("remote_prefix", kv::remote_prefix, "sealed"_a);
 
@@ -72,9 +69,9 @@ void bind_remote(nanobind::module_& module) {
           "timeout_for",
           [](const RemoteQueue& self, std::int64_t size) { return self.timeout_for(size).count(); },
           "size"_a)
-      .def("heartbeat", &RemoteQueue::heartbeat, no_gil)
-      .def("next", &RemoteQueue::next, no_gil, nb::sig("def next(self) -> RemoteRequest | None"))
-      .def("close", &RemoteQueue::close, no_gil);
+      .def("heartbeat", &RemoteQueue::heartbeat, kNoGil)
+      .def("next", &RemoteQueue::next, kNoGil, nb::sig("def next(self) -> RemoteRequest | None"))
+      .def("close", &RemoteQueue::close, kNoGil);
 }
 
 }  // namespace tokenferry::python

@@ -5,9 +5,7 @@
 
 namespace tokenferry::python {
 
-void bind_replay(nanobind::module_& module) {
-  namespace nb = nanobind;
-  using namespace nb::literals;
+void bind_replay(nb::module_& module) {
   using kv::Replay;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   module.attr("MAX_REPLAYED_CHUNKS") = Replay::kMostChunks;

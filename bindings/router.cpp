@@ -20,8 +20,6 @@
 namespace tokenferry::python {
 namespace {
 
-using namespace nb::literals;
-
 /// A tensor on any device: an empty one of its type on the CPU, and its shape.
 using Outline = std::pair<nb::object, std::vector<std::int64_t>>;
 
@@ -107,7 +105,6 @@ struct Recycler {
 
 void bind_calls(nb::class_<ep::Router>& router) {
   using ep::PendingCall, ep::Router;
-  const nb::call_guard<nb::gil_scoped_release> no_gil;
   router
       .def(
           "dispatch",
@@ -150,7 +147,7 @@ void bind_calls(nb::class_<ep::Router>& router) {
       .def("leave", [](Router& self, const std::string& cause) { self.tracer().leave(cause); })
       .def("started", [](Router& self, PendingCall& call) { self.tracer().started(call, {}); })
       .def("check_ids", &Router::check_ids)
-      .def("agree", &Router::agree, no_gil);
+      .def("agree", &Router::agree, kNoGil);
 }
 
 }  // namespace

@@ -10,8 +10,6 @@
 
 namespace tokenferry::python {
 
-namespace nb = nanobind;
-
 void bind_system(nb::module_& module) {
   using device::CudaInfo;
   using device::GpuInfo;

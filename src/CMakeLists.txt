@@ -19,10 +19,10 @@ add_library(tokenferry_engine OBJECT
   ep/engine.cpp
   ep/expert_group.cpp
   ep/header.cpp
+  ep/launches.cpp
   ep/network_stage.cpp
   ep/placement_map.cpp
   ep/static_exchange.cpp
-  ep/steps.cpp
   ep/torch/plan_builder.cpp
   ep/torch/router.cpp
   ep/validation.cpp

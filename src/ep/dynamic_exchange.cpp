@@ -16,11 +16,11 @@ using fabric::WindowRole;
 
 }  // namespace
 
-DynamicExchange::DynamicExchange(const Context& context, const Steps& steps,
+DynamicExchange::DynamicExchange(const Context& context, const Launches& launches,
                                  std::unique_ptr<fabric::Network> network)
     : context_(context),
       local_("ExpertGroup", context.fabric),
-      stage_(network ? std::make_unique<NetworkStage>(context, steps, local_, std::move(network))
+      stage_(network ? std::make_unique<NetworkStage>(context, launches, local_, std::move(network))
                      : nullptr),
       peers_(context.backend().allocate(context.shape.ranks() * std::int64_t{sizeof(Peer)})),
       agreement_(context.options, context.shape, context.hosts(), stage_ != nullptr) {}

@@ -4,8 +4,8 @@
 
 #include "core/worker.hpp"
 #include "ep/agreement.hpp"
+#include "ep/launches.hpp"
 #include "ep/network_stage.hpp"
-#include "ep/steps.hpp"
 #include "fabric/local/local_exchange.hpp"
 
 namespace tokenferry::ep {
@@ -16,7 +16,7 @@ namespace tokenferry::ep {
 class DynamicExchange final : public Exchange {
  public:
   /// `network` is null on one host.
-  DynamicExchange(const Context& context, const Steps& steps,
+  DynamicExchange(const Context& context, const Launches& launches,
                   std::unique_ptr<fabric::Network> network);
 
   [[nodiscard]] bool displaces(const Operation& /*operation*/,

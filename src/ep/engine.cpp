@@ -49,7 +49,7 @@ struct Engine::Resources {
         fabric(bootstrap, engine.shape_.rank, backend, message_bytes,
                {engine.options_.timeout, engine.options_.interrupt}),
         context{engine.options_, engine.tuning_, engine.shape_, fabric, *kernels},
-        steps(context),
+        launches(context),
         order(fabric.backend()),
         tracer({concat(std::hex, bootstrap.id), engine.shape_.rank, bootstrap.hosts.members(),
                 to_string(backend->device()), engine.options_.num_experts,
@@ -59,7 +59,7 @@ struct Engine::Resources {
   std::unique_ptr<Kernels> kernels;
   fabric::Fabric fabric;
   Context context;
-  Steps steps;
+  Launches launches;
   StreamOrder order;
   Tracer tracer;
   std::vector<Handle> open;
@@ -102,7 +102,7 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
   if (options_.static_shapes) {
     held_->exchange = std::make_unique<StaticExchange>(held_->context);
   } else {
-    held_->exchange = std::make_unique<DynamicExchange>(held_->context, held_->steps,
+    held_->exchange = std::make_unique<DynamicExchange>(held_->context, held_->launches,
                                                         spans ? std::move(network) : nullptr);
   }
   held_->tracer.join();
@@ -133,7 +133,7 @@ Engine::Handle Engine::dispatch(const DispatchRequest& request, Start start) {
   if (request.padded) check_padded(options_, tuning_.expert_rows, shape_.local(), request);
   observe::admit("dispatch");
   begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
-    held.steps.send_tokens(operation, request, outbox, stream);
+    held.launches.send_tokens(operation, request, outbox, stream);
   });
   return handle;
 }
@@ -146,8 +146,8 @@ Engine::Handle Engine::follow(Call call, const Followup& request, Start start) {
   read_followup(options_, identity_.get(), call, request, operation);
   if (request.late_weights) check_late_weights(options_, tuning_.expert_rows, request);
   begin(handle, std::move(start), [&](const Outbox& outbox, Stream stream) {
-    operation.to_experts() ? held.steps.send_rows(operation, outbox, stream)
-                           : held.steps.send_replies(operation, outbox, stream);
+    operation.to_experts() ? held.launches.send_rows(operation, outbox, stream)
+                           : held.launches.send_replies(operation, outbox, stream);
   });
   return handle;
 }
@@ -221,8 +221,8 @@ void Engine::conclude(const Handle& handle, Stream stream, bool wanted) {
             options_.allocator({operation.routing->parts().bytes}, kUInt8);
       }
       const Peer* peers = held.exchange->locate_rows(operation, stream);
-      operation.to_experts() ? held.steps.receive_rows(operation, peers, stream)
-                             : held.steps.add_totals(operation, peers, stream);
+      operation.to_experts() ? held.launches.receive_rows(operation, peers, stream)
+                             : held.launches.add_totals(operation, peers, stream);
     }
   } catch (...) {
     operation.failure = std::current_exception();  // No room for a result; the others go on.

@@ -19,10 +19,10 @@ void add(std::vector<fabric::PeerRows>& extents, const std::vector<Run>& runs, s
 
 }  // namespace
 
-NetworkStage::NetworkStage(const Context& context, const Steps& steps, fabric::LocalExchange& local,
-                           std::unique_ptr<fabric::Network> network)
+NetworkStage::NetworkStage(const Context& context, const Launches& launches,
+                           fabric::LocalExchange& local, std::unique_ptr<fabric::Network> network)
     : context_(context),
-      steps_(steps),
+      launches_(launches),
       local_(local),
       network_(std::move(network)),
       peers_(context.backend().allocate(context.shape.ranks() * std::int64_t{sizeof(Peer)})) {}
@@ -101,7 +101,7 @@ const std::byte* NetworkStage::send_back(const Operation& operation, CallBuffers
     local_.await_neighbours(*buffers.buffer, stream);
     context_.kernels.upload({peers_.get(), buffers.tables.data(), std::ssize(buffers.tables)},
                             stream);
-    steps_.add_relays(operation, reinterpret_cast<const Peer*>(peers_.get()), sums, stream);
+    launches_.add_relays(operation, reinterpret_cast<const Peer*>(peers_.get()), sums, stream);
     // Had the watchdog released that wait, another host would take rubbish for sums.
     context_.backend().finish(stream, context_.fabric.device_timeout());
     context_.fabric.check(operation.name);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ep/steps.hpp"
+#include "ep/launches.hpp"
 #include "fabric/local/local_exchange.hpp"
 #include "fabric/network/network.hpp"
 
@@ -24,7 +24,7 @@ inline std::int64_t slots_bytes(const Operation& operation) {
 /// The part of an operation that goes between hosts. It runs in the local exchange's middle stage.
 class NetworkStage {
  public:
-  NetworkStage(const Context& context, const Steps& steps, fabric::LocalExchange& local,
+  NetworkStage(const Context& context, const Launches& launches, fabric::LocalExchange& local,
                std::unique_ptr<fabric::Network> network);
 
   /// Sends this rank's tokens, and receives others' where the ranks of this host can read them.
@@ -43,7 +43,7 @@ class NetworkStage {
                          Stream stream);
 
   const Context& context_;
-  const Steps& steps_;
+  const Launches& launches_;
   fabric::LocalExchange& local_;
   std::unique_ptr<fabric::Network> network_;
   device::Memory peers_;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <iomanip>
+#include <numeric>
 
 #include "observe/json.hpp"
 #include "observe/links.hpp"
@@ -26,6 +27,12 @@ constexpr std::int64_t kLearningRates = 20;
 std::string rounded(double number) { return concat(std::setprecision(3), number); }
 
 }  // namespace
+
+bool stands_out(std::span<const double> charges) {
+  const double worst = std::ranges::max(charges);
+  const double rest = std::reduce(charges.begin(), charges.end()) - worst;
+  return worst >= std::max(3 * rest / static_cast<double>(charges.size() - 1), rest / 3);
+}
 
 bool Detector::Calm::broken(Time time) {
   if (time < until) return false;
@@ -118,26 +125,20 @@ void Detector::waits(const std::string& group, Time time, const std::vector<Seco
   Lateness& one = groups_[group];
   if (one.calls++ == 0) {
     one.since = time;
-    one.by_rank.assign(by_rank.size(), {});
+    one.charges.assign(by_rank.size(), 0);
     return;  // These waits came before `since`.
   }
   // The rank that came last has waited least, so no clocks need agree.
-  auto sorted = by_rank;
-  const auto middle = sorted.begin() + (std::ssize(sorted) / 2);
-  std::ranges::nth_element(sorted, middle);
-  for (std::size_t rank = 0; rank < by_rank.size(); ++rank)
-    one.by_rank[rank] += std::max(*middle - by_rank[rank], Seconds(0));
+  const auto last = std::ranges::min_element(by_rank);
+  const Seconds others = std::reduce(by_rank.begin(), by_rank.end()) - *last;
+  one.charges[last - by_rank.begin()] += ((others / (by_rank.size() - 1)) - *last).count();
   const Seconds span = time - one.since;
   if (span < kStep || one.calls < 16) return;
   one.calls = 0;
-  const auto worst = std::ranges::max_element(one.by_rank);
-  const Seconds lost = *worst;
-  const auto rank = worst - one.by_rank.begin();
-  std::ranges::sort(one.by_rank);
-  const Seconds typical = one.by_rank[(by_rank.size() - 1) / 2];
-  if (lost < 0.2 * span || lost < 3 * typical || !one.calm.broken(time)) return;
-  raised_.push_back({"straggler", concat("rank ", rank, " of group ", group),
-                     concat("kept the others waiting for ", rounded(lost.count()), " of ",
+  const auto worst = std::ranges::max_element(one.charges);
+  if (*worst < 0.2 * span.count() || !stands_out(one.charges) || !one.calm.broken(time)) return;
+  raised_.push_back({"straggler", concat("rank ", worst - one.charges.begin(), " of group ", group),
+                     concat("kept the others waiting for ", rounded(*worst), " of ",
                             rounded(span.count()), " s")});
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,6 +12,11 @@
 #include "observe/events.hpp"
 
 namespace tokenferry::observe {
+
+/// The rule for a straggler, in alerts and in reports. The rank that comes last to a call is
+/// charged what it cost the others: their mean wait, minus its own. Returns whether the highest of
+/// the ranks' total charges exceeds the rest by far.
+bool stands_out(std::span<const double> charges);
 
 /// Holds each tenant, peer and link against its own history; docs/guides/observe.md has the rules.
 /// It reads no clock, and its memory is bounded.
@@ -59,7 +65,7 @@ class Detector final : public Sink {
   struct Lateness {
     Time since;
     std::int64_t calls = 0;
-    std::vector<Seconds> by_rank;
+    std::vector<double> charges;  // Seconds, by rank.
     Calm calm;
   };
 

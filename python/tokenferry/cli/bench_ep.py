@@ -7,19 +7,12 @@ import typer
 
 from tokenferry.bench import ep as ep_bench
 from tokenferry.cli import bench_hosts, launch, output
-from tokenferry.cli.bench_shared import (
-    PlotOption,
-    SecondsOption,
-    draw,
-    print_times,
-)
+from tokenferry.cli import bench_shared as shared
 from tokenferry.errors import InvalidArgument
 
 
 def ep(
-    ranks: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Default: one a GPU, or 2 on the CPU.")
-    ] = None,
+    ranks: bench_hosts.RanksOption = None,
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, help="Of a rank; repeatable. Default: 1, 128, 4096.")
     ] = None,
@@ -34,9 +27,9 @@ def ep(
     ca: bench_hosts.AuthorityOption = None,
     allow: bench_hosts.AllowOption = None,
     mpi: Annotated[bool, typer.Option("--mpi", help="Under mpiexec: also time MPI.")] = False,
-    seconds: SecondsOption = 2.0,
+    seconds: shared.SecondsOption = 2.0,
     json: output.JsonFlag = False,
-    plot: PlotOption = None,
+    plot: shared.PlotOption = None,
 ) -> None:
     """A BF16 round trip of dispatch and combine."""
     if top_k > experts:
@@ -76,10 +69,10 @@ def ep(
         for case in cases:
             name = f"Tokens a rank: {case.tokens:,}; buffers {output.amount(case.buffer_bytes)}"
             name += f" for {output.amount(case.traffic_bytes)} of rows sent and received"
-            print_times(name, case.timings, ["floor", "tokenferry"])
+            shared.print_times(name, case.timings, ["floor", "tokenferry"])
             if case.network_bytes:
                 rows = [(way, output.amount(size)) for way, size in case.network_bytes.items()]
                 output.print_table(
                     "Between hosts in a round trip, without TCP's headers", None, rows
                 )
-    draw(plot, title, panels)
+    shared.draw(plot, title, panels)

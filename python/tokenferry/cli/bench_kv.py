@@ -13,20 +13,9 @@ from tokenferry.bench import contention, short_loads
 from tokenferry.bench import kv as kv_bench
 from tokenferry.bench import sample as kv_sample
 from tokenferry.bench.cache import PAGE_TOKENS
+from tokenferry.cli import bench_shared as shared
 from tokenferry.cli import launch, output
 from tokenferry.cli.bench_hosts import Backend, BackendOption
-from tokenferry.cli.bench_shared import (
-    TIME_HEADER,
-    NoiseFlag,
-    PlotOption,
-    SampleOption,
-    SecondsOption,
-    choose_sample,
-    describe_hardware,
-    draw,
-    print_times,
-    time_cells,
-)
 from tokenferry.errors import InvalidArgument
 
 
@@ -34,13 +23,13 @@ def kv(
     size: Annotated[
         str | None, typer.Option(help="Of the KV to move. Default: 4GiB on a GPU, else 1GiB.")
     ] = None,
-    sample: SampleOption = None,
-    noise: NoiseFlag = False,
+    sample: shared.SampleOption = None,
+    noise: shared.NoiseFlag = False,
     device: launch.DeviceOption = launch.DeviceChoice.AUTO,
     backend: BackendOption = Backend.AUTO,
-    seconds: SecondsOption = 2.0,
+    seconds: shared.SecondsOption = 2.0,
     json: output.JsonFlag = False,
-    plot: PlotOption = None,
+    plot: shared.PlotOption = None,
 ) -> None:
     """Restore into shuffled pages and save, both plain and packed and sealed; look up 1M tokens."""
     chosen = launch.other_accelerator(device) or launch.pick_device(device)
@@ -50,7 +39,7 @@ def kv(
         raise InvalidArgument(f"--size must be positive, got {size}")
     cases = []
     with output.progress() as step:
-        values = choose_sample(sample, noise, step)
+        values = shared.choose_sample(sample, noise, step)
         for name in kv_bench.SHAPES:
             step(f"Timing transfers of {name}")
             cases.append(kv_bench.measure_transfers(name, wanted, values, chosen, seconds, engine))
@@ -59,7 +48,7 @@ def kv(
         step("Timing lookups")
         lookup = kv_bench.measure_lookup(seconds)
 
-    hardware = describe_hardware(chosen, 1)
+    hardware = shared.describe_hardware(chosen, 1)
     title = f"KV from {values.source}, in shuffled {PAGE_TOKENS}-token pages\n{hardware}"
     title += f"; {engine} back end"
     named = {f"{c.shape}: {c.tokens:,} tokens, {output.amount(c.bytes)}": c for c in cases}
@@ -82,9 +71,13 @@ def kv(
         for name, case in named.items():
             _print_case(name, case)
         short_name = f"One chunk behind {cases[0].tokens:,} tokens"
-        print_times(f"{short_name} (target: {short_loads.TARGET} times alone)", short, ["alone"])
-        print_times(lookup_name, lookup, ["sha256"])
-    draw(plot, title, {name: case.timings for name, case in named.items()} | {lookup_name: lookup})
+        shared.print_times(
+            f"{short_name} (target: {short_loads.TARGET} times alone)", short, ["alone"]
+        )
+        shared.print_times(lookup_name, lookup, ["sha256"])
+    shared.draw(
+        plot, title, {name: case.timings for name, case in named.items()} | {lookup_name: lookup}
+    )
 
 
 def sample(
@@ -95,7 +88,7 @@ def sample(
 ) -> None:
     """Write the sample of real KV that kv and ttft use, or check the one that is there."""
     with output.progress() as step:
-        layers, _, tokens, channels = choose_sample(file, False, step).values.shape
+        layers, _, tokens, channels = shared.choose_sample(file, False, step).values.shape
     held = f"keys and values of {layers} layers, {tokens} tokens of {channels} channels"
     print(printable(f"{file or kv_sample.default_path()}: {held}"))
 
@@ -103,10 +96,14 @@ def sample(
 def _print_case(name: str, case: kv_bench.Case) -> None:
     copy = case.timings["copy"].median
     rows = [
-        (*time_cells(label, t), f"{case.bytes / t.median / 1e9:.1f}", f"{copy / t.median:.2f}")
+        (
+            *shared.time_cells(label, t),
+            f"{case.bytes / t.median / 1e9:.1f}",
+            f"{copy / t.median:.2f}",
+        )
         for label, t in case.timings.items()
     ]
-    output.print_table(name, (*TIME_HEADER, "GB/s", "Rate / copy's"), rows)
+    output.print_table(name, (*shared.TIME_HEADER, "GB/s", "Rate / copy's"), rows)
 
     ratios = case.ratios()
     figures = [

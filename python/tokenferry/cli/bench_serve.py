@@ -3,22 +3,15 @@
 from dataclasses import asdict
 
 from tokenferry.bench import serve as serve_bench
+from tokenferry.cli import bench_shared as shared
 from tokenferry.cli import launch, output
-from tokenferry.cli.bench_shared import (
-    TIME_HEADER,
-    PlotOption,
-    SecondsOption,
-    describe_hardware,
-    draw,
-    time_cells,
-)
 
 
 def serve(
     device: launch.DeviceOption = launch.DeviceChoice.AUTO,
-    seconds: SecondsOption = 3,
+    seconds: shared.SecondsOption = 3,
     json: output.JsonFlag = False,
-    plot: PlotOption = None,
+    plot: shared.PlotOption = None,
 ) -> None:
     """What saves cost a replay of vLLM's step loop. A CPU runs a smaller model."""
     chosen = launch.pick_device(device)
@@ -28,7 +21,7 @@ def serve(
         step("Serving prompts that never repeat")
         result = serve_bench.measure(work, chosen, seconds)
 
-    hardware = describe_hardware(chosen, 1)
+    hardware = shared.describe_hardware(chosen, 1)
     baseline = result.timings[serve_bench.BASELINE].median
     slowdown = {name: result.timings[name].median / baseline - 1 for name in result.saved}
     title = f"Prompts that never repeat{', scaled down' * scaled_down}; {hardware}"
@@ -43,6 +36,8 @@ def serve(
             " token; no attention.\n"
         )
         cells = {name: (f"{slowdown[name]:+.1%}", f"{s:.0%}") for name, s in result.saved.items()}
-        rows = [(*time_cells(n, t), *cells.get(n, ("", ""))) for n, t in result.timings.items()]
-        output.print_table(title, (*TIME_HEADER, "Slower by", "Chunks saved"), rows)
-    draw(plot, title, {"Time to serve the prompts": result.timings})
+        rows = [
+            (*shared.time_cells(n, t), *cells.get(n, ("", ""))) for n, t in result.timings.items()
+        ]
+        output.print_table(title, (*shared.TIME_HEADER, "Slower by", "Chunks saved"), rows)
+    shared.draw(plot, title, {"Time to serve the prompts": result.timings})

@@ -9,19 +9,8 @@ import typer
 from tokenferry._arguments import size as parse_size
 from tokenferry._text import printable
 from tokenferry.bench import tiers as tier_bench
+from tokenferry.cli import bench_shared as shared
 from tokenferry.cli import launch, output
-from tokenferry.cli.bench_shared import (
-    TIME_HEADER,
-    NoiseFlag,
-    PlotOption,
-    SampleOption,
-    SecondsOption,
-    choose_sample,
-    describe_hardware,
-    draw,
-    print_times,
-    time_cells,
-)
 from tokenferry.errors import InvalidArgument
 
 
@@ -35,12 +24,12 @@ def tiers(
     open_chunks: Annotated[
         int, typer.Option(help="The chunks of a disk tier whose opening is timed.", min=1)
     ] = 40_000,
-    sample: SampleOption = None,
-    noise: NoiseFlag = False,
+    sample: shared.SampleOption = None,
+    noise: shared.NoiseFlag = False,
     device: launch.DeviceOption = launch.DeviceChoice.AUTO,
-    seconds: SecondsOption = 2.0,
+    seconds: shared.SecondsOption = 2.0,
     json: output.JsonFlag = False,
-    plot: PlotOption = None,
+    plot: shared.PlotOption = None,
 ) -> None:
     """Restore packed and sealed KV from a disk and from a server, into an empty pool."""
     if disk is None and remote is None:
@@ -50,7 +39,7 @@ def tiers(
     chosen = launch.pick_device(device)
     cases, opening = {}, {}
     with output.progress() as step:
-        values = choose_sample(sample, noise, step)
+        values = shared.choose_sample(sample, noise, step)
         cache = tier_bench.make_cache(wanted, values, chosen)
         if disk is not None:
             step("Timing the disk")
@@ -61,7 +50,7 @@ def tiers(
             step("Timing the server")
             cases["remote"] = tier_bench.measure_remote(cache, remote, seconds)
 
-    hardware = describe_hardware(chosen, 1)
+    hardware = shared.describe_hardware(chosen, 1)
     title = f"{output.amount(cache.bytes)} of KV from {values.source}\n{hardware}"
     if json:
         figures = {name: asdict(case) for name, case in cases.items()}
@@ -73,11 +62,14 @@ def tiers(
         print(printable(f"{title}\n"))
         for name, case in cases.items():
             rows = [
-                (*time_cells(label, timing), f"{case.stored_bytes / timing.median / 1e9:.2f}")
+                (
+                    *shared.time_cells(label, timing),
+                    f"{case.stored_bytes / timing.median / 1e9:.2f}",
+                )
                 for label, timing in case.timings.items()
             ]
             heading = f"{name}: {case.rate_over_floor:.2f} times the floor's rate"
-            output.print_table(heading, (*TIME_HEADER, "Stored GB/s"), rows)
+            output.print_table(heading, (*shared.TIME_HEADER, "Stored GB/s"), rows)
         if opening:
-            print_times(f"Opening {open_chunks:,} chunks", opening, ["read_index"])
-    draw(plot, title, {name: case.timings for name, case in cases.items()})
+            shared.print_times(f"Opening {open_chunks:,} chunks", opening, ["read_index"])
+    shared.draw(plot, title, {name: case.timings for name, case in cases.items()})

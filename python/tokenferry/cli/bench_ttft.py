@@ -7,16 +7,8 @@ import typer
 
 from tokenferry._text import printable
 from tokenferry.bench.cache import CHUNK_TOKENS, PAGE_TOKENS
+from tokenferry.cli import bench_shared as shared
 from tokenferry.cli import launch, output
-from tokenferry.cli.bench_shared import (
-    NoiseFlag,
-    PlotOption,
-    SampleOption,
-    SecondsOption,
-    choose_sample,
-    describe_hardware,
-    print_times,
-)
 from tokenferry.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -38,12 +30,12 @@ def ttft(
             " 1048576 on a GPU, else a sixteenth of each.",
         ),
     ] = None,
-    sample: SampleOption = None,
-    noise: NoiseFlag = False,
+    sample: shared.SampleOption = None,
+    noise: shared.NoiseFlag = False,
     device: launch.DeviceOption = launch.DeviceChoice.AUTO,
-    seconds: SecondsOption = 0.5,
+    seconds: shared.SecondsOption = 0.5,
     json: output.JsonFlag = False,
-    plot: PlotOption = None,
+    plot: shared.PlotOption = None,
 ) -> None:
     """The time to first token after a long cached prefix. A CPU runs a smaller model."""
     for count in tokens or []:
@@ -56,13 +48,13 @@ def ttft(
     setting = ttft_bench.SMALL if scaled_down else ttft_bench.FULL
     lengths = sorted(set(tokens or setting.cached_tokens))
     with output.progress() as step:
-        values = choose_sample(sample, noise, step)
+        values = shared.choose_sample(sample, noise, step)
         bench = ttft_bench.FirstTokenBench(setting, values, chosen, seconds, step)
         for name in setting.shapes:
             bench.require_memory(name, lengths[-1])  # Before any measurement, so that none is lost.
         cases = [bench.measure(name, count) for name in setting.shapes for count in lengths]
 
-    hardware = describe_hardware(chosen, 1)
+    hardware = shared.describe_hardware(chosen, 1)
     notes = [f"Model: {_describe(setting)}."]
     if scaled_down:
         notes = [f"Scaled down for a CPU: {_describe(setting)}."]
@@ -127,4 +119,4 @@ def _print_case(case: "Case") -> None:
     name += f"Raw / stored {case.bytes / case.stored_bytes:.3f}"
     name += f"; staging on the device {output.amount(case.staging_bytes)}"
     name += "; the candidates took turns in host memory" * case.took_turns
-    print_times(name, case.timings, ["pytorch_pipeline"])
+    shared.print_times(name, case.timings, ["pytorch_pipeline"])

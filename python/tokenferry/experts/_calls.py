@@ -77,6 +77,8 @@ class Calls:
         self.static = static
         self.power_of_two = False
         self.order = Order(static)
+        self._dispatching = AbandonOnFailure(native, "dispatch")
+        self._combining = AbandonOnFailure(native, "combine")
 
     def dispatch(
         self, tokens: Tokens, mapped: MappedPlacement, fp8: bool, deferred: bool, parts: int = 1
@@ -85,7 +87,7 @@ class Calls:
         trains_weights = _trained(tokens.weights)
         if mapped.has_copies and (trains_x or trains_weights):
             raise _no_copies("dispatch")
-        with AbandonOnFailure(self.native, "dispatch"):
+        with self._dispatching:
             inputs = (unit_stride(tokens.x), unit_stride(tokens.scales), tokens.ids, tokens.weights)
         call = self.native.dispatch(
             inputs,
@@ -141,7 +143,7 @@ class Calls:
         trains = _trained(rows) or _trained(origin.tie) or _trained(weights)
         if trains and origin.has_copies:
             raise _no_copies("combine")
-        with AbandonOnFailure(self.native, "combine"):
+        with self._combining:
             rows = unit_stride(rows)
         call = self.native.combine(
             route, (rows,), weighted, None if trains else out, False, deferred

@@ -66,7 +66,9 @@ class Order:
 
     def finished_by_all(self, number: int) -> None:
         """At a point that no rank passes without having finished this call."""
-        self._unfinished = {way: last for way, last in self._unfinished.items() if last != number}
+        for outward in (True, False):
+            if self._unfinished.get(outward) == number:
+                del self._unfinished[outward]
 
     def offer(self, link: "Link") -> None:
         """At the finish node."""

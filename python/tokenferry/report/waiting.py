@@ -8,6 +8,7 @@ from functools import partial, reduce
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenferry import _native
 from tokenferry.report.model import ALLTOALL, Calls, Process
 from tokenferry.report.spans import Floats, Spans, between, union
 
@@ -129,8 +130,7 @@ def _straggler(ranks: list[Lateness], sums: Floats, squares: Floats) -> Lateness
     others = [index for index, rank in enumerate(ranks) if rank.calls and index != worst]
     if not others or ranks[worst].caused_share < _LEAST_SHARE:
         return None
-    cost, rest = ranks[worst].caused_seconds, sum(ranks[i].caused_seconds for i in others)
-    by_far = cost >= max(3 * rest / len(others), rest / 3)
+    by_far = _native.stands_out([ranks[index].caused_seconds for index in (worst, *others)])
     usual = sums[others].mean()
     chance = np.sqrt(squares[worst] + squares[others].sum() / len(others) ** 2)
     steadily = sums[worst] > usual + max(usual / 2, _DEVIATIONS * chance)

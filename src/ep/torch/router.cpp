@@ -5,8 +5,8 @@
 
 #include "core/environment.hpp"
 #include "ep/arguments.hpp"
+#include "ep/launches.hpp"
 #include "ep/parts.hpp"
-#include "ep/steps.hpp"
 #include "ep/torch/plan_builder.hpp"
 #include "ep/validation.hpp"
 #include "fabric/network/wire.hpp"

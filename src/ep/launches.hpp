@@ -9,9 +9,9 @@ namespace tokenferry::ep {
 std::vector<std::int32_t> destination_table(const plan::Hosts& hosts, int self);
 
 /// The kernels of each call, the same for every device and kind of exchange.
-class Steps {
+class Launches {
  public:
-  explicit Steps(const Context& context);
+  explicit Launches(const Context& context);
 
   // At the start.
   void send_tokens(Operation& operation, const DispatchRequest& request, const Outbox& outbox,

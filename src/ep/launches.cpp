@@ -1,4 +1,4 @@
-#include "ep/steps.hpp"
+#include "ep/launches.hpp"
 
 #include <algorithm>
 #include <span>
@@ -68,7 +68,7 @@ std::vector<std::int32_t> destination_table(const plan::Hosts& hosts, int self) 
   return destinations;
 }
 
-Steps::Steps(const Context& context) : context_(context) {
+Launches::Launches(const Context& context) : context_(context) {
   const auto destinations = destination_table(context.hosts(), context.shape.rank);
   const auto bytes = std::ssize(std::as_bytes(std::span(destinations)));
   destinations_ = context.backend().allocate(bytes);
@@ -77,13 +77,13 @@ Steps::Steps(const Context& context) : context_(context) {
   context.backend().finish(Stream{stream.get()}, context.fabric.device_timeout());
 }
 
-const std::int32_t* Steps::destinations(const Routing& routing) const {
+const std::int32_t* Launches::destinations(const Routing& routing) const {
   return reinterpret_cast<const std::int32_t*>(destinations_.get()) +
          (routing.relayed ? routing.shape.ranks() : 0);
 }
 
-void Steps::send_tokens(Operation& operation, const DispatchRequest& request, const Outbox& outbox,
-                        Stream stream) const {
+void Launches::send_tokens(Operation& operation, const DispatchRequest& request,
+                           const Outbox& outbox, Stream stream) const {
   Routing& routing = *operation.new_routing;
   const Work& work = operation.work;
   if (routing.shape.ranks() > 1 || context_.options.static_shapes) {
@@ -116,8 +116,8 @@ void Steps::send_tokens(Operation& operation, const DispatchRequest& request, co
   }
 }
 
-RouteArgs Steps::routing_arguments(const Operation& operation, const DispatchRequest& request,
-                                   const Outbox& outbox) const {
+RouteArgs Launches::routing_arguments(const Operation& operation, const DispatchRequest& request,
+                                      const Outbox& outbox) const {
   const Routing& routing = *operation.routing;
   RouteArgs args{};
   args.shape = context_.shape;
@@ -134,8 +134,8 @@ RouteArgs Steps::routing_arguments(const Operation& operation, const DispatchReq
   return args;
 }
 
-void Steps::route(const Operation& operation, RouteArgs args, const Outbox& outbox,
-                  Stream stream) const {
+void Launches::route(const Operation& operation, RouteArgs args, const Outbox& outbox,
+                     Stream stream) const {
   const Routing& routing = *operation.routing;
   routing.apply_placement(args, context_.kernels, stream);
   args.destinations = routing.by_destination ? destinations(routing) : nullptr;
@@ -155,7 +155,7 @@ void Steps::route(const Operation& operation, RouteArgs args, const Outbox& outb
   context_.backend().record(*outbox.routed, stream);
 }
 
-void Steps::send_rows(const Operation& operation, const Outbox& outbox, Stream stream) const {
+void Launches::send_rows(const Operation& operation, const Outbox& outbox, Stream stream) const {
   if (context_.shape.ranks() == 1) return;
   SendArgs args = sending(operation, outbox.rows);
   args.totals = operation.routing->parts().totals;
@@ -166,8 +166,8 @@ void Steps::send_rows(const Operation& operation, const Outbox& outbox, Stream s
   });
 }
 
-void Steps::sum_into(const Operation& operation, SumArgs args, const Peer* peers, std::byte* out,
-                     Stream stream) const {
+void Launches::sum_into(const Operation& operation, SumArgs args, const Peer* peers, std::byte* out,
+                        Stream stream) const {
   each_launch(operation, peers, [&](const Planes& planes, std::size_t first) {
     args.planes = planes;
     args.weighted = operation.weighted && first == 0;
@@ -179,7 +179,7 @@ void Steps::sum_into(const Operation& operation, SumArgs args, const Peer* peers
   });
 }
 
-void Steps::send_replies(Operation& operation, const Outbox& outbox, Stream stream) const {
+void Launches::send_replies(Operation& operation, const Outbox& outbox, Stream stream) const {
   const Routing& routing = *operation.routing;
   SumArgs args{};
   args.terms = routing.parts().replies;
@@ -196,8 +196,8 @@ void Steps::send_replies(Operation& operation, const Outbox& outbox, Stream stre
   sum_into(operation, args, nullptr, outbox.rows, stream);
 }
 
-void Steps::add_relays(const Operation& operation, const Peer* peers, std::byte* out,
-                       Stream stream) const {
+void Launches::add_relays(const Operation& operation, const Peer* peers, std::byte* out,
+                          Stream stream) const {
   SumArgs args{};
   args.terms = operation.routing->parts().relays;
   args.width = operation.routing->shape.top_k;
@@ -205,7 +205,7 @@ void Steps::add_relays(const Operation& operation, const Peer* peers, std::byte*
   sum_into(operation, args, peers, out, stream);
 }
 
-void Steps::add_totals(Operation& operation, const Peer* peers, Stream stream) const {
+void Launches::add_totals(Operation& operation, const Peer* peers, Stream stream) const {
   const Routing& routing = *operation.routing;
   auto& results = operation.outcome.planes;
   for (const Plane& plane : operation.payload.planes) {
@@ -227,7 +227,7 @@ void Steps::add_totals(Operation& operation, const Peer* peers, Stream stream) c
   operation.received = true;
 }
 
-void Steps::allocate_batch(Operation& operation) const {
+void Launches::allocate_batch(Operation& operation) const {
   const Allocator& allocate = context_.options.allocator;
   const std::int64_t rows = operation.routing->layout.rows;
   const auto& padded = operation.padded;
@@ -249,7 +249,7 @@ void Steps::allocate_batch(Operation& operation) const {
   if (operation.with_slots) out.slots = allocate({rows}, kInt32);
 }
 
-void Steps::receive_rows(Operation& operation, const Peer* peers, Stream stream) const {
+void Launches::receive_rows(Operation& operation, const Peer* peers, Stream stream) const {
   allocate_batch(operation);
   const Routing& routing = *operation.routing;
   const Outcome& out = operation.outcome;
