@@ -28,7 +28,8 @@ nb::object layout_tuple(const kv::torch::SlotLayout& layout) {
     parts.append(nb::make_tuple(nb::handle(static_cast<PyObject*>(part.pages)), part.offset,
                                 part.chunk_stride));
   }
-  return nb::make_tuple(layout.bytes, layout.chunks, layout.chunk_pages, layout.first_id, parts);
+  return nb::make_tuple(layout.bytes, layout.chunks, layout.chunk_pages,
+                        nb::slice(layout.first_id, layout.end_id), layout.skipped, parts);
 }
 
 nb::list memory_tensors(const kv::torch::DeviceRequest& request) {
@@ -81,7 +82,7 @@ void bind_device_requests(nb::module_& module) {
       .def_ro("slot", &DeviceRequest::slot)
       .def(
           "layout", [](const DeviceRequest& self) { return layout_tuple(self.layout); },
-          nb::sig("def layout(self) -> tuple[int, int, int, int, list[typing.Any]]"))
+          nb::sig("def layout(self) -> tuple[int, int, int, slice, int, list[typing.Any]]"))
       .def("memory", memory_tensors, nb::sig("def memory(self) -> list[typing.Any]"))
       .def("ids",
            [](const DeviceRequest& self) {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <deque>
 #include <mutex>
 #include <utility>
 
@@ -79,6 +80,20 @@ KeyScope scope_of(const nb::bytes& tenant, const Extra& extra) {
   return scope;
 }
 
+/// The ids of each layer group.
+class PageIds {
+ public:
+  PageIds(const char* operation, const std::vector<nb::handle>& lists) {
+    for (const nb::handle list : lists)
+      values.push_back(owners_.emplace_back(operation, "page_ids", list).values());
+  }
+
+  GroupPageIds values;
+
+ private:
+  std::deque<Integers> owners_;
+};
+
 /// The caller's stream. A store with workers has no `device`, and trades events instead.
 Stream stream_of(std::optional<Device> device, kv::torch::Handle& event) {
   return device ? current_stream(*device) : Stream{&event};
@@ -151,16 +166,17 @@ class Store {
     rebind(pages_);  // The store has accepted them, so they have memory to watch.
   }
 
-  DeviceTransfer save(nb::handle tokens, nb::handle page_ids, const nb::bytes& tenant,
-                      const Extra& extra, nb::handle ready) {
+  DeviceTransfer save(nb::handle tokens, const std::vector<nb::handle>& page_ids,
+                      const nb::bytes& tenant, const Extra& extra, nb::handle ready) {
     const Integers token_values("save", "tokens", tokens);
-    const Integers ids("save", "page_ids", page_ids);
+    const PageIds ids("save", page_ids);
     const KeyScope scope = scope_of(tenant, extra);
     auto event = hand_over(ready);
     const Stream stream = stream_of(device_, event);
-    return {
-        waiting([&] { return store_->save(token_values.values(), ids.values(), scope, stream); }),
-        device_};
+    return {waiting([&] {
+              return store_->save_groups(token_values.values(), ids.values, scope, stream);
+            }),
+            device_};
   }
 
   OwnedHit lookup(nb::handle tokens, const nb::bytes& tenant, const Extra& extra) {
@@ -169,14 +185,15 @@ class Store {
     return OwnedHit(waiting([&] { return store_->lookup(token_values.values(), scope); }));
   }
 
-  DeviceTransfer load(const OwnedHit& hit, nb::handle page_ids, std::int64_t start,
-                      std::optional<std::int64_t> stop, nb::handle ready) {
-    const Integers ids("load", "page_ids", page_ids);
+  DeviceTransfer load(const OwnedHit& hit, const std::vector<nb::handle>& page_ids,
+                      std::int64_t start, std::optional<std::int64_t> stop, nb::handle ready) {
+    const PageIds ids("load", page_ids);
     auto event = hand_over(ready);
     const LoadOptions options{start, stop, stream_of(device_, event)};
     // The copy is made under the GIL: another thread may release the hit.
-    return {waiting([&, held = *hit.hit] { return store_->load(held, ids.values(), options); }),
-            device_};
+    return {
+        waiting([&, held = *hit.hit] { return store_->load_groups(held, ids.values, options); }),
+        device_};
   }
 
   void rebind(PageObjects pages) {
@@ -267,6 +284,14 @@ void bind_kv(nb::module_& module) {
       .def_rw("remote", &Options::remote)
       .def_rw("workers", &Options::workers)
       .def(
+          "add_group",
+          [](Options& self, std::vector<std::int64_t> layers,
+             std::optional<std::int64_t> page_tokens, std::optional<std::int64_t> window,
+             bool state) {
+            self.groups.push_back({std::move(layers), page_tokens, window, state});
+          },
+          "layers"_a, "page_tokens"_a.none(), "window"_a.none(), "state"_a)
+      .def(
           "set_quota",
           [](Options& self, const nb::bytes& tenant, std::optional<std::int64_t> pool,
              std::optional<std::int64_t> rate) { self.quotas[text_of(tenant)] = {pool, rate}; },
@@ -280,6 +305,8 @@ void bind_kv(nb::module_& module) {
 
   nb::class_<OwnedHit>(module, "Hit")
       .def("tokens", [](const OwnedHit& self) { return self.hit->tokens(); })
+      .def("stops", [](const OwnedHit& self) { return self.hit->stops(); })
+      .def("shared_tokens", [](const OwnedHit& self) { return self.hit->shared_tokens(); })
       .def("release", [](const OwnedHit& self) {
         if (!self.hit.inherited()) self.hit->release();
       });

@@ -24,7 +24,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const PeerLost& error) {
     raise("PeerLost", error, error.ranks());
   } catch (const IntegrityError& error) {
-    raise("IntegrityError", error, error.pages());
+    raise("IntegrityError", error, error.pages(), error.group_pages());
   } catch (const AccessDenied& error) {
     raise("AccessDenied", error);
   } catch (const Error& error) {

@@ -43,6 +43,9 @@ add_library(tokenferry_engine OBJECT
   kv/cache/cache.cpp
   kv/cache/eviction.cpp
   kv/cache/index.cpp
+  kv/cache/index_loose.cpp
+  kv/cache/match.cpp
+  kv/cache/prompt_write.cpp
   kv/cache/read.cpp
   kv/cache/replay.cpp
   kv/cache/reuse.cpp
@@ -60,6 +63,7 @@ add_library(tokenferry_engine OBJECT
   kv/client/chunk_keys.cpp
   kv/client/cpu/coder.cpp
   kv/client/cpu/mover.cpp
+  kv/client/groups.cpp
   kv/client/job.cpp
   kv/client/kv_store.cpp
   kv/client/layout.cpp

@@ -39,12 +39,20 @@ class IntegrityError : public Error {
  public:
   explicit IntegrityError(const std::string& message, std::vector<std::int32_t> pages = {})
       : Error(message), pages_(std::move(pages)) {}
+  IntegrityError(const std::string& message, std::vector<std::int32_t> pages,
+                 std::vector<std::vector<std::int32_t>> group_pages)
+      : Error(message), pages_(std::move(pages)), group_pages_(std::move(group_pages)) {}
 
   /// The ids of the pages that a load could not restore. They hold zeros in the layers that failed.
   [[nodiscard]] const std::vector<std::int32_t>& pages() const noexcept { return pages_; }
+  /// The same ids, in a list for each layer group.
+  [[nodiscard]] const std::vector<std::vector<std::int32_t>>& group_pages() const noexcept {
+    return group_pages_;
+  }
 
  private:
   std::vector<std::int32_t> pages_;
+  std::vector<std::vector<std::int32_t>> group_pages_;
 };
 
 /// The caller may not touch what it asked for.

@@ -24,6 +24,19 @@ class Store;
 /// One entry a layer, each of one or more tensors with pages along dimension 0 and any strides.
 using Pages = std::vector<std::vector<TensorView>>;
 
+/// Layers that share one list of page ids, and one rule for what a restore at token N needs. By
+/// default that is every page before N.
+struct LayerGroup {
+  std::vector<std::int64_t> layers;           ///< Indices into the pages.
+  std::optional<std::int64_t> page_tokens{};  ///< By default the store's.
+  std::optional<std::int64_t> window{};       ///< It needs only so many tokens before N.
+  /// It needs only the state at N. Page i holds the state after (i + 1) * `page_tokens` tokens.
+  bool state = false;
+};
+
+/// A list of page ids for each group. In a window or state group, -1 is a page that is left out.
+using GroupPageIds = std::vector<std::span<const std::int32_t>>;
+
 /// What one tenant may take of a store.
 struct Quota {
   std::optional<std::int64_t> pool{};  ///< Bytes, beyond which its own oldest chunks make room.
@@ -54,6 +67,7 @@ struct KVStoreOptions {
   Log log{};
   /// A short load runs beside much longer ones that were started before it, and not behind them.
   bool short_loads_pass = false;
+  std::vector<LayerGroup> groups{};  ///< Each layer is in one. By default one has them all.
 };
 
 /// What, beside the tokens, decides the KV.
@@ -100,12 +114,20 @@ struct KVStoreStats {
 class Hit {
  public:
   [[nodiscard]] std::int64_t tokens() const { return tokens_; }
+  /// Where every group can serve a restore, ascending. The last is `tokens`.
+  [[nodiscard]] std::vector<std::int64_t> stops() const;
+  /// How far the groups without a window or state match. Beyond `tokens`, this is a prefix that two
+  /// prompts share, and so a good place to save the other groups.
+  [[nodiscard]] std::int64_t shared_tokens() const { return shared_tokens_; }
   void release() { found_.reset(); }
 
  private:
   friend class kv::Store;
   std::shared_ptr<const kv::Found> found_;
   std::int64_t tokens_ = 0;
+  std::int64_t shared_tokens_ = 0;
+  std::int64_t chunk_tokens_ = 1;
+  std::shared_ptr<const std::vector<std::int64_t>> stops_;  // In chunks. Null if all are stops.
 };
 
 /// A save or load in progress. Destroying it does not stop it.
@@ -140,6 +162,9 @@ class KVStore {
   /// `page_ids[i]` holds the i-th page of `tokens`.
   Transfer save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
                 const KeyScope& scope = {}, Stream stream = {});
+  /// The same with layer groups. Of windows and states it saves what a later hit can use.
+  Transfer save_groups(std::span<const std::int32_t> tokens, const GroupPageIds& page_ids,
+                       const KeyScope& scope = {}, Stream stream = {});
 
   /// The longest cached prefix, in whole chunks. A miss is a hit of no tokens.
   Hit lookup(std::span<const std::int32_t> tokens, const KeyScope& scope = {});
@@ -147,6 +172,9 @@ class KVStore {
   /// Restores layer by layer. `page_ids` is as in `save`; only those from start to stop are read.
   Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids,
                 const LoadOptions& options = {});
+  /// The same with layer groups. With a window or state, the stop must be one of the hit's.
+  Transfer load_groups(const Hit& hit, const GroupPageIds& page_ids,
+                       const LoadOptions& options = {});
 
   /// Waits for every save so far, whatever its tenant's rate, and makes it durable in the lower
   /// tiers. False if a tier has lost a chunk, or failed to take one, since the last call.

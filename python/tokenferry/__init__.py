@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tokenferry.credentials import Credentials
     from tokenferry.experts._batch import Batch, Handle
     from tokenferry.experts._group import ExpertGroup
+    from tokenferry.kv._groups import LayerGroup
     from tokenferry.kv._store import KVStore, Quota
     from tokenferry.kv._transfer import Hit, Transfer
 else:
@@ -42,6 +43,7 @@ __all__ = [
     "IntegrityError",
     "InvalidArgument",
     "KVStore",
+    "LayerGroup",
     "Observer",
     "PeerLost",
     "Quota",

@@ -26,11 +26,15 @@ class IntegrityError(Error):
     """Data is not what was written.
 
     `pages` lists the ids that a load could not restore. They hold zeros in the layers that failed.
+    `group_pages` has the same ids in a list for each layer group.
     """
 
-    def __init__(self, message: str, pages: Iterable[int] = ()) -> None:
+    def __init__(
+        self, message: str, pages: Iterable[int] = (), group_pages: Iterable[Iterable[int]] = ()
+    ) -> None:
         super().__init__(message)
         self.pages = list(pages)
+        self.group_pages = [list(own) for own in group_pages]
 
 
 class AccessDenied(Error):

@@ -20,6 +20,7 @@ from tokenferry._closing import Closing
 from tokenferry._observe import registry
 from tokenferry._observe.environment import observe_if_asked
 from tokenferry.errors import AccessDenied, Error, InvalidArgument
+from tokenferry.kv._groups import LayerGroup, add_groups, ids_by_group
 from tokenferry.kv._pages import Layers, PageBinding, Snapshot
 from tokenferry.kv._sequences import integers
 from tokenferry.kv._torch.backend import TorchBackend
@@ -72,6 +73,8 @@ class KVStore(Closing):
             packs and seals on the host. "auto" is "native" where that can run.
         short_loads_pass: A short load runs beside much longer ones that were started before it,
             and not behind them. Loads that are under way together must then share no page.
+        groups: For a model with windowed or recurrent layers. `save` and `load` then take a list of
+            page ids for each group.
     """
 
     def __init__(
@@ -92,6 +95,7 @@ class KVStore(Closing):
         quotas: Mapping[str, Quota] | None = None,
         backend: str = "auto",
         short_loads_pass: bool = False,
+        groups: Sequence[LayerGroup] | None = None,
     ) -> None:
         operation = "KVStore"
         observe_if_asked()
@@ -114,6 +118,9 @@ class KVStore(Closing):
             options.disk_capacity = size(operation, "disk_capacity", disk_capacity)
         if quotas is not None:
             _set_quotas(options, quotas)
+        self._grouped = groups is not None
+        if groups is not None:
+            add_groups(options, groups)
         snapshot = Snapshot(operation, pages)
         layers = snapshot.aliases
         device = next((t.device for layer in layers for t in layer), torch.device("cpu"))
@@ -154,7 +161,7 @@ class KVStore(Closing):
     def save(
         self,
         tokens: _Integers,
-        page_ids: _Integers,
+        page_ids: _Integers | Sequence[_Integers],
         *,
         tenant: str = "default",
         extra: _Extra = b"",
@@ -166,7 +173,8 @@ class KVStore(Closing):
 
         Args:
             tokens: The sequence from its start.
-            page_ids: `page_ids[i]` holds the i-th page of `tokens`.
+            page_ids: `page_ids[i]` holds the i-th page of `tokens`. With groups, such a list for
+                each; in a window or state group, -1 is a page that the caller does not have.
             tenant: Tenants never find each other's chunks.
             extra: What else decides the KV: bytes (an adapter), or {token position: bytes} for what
                 starts partway (an image).
@@ -175,7 +183,7 @@ class KVStore(Closing):
         return Transfer(
             self._native.save(
                 integers("save", "tokens", tokens),
-                integers("save", "page_ids", page_ids),
+                ids_by_group("save", page_ids, self._grouped),
                 utf8("save", "tenant", tenant),
                 _positioned("save", extra),
                 self._ready("save"),
@@ -199,20 +207,26 @@ class KVStore(Closing):
         return Hit(found)
 
     def load(
-        self, hit: Hit, page_ids: _Integers, *, start: int = 0, stop: int | None = None
+        self,
+        hit: Hit,
+        page_ids: _Integers | Sequence[_Integers],
+        *,
+        start: int = 0,
+        stop: int | None = None,
     ) -> Transfer:
         """Restores a hit layer by layer, behind the work on the current stream.
 
         Args:
             hit: From this store's `lookup`. It may be released as soon as this returns.
-            page_ids: As in `save`. Only those from `start` to `stop` are read.
+            page_ids: As in `save`. Only those from `start` to `stop` are read, and of a window or
+                state group only those that a restore at `stop` needs.
             start: A token position on a page bound.
-            stop: Likewise. None is the end of the hit.
+            stop: Likewise. None is the end of the hit. With a window or state, one of `hit.stops`.
         """
         return Transfer(
             self._native.load(
                 typed("load", "hit", hit, Hit)._native,
-                integers("load", "page_ids", page_ids),
+                ids_by_group("load", page_ids, self._grouped),
                 integer("load", "start", start),
                 None if stop is None else integer("load", "stop", stop),
                 self._ready("load"),

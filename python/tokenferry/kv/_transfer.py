@@ -21,6 +21,17 @@ class Hit:
         """The length of the prefix, in whole chunks. 0 is a miss."""
         return self._native.tokens()
 
+    @property
+    def stops(self) -> tuple[int, ...]:
+        """The lengths at which every layer group can serve a restore, ascending, up to `tokens`."""
+        return tuple(self._native.stops())
+
+    @property
+    def shared_tokens(self) -> int:
+        """How far the groups without a window or state match. Beyond `tokens`, this is a prefix
+        that two prompts share, and so a good place to save the other groups."""
+        return self._native.shared_tokens()
+
     def release(self) -> None:
         """Loads that have been started keep their chunks until they end."""
         self._native.release()

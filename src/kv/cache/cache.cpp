@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "kv/cache/cursor.hpp"
+#include "kv/cache/match.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 class Leases : public std::enable_shared_from_this<Leases> {
  public:
   struct Entry {
-    std::shared_ptr<const Lookup> lookup{};
+    std::shared_ptr<const Match> lookup{};
     std::shared_ptr<Cursor> cursor{};
   };
 
@@ -46,6 +46,21 @@ class Leases : public std::enable_shared_from_this<Leases> {
   std::unordered_map<LeaseId, Entry> entries_;
 };
 
+void check_prompt(const Prompt& prompt) {
+  require_range<std::size_t>("cache", "the number of series", prompt.series.size(), 1,
+                             Series::kMost);
+  bool loose = false;
+  for (const Series& series : prompt.series) {
+    require_range("cache", "a series' reach", series.reach, loose ? 1 : 0, std::int64_t{1} << 40);
+    loose = series.reach > 0;
+    std::int64_t least = 0;
+    for (const std::int64_t chunk : series.given) {
+      require_range("cache", "a given chunk", chunk, least, std::ssize(prompt.keys) - 1);
+      least = chunk + 1;
+    }
+  }
+}
+
 class LocalCache final : public Cache {
  public:
   explicit LocalCache(const CacheOptions& options)
@@ -55,22 +70,23 @@ class LocalCache final : public Cache {
 
   std::shared_ptr<const device::SharedMemory> memory() override { return pool_.memory; }
 
-  Prefix lookup(std::shared_ptr<const Sequence> sequence) override {
-    const auto found = std::make_shared<Lookup>(Lookup{access(std::move(sequence))});
-    const Sequence& wanted = *found->access.sequence;
-    found->pooled = found->access.index->find(wanted.keys, Use::lookup);
-    found->below = tiers_.find(wanted, found->pooled->size());
-    return {leases_->add({.lookup = found}), found->pooled->size(), found->below.end};
+  Prefix lookup(std::shared_ptr<const Prompt> prompt) override {
+    const auto found = std::make_shared<const Match>(access(std::move(prompt)));
+    Prefix prefix = found->prefix();
+    prefix.lease = leases_->add({.lookup = found});
+    return prefix;
   }
 
-  LeaseHandle open_read(LeaseId lookup, std::int64_t first, std::int64_t end) override {
+  LeaseHandle open_read(LeaseId lookup, std::size_t series, std::int64_t first,
+                        std::int64_t end) override {
     const auto found = leases_->find(lookup).lookup;
-    if (!found || found->access.index != index()) return nullptr;
-    return leases_->add({.cursor = make_read(found, first, end)});
+    if (!found || found->access().index != index()) return nullptr;
+    return leases_->add({.cursor = found->read(series, first, end)});
   }
 
-  LeaseHandle open_write(std::shared_ptr<const Sequence> sequence, OnWritten on_written) override {
-    return leases_->add({.cursor = make_write(access(std::move(sequence)), std::move(on_written))});
+  LeaseHandle open_write(std::shared_ptr<const Prompt> prompt, OnWritten on_written) override {
+    return leases_->add(
+        {.cursor = make_prompt_write(access(std::move(prompt)), std::move(on_written))});
   }
 
   std::optional<Step> next(LeaseId lease, Seconds patience) override {
@@ -115,13 +131,16 @@ class LocalCache final : public Cache {
     return index_;
   }
 
-  Access access(std::shared_ptr<const Sequence> sequence) {
-    if (!tiers_.levels.empty())
-      require_range("cache", "a chunk's size", sequence->format.largest, 1, pool_.spare_bytes);
+  PromptAccess access(std::shared_ptr<const Prompt> prompt) {
+    check_prompt(*prompt);
+    for (const Series& series : prompt->series) {
+      if (!tiers_.levels.empty())
+        require_range("cache", "a chunk's size", series.format.largest, 1, pool_.spare_bytes);
+    }
     const std::scoped_lock lock(mutex_);
-    const auto share = shares_.find(sequence->tenant);
+    const auto share = shares_.find(prompt->tenant);
     return {pool_, tiers_, index_, share == shares_.end() ? nullptr : share->second,
-            std::move(sequence)};
+            std::move(prompt)};
   }
 
   std::shared_ptr<Cursor> cursor(LeaseId lease) {

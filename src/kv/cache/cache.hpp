@@ -35,15 +35,22 @@ struct Step {
   std::int64_t end = 0;
   std::vector<Records> records{};  ///< Of a read.
   bool arriving = false;           ///< Whether a lower tier is still filling those records.
+  std::size_t series = 0;
+  /// In a loose series the cache chooses the order, so `first`, `end` and the numbers in later
+  /// calls only count the chunks as they come. These are their numbers in the prompt.
+  std::vector<std::int64_t> chunks{};
 };
 
 class Cache {
  public:
-  /// The longest prefix of a sequence that is held, in chunks.
+  /// The longest prefix of a prompt that all of its chains hold, in chunks.
   struct Prefix {
     LeaseHandle lease;
     std::int64_t pooled = 0;  ///< In the pool.
-    std::int64_t held = 0;    ///< In the pool or a lower tier.
+    std::int64_t held = 0;    ///< In the pool or a lower tier. Without a chain, the last stop.
+    /// With loose series: where a restore may stop, ascending, and where it needs only the pool.
+    std::vector<std::int64_t> stops{};
+    std::vector<std::int64_t> pooled_stops{};
   };
   struct Outcome {
     std::int64_t added = 0;  ///< The chunks that a write has added to the pool.
@@ -64,13 +71,15 @@ class Cache {
 
   // Any thread may call the next three.
   /// It may wait for the network.
-  virtual Prefix lookup(std::shared_ptr<const Sequence> sequence) = 0;
+  virtual Prefix lookup(std::shared_ptr<const Prompt> prompt) = 0;
   /// Opens a read of chunks that a lookup has found. Null if the lookup is another cache's, or from
-  /// before `clear`. It never waits: the lower tiers start with the first `next`.
-  virtual LeaseHandle open_read(LeaseId lookup, std::int64_t first, std::int64_t end) = 0;
-  /// Opens a write of the chunks that the pool or a lower tier lacks.
-  virtual LeaseHandle open_write(std::shared_ptr<const Sequence> sequence,
-                                 OnWritten on_written) = 0;
+  /// before `clear`. It never waits: the lower tiers start with the first `next`. A client with
+  /// several reads takes each to its last step before it starts the next, and finishes them in
+  /// order.
+  virtual LeaseHandle open_read(LeaseId lookup, std::size_t series, std::int64_t first,
+                                std::int64_t end) = 0;
+  /// Opens a write, in all series, of the chunks that the pool or a lower tier lacks.
+  virtual LeaseHandle open_write(std::shared_ptr<const Prompt> prompt, OnWritten on_written) = 0;
 
   // One thread at a time drives a read or a write with the next five.
   /// Commits the step before, and gives the next, if it is ready within `patience`.

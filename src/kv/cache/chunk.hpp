@@ -6,7 +6,7 @@
 
 #include "record/digest.hpp"
 
-// All that the cache knows of what it holds. Chunks are numbered from the start of their sequence.
+// All that the cache knows of what it holds. Chunks are numbered from the start of their prompt.
 namespace tokenferry::kv {
 
 using Key = record::Digest;
@@ -20,6 +20,12 @@ struct Extent {
 /// Where each layer of a chunk is.
 using Records = std::vector<Extent>;
 
+inline std::int64_t bytes_of(const Records& records) {
+  std::int64_t bytes = 0;
+  for (const Extent extent : records) bytes += extent.bytes;
+  return bytes;
+}
+
 /// The sizes that a client's chunks may have.
 struct ChunkFormat {
   struct Bounds {
@@ -30,15 +36,33 @@ struct ChunkFormat {
   std::vector<Bounds> records;  ///< One for each layer.
   std::int64_t smallest = 0;    ///< Bounds on all records of a chunk together.
   std::int64_t largest = 0;
-  bool sealed = false;  ///< If not, the lower tiers add a checksum to each record.
+  bool sealed = false;         ///< If not, the lower tiers add a checksum to each record.
+  std::int64_t raw_bytes = 0;  ///< The KV in a chunk, for the counts.
 };
 
-/// The chunks of one prompt.
-struct Sequence {
-  std::vector<Key> keys;
+/// A prompt's chunks of one format, such as those of one layer group.
+struct Series {
+  static constexpr std::size_t kMost = 2048;  ///< In one prompt.
+
   ChunkFormat format;
+  /// 0 for a *chain*, of which a restore needs every chunk before its stop. Otherwise a restore
+  /// needs only so many, and the chunks are *loose*: each is held and evicted without the others.
+  std::int64_t reach = 0;
+  std::vector<std::int64_t> given{};  ///< The loose chunks that a write's client has, ascending.
+};
+
+struct Prompt {
+  std::vector<Key> keys;       ///< Those of the first series. `key_in` gives the others.
+  std::vector<Series> series;  ///< The chains come first.
   std::string tenant;
 };
+
+/// Turns the first series' key into that of the same chunk in another series, and back.
+inline Key key_in(Key key, std::size_t series) {
+  key[0] ^= static_cast<std::byte>(series);
+  key[1] ^= static_cast<std::byte>(series >> 8U);
+  return key;
+}
 
 struct ChunkCounts {
   std::int64_t chunks = 0;
@@ -46,6 +70,7 @@ struct ChunkCounts {
   std::int64_t leased = 0;
   std::int64_t refused = 0;
   std::int64_t evicted = 0;
+  std::int64_t raw_bytes = 0;
 };
 
 }  // namespace tokenferry::kv

@@ -22,6 +22,35 @@ struct Access {
   [[nodiscard]] std::int64_t spare_chunks() const {
     return pool.spare_bytes / sequence->format.largest;
   }
+  /// Tells the client which chunks a step has.
+  [[nodiscard]] Step labelled(Step step) const {
+    step.series = sequence->series;
+    if (sequence->loose())
+      step.chunks.assign(sequence->chunks.begin() + step.first,
+                         sequence->chunks.begin() + step.end);
+    return step;
+  }
+};
+
+/// The same for a whole prompt.
+struct PromptAccess {
+  Pool& pool;
+  Tiers& tiers;
+  std::shared_ptr<Index> index;
+  Index::Share* share;
+  std::shared_ptr<const Prompt> prompt;
+
+  /// The number of series that are chains.
+  [[nodiscard]] std::size_t chains() const {
+    return std::ranges::count(prompt->series, 0, &Series::reach);
+  }
+  /// For the chunks of a chain before `end`.
+  [[nodiscard]] Access chain(std::size_t series, std::int64_t end) const;
+  [[nodiscard]] Access loose(const Rating& rating, std::vector<std::int64_t> chunks) const;
+  /// Of the chunks that a restore at `stop` needs of a loose series.
+  [[nodiscard]] Rating rating(std::size_t series, std::int64_t stop, Worth worth) const {
+    return {prompt, series, stop - std::min(stop, prompt->series[series].reach), stop, worth};
+  }
 };
 
 /// The pool and each tier hold a prefix, and a chunk comes from the highest that has it.
@@ -44,6 +73,9 @@ class Cursor {
 
 std::unique_ptr<Cursor> make_read(std::shared_ptr<const Lookup> found, std::int64_t first,
                                   std::int64_t end);
-std::unique_ptr<Cursor> make_write(Access access, Cache::OnWritten on_written);
+/// `prefix` leases those of the sequence's first chunks that the pool has, and gets the others.
+std::unique_ptr<Cursor> make_write(Access access, std::shared_ptr<Lease> prefix,
+                                   Cache::OnWritten on_written);
+std::unique_ptr<Cursor> make_prompt_write(PromptAccess access, Cache::OnWritten on_written);
 
 }  // namespace tokenferry::kv

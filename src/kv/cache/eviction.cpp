@@ -199,6 +199,15 @@ Eviction::Entry* Eviction::choose() const {
   return best;
 }
 
+const Eviction::Entry* Eviction::oldest() const {
+  const Entry* oldest = nullptr;
+  for (const auto& ends : ends_) {
+    if (!ends.empty() && (oldest == nullptr || ends.begin()->first < oldest->stamp_))
+      oldest = ends.begin()->second;
+  }
+  return oldest;
+}
+
 /// Lets LRU evict until it holds `room` chunks fewer than the index does.
 void Eviction::age_lru(std::int64_t room) {
   while (early_ + room > overdue_) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <map>
@@ -25,6 +26,10 @@ class Eviction {
   /// The policy's part of a chunk, which must stay in place from `add` to `evict` or `remove`. What
   /// it remembers of a chunk that is gone, a ghost, is an entry too.
   class Entry {
+   public:
+    [[nodiscard]] std::uint64_t stamp() const { return stamp_; }
+
+   private:
     friend class Eviction;
     enum class State : std::uint8_t {
       leased,
@@ -83,6 +88,13 @@ class Eviction {
   [[nodiscard]] std::uint64_t standing(const Entry& entry) const;
   /// Fills an empty policy with idle chunks, each listed after the one before it.
   void restore(std::span<const Restored> chunks);
+
+  /// The least recently used of the chunks that can be evicted. Null if all are leased.
+  [[nodiscard]] const Entry* oldest() const;
+  /// The newest place in the order of last use.
+  [[nodiscard]] std::uint64_t now() const { return stamp_; }
+  /// Takes a new place in that order, after `earlier` too, for a chunk outside the policy.
+  std::uint64_t tick(std::uint64_t earlier = 0) { return stamp_ = std::max(stamp_, earlier) + 1; }
 
   [[nodiscard]] std::int64_t ghosts() const { return std::ssize(ghosts_); }
 

@@ -8,15 +8,6 @@
 #include "kv/cache/radix_sort.hpp"
 
 namespace tokenferry::kv {
-namespace {
-
-std::int64_t bytes_of(const Records& records) {
-  std::int64_t bytes = 0;
-  for (const Extent extent : records) bytes += extent.bytes;
-  return bytes;
-}
-
-}  // namespace
 
 Index::Index(Extent room, Forgotten forgotten)
     : room_(room),
@@ -27,7 +18,11 @@ Index::Index(Extent room, Forgotten forgotten)
 }
 
 std::shared_ptr<Lease> Index::find(std::span<const Key> keys, Use use) {
-  auto found = std::make_shared<Lease>(shared_from_this());
+  auto found = std::make_shared<Lease>(shared_from_this(), use == Use::loose);
+  if (found->loose_) {
+    extend(*found, keys);
+    return found;
+  }
   std::vector<Chunk*> chunks;
   chunks.reserve(keys.size());
   const std::scoped_lock lock(mutex_);
@@ -36,6 +31,7 @@ std::shared_ptr<Lease> Index::find(std::span<const Key> keys, Use use) {
     if (guess == nullptr || std::memcmp(guess->key.data(), key.data(), key.size()) != 0) {
       guess = by_key_.find(key);
       if (guess == nullptr) break;
+      if (guess->loose) make_chain_start(*guess);
     }
     chunks.push_back(guess);
     guess = guess->after;
@@ -52,8 +48,10 @@ std::shared_ptr<Lease> Index::find(std::span<const Key> keys, Use use) {
 }
 
 void Index::lease(Chunk& chunk) {
+  if (!chunk.loose) chunk.used = eviction_.now();
   if (chunk.leases++ > 0) return;
   ++counts_.leased;
+  if (chunk.loose) return;
   eviction_.lease(chunk);
   if (Share* share = chunk.share)
     share->leased_.splice(share->leased_.end(), share->idle_, chunk.in_share);
@@ -65,6 +63,10 @@ void Index::release(std::span<Chunk* const> chunks) {
     Chunk& chunk = *chunks[left - 1];
     if (--chunk.leases > 0) continue;
     --counts_.leased;
+    if (chunk.loose) {
+      chunk.dropped ? erase(chunk) : set_queued(chunk, true);
+      continue;
+    }
     if (Share* share = chunk.share)
       share->idle_.splice(share->idle_.end(), share->leased_, chunk.in_share);
     chunk.dropped ? erase(chunk) : eviction_.release(chunk);
@@ -79,20 +81,18 @@ Index::Share* Index::make_share(std::int64_t bytes) {
 std::optional<Extent> Index::reserve(std::int64_t bytes, Share* share) {
   const std::scoped_lock lock(mutex_);
   while (share != nullptr && share->left_ < bytes) {
-    if (share->idle_.empty()) return std::nullopt;
-    Chunk& victim = *share->idle_.front();
-    eviction_.remove(victim);
-    forget(victim);
-    erase(victim);
-    ++counts_.evicted;
+    Chunk* oldest = share->idle_.empty() ? nullptr : share->idle_.front();
+    Chunk* loose = loose_victim(share->loose_, oldest);
+    if (loose == nullptr && oldest == nullptr) return std::nullopt;
+    if (loose == nullptr) eviction_.remove(*oldest);
+    evict(loose == nullptr ? *oldest : *loose);
   }
   auto room = space_.take(bytes);
   for (; !room; room = space_.take(bytes)) {
-    auto* victim = static_cast<Chunk*>(eviction_.evict());
+    Chunk* victim = loose_victim(loose_, static_cast<const Chunk*>(eviction_.oldest()));
+    if (victim == nullptr) victim = static_cast<Chunk*>(eviction_.evict());
     if (victim == nullptr) break;
-    forget(*victim);
-    erase(*victim);
-    ++counts_.evicted;
+    evict(*victim);
   }
   if (room && share != nullptr) share->left_ -= room->bytes;
   return room;
@@ -104,17 +104,18 @@ Extent Index::reserve_rest() {
 }
 
 void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks,
-                   std::span<const std::int64_t> tags, Share* share) {
+                   std::span<const std::int64_t> tags, Share* share, std::int64_t raw_bytes) {
   const std::scoped_lock lock(mutex_);
   counts_.refused += std::ssize(keys) - std::ssize(chunks);
   for (std::size_t i = 0; i < chunks.size(); ++i) {
     const std::int64_t tag = tags.empty() ? 0 : tags[i];
-    Chunk* before = prefix.chunks_.empty() ? nullptr : prefix.chunks_.back();
+    Chunk* before = prefix.loose_ || prefix.chunks_.empty() ? nullptr : prefix.chunks_.back();
     // The prefix may have been dropped while these were saved.
     const bool orphan = before != nullptr && before->dropped;
     if (Chunk* held = by_key_.find(keys[i]); !orphan && held != nullptr) {
       free_room(chunks[i], share);
       forgotten_(tag);
+      if (held->loose && !prefix.loose_) make_chain_start(*held);
       prefix.chunks_.push_back(held);
       lease(*held);
       continue;
@@ -122,7 +123,10 @@ void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records
     const auto bytes = bytes_of(chunks[i]);
     Chunk& chunk = make(keys[i], before, std::move(chunks[i]), tag);
     chunk.share = share;
-    if (share != nullptr) chunk.in_share = share->idle_.insert(share->idle_.end(), &chunk);
+    chunk.loose = prefix.loose_;
+    chunk.raw_bytes = raw_bytes;
+    if (share != nullptr && !chunk.loose)
+      chunk.in_share = share->idle_.insert(share->idle_.end(), &chunk);
     prefix.chunks_.push_back(&chunk);
     lease(chunk);
     if (orphan) {
@@ -132,8 +136,9 @@ void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records
     }
     if (before != nullptr) before->after = &chunk;
     by_key_.insert(chunk);
-    eviction_.add(chunk, before, name_of(keys[i]), bytes);
+    if (!chunk.loose) eviction_.add(chunk, before, name_of(keys[i]), bytes);
     counts_.stored_bytes += bytes;
+    counts_.raw_bytes += raw_bytes;
   }
 }
 
@@ -172,6 +177,10 @@ void Index::restore(std::span<const Stored> chunks) {
 
   by_key_.reserve(chunks.size());
   std::vector<Chunk*> made(chunks.size());
+  std::vector<bool> followed(chunks.size());
+  for (const Stored& stored : chunks) {
+    if (stored.before >= 0) followed[stored.before] = true;
+  }
   std::vector<Eviction::Restored> restored;
   restored.reserve(chunks.size());
   for (std::size_t i = 0; i < chunks.size(); ++i) {
@@ -187,11 +196,21 @@ void Index::restore(std::span<const Stored> chunks) {
     made[i] = &make(stored.key, before, {stored.extent}, stored.tag);
     by_key_.insert(*made[i]);
     if (before != nullptr) before->after = made[i];
-    restored.push_back(
-        {made[i], before, name_of(stored.key), stored.extent.bytes, stored.standing});
+    if (before != nullptr || followed[i] || !restore_loose(*made[i], stored.standing))
+      restored.push_back(
+          {made[i], before, name_of(stored.key), stored.extent.bytes, stored.standing});
     counts_.stored_bytes += stored.extent.bytes;
   }
   eviction_.restore(restored);
+  for (Chunk& chunk : chunks_) {
+    if (!chunk.loose) {
+      chunk.used = chunk.stamp();
+      continue;
+    }
+    eviction_.tick(chunk.used);
+    link_to_chain(chunk);
+    set_queued(chunk, true);
+  }
 
   space_ = Space(0);
   std::int64_t end = room_.offset;
@@ -209,14 +228,14 @@ std::vector<Index::Standing> Index::survey() const {
   std::vector<Standing> all;
   all.reserve(by_key_.size());
   for (const Chunk& chunk : chunks_) {
-    if (!chunk.dropped) all.push_back({chunk.tag, eviction_.standing(chunk)});
+    if (!chunk.dropped) all.push_back({chunk.tag, standing_of(chunk)});
   }
   return all;
 }
 
 std::uint64_t Index::standing(const Lease& lease, std::int64_t chunk) const {
   const std::scoped_lock lock(mutex_);
-  return eviction_.standing(*lease.chunks_[chunk]);
+  return standing_of(*lease.chunks_[chunk]);
 }
 
 void Index::give_back(const Records& records, Share* share) {
@@ -233,6 +252,10 @@ void Index::drop(const Lease& lease, std::int64_t chunk) {
   const std::scoped_lock lock(mutex_);
   Chunk& first = *lease.chunks_[chunk];
   if (first.dropped) return;
+  if (first.loose) {
+    forget(first);
+    return;
+  }
   std::vector<Chunk*> idle;
   for (auto next = first.self; next != chunks_.end(); ++next) {
     Chunk& one = *next;
@@ -245,6 +268,12 @@ void Index::drop(const Lease& lease, std::int64_t chunk) {
   for (Chunk* one : idle) erase(*one);
 }
 
+void Index::evict(Chunk& chunk) {
+  forget(chunk);
+  erase(chunk);
+  ++counts_.evicted;
+}
+
 /// Makes a chunk impossible to find.
 void Index::forget(Chunk& chunk) {
   chunk.dropped = true;
@@ -252,11 +281,13 @@ void Index::forget(Chunk& chunk) {
   by_key_.erase(chunk);
   forgotten_(chunk.tag);
   counts_.stored_bytes -= bytes_of(chunk.records);
+  counts_.raw_bytes -= chunk.raw_bytes;
+  chunk.loose ? set_queued(chunk, false) : orphan_loose_chunks(chunk);
 }
 
 void Index::erase(Chunk& chunk) {
   free_room(chunk.records, chunk.share);
-  if (chunk.share != nullptr) chunk.share->idle_.erase(chunk.in_share);
+  if (chunk.share != nullptr && !chunk.loose) chunk.share->idle_.erase(chunk.in_share);
   chunks_.erase(chunk.self);
 }
 

@@ -1,29 +1,39 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
+#include <unordered_set>
 #include <vector>
 
 #include "kv/cache/eviction.hpp"
 #include "kv/cache/key_table.hpp"
+#include "kv/cache/sequence.hpp"
 #include "kv/cache/space.hpp"
 
 namespace tokenferry::kv {
 
 class Lease;
 
-/// Why chunks are wanted. Only a lookup shows that a prefix is worth keeping.
-enum class Use : std::uint8_t { lookup, transfer };
+/// Why chunks are wanted. Only a lookup shows that a prefix is worth keeping. Loose chunks are
+/// neither a prefix, nor worth more for being leased.
+enum class Use : std::uint8_t { lookup, transfer, loose };
+
+inline Use transfer_of(const Sequence& sequence) {
+  return sequence.loose() ? Use::loose : Use::transfer;
+}
 
 /// Which chunks are held, and where. It needs no device, and any thread may call it.
 ///
 /// A lease always covers a whole prefix, and `Eviction` takes only a chunk that is not leased and
-/// that nothing follows: no chunk outlives its prefix.
+/// that nothing follows: no chunk outlives its prefix. Loose chunks are outside `Eviction`, and
+/// index_loose.cpp says when they go.
 class Index : public std::enable_shared_from_this<Index> {
  public:
   /// A chunk that an earlier process left.
@@ -52,6 +62,15 @@ class Index : public std::enable_shared_from_this<Index> {
   /// Leases the longest prefix of `keys` that is held.
   std::shared_ptr<Lease> find(std::span<const Key> keys, Use use);
 
+  // The next four are for loose chunks.
+  /// Leases all of `keys` that are held, and says which those are.
+  std::shared_ptr<Lease> pick(std::span<const Key> keys, std::vector<bool>& held);
+  /// Leases some chunks of another lease.
+  std::shared_ptr<Lease> select(const Lease& lease, std::span<const std::int64_t> chunks);
+  /// Adds to a lease of the first of `keys` those that follow, as far as they are held.
+  void extend(Lease& lease, std::span<const Key> keys);
+  void rate(const Rating& rating);
+
   /// Room for a record, if evicting what is not leased can make it. It goes to `insert` or
   /// `give_back`, with the same `share`. In a full share, its own least recently used chunks go.
   std::optional<Extent> reserve(std::int64_t bytes, Share* share = nullptr);
@@ -60,7 +79,8 @@ class Index : public std::enable_shared_from_this<Index> {
   /// Adds chunks after those of `prefix`, and to that lease; keys without records count as refused.
   /// A chunk that another caller has added meanwhile is leased instead. `tags` may be empty.
   void insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks,
-              std::span<const std::int64_t> tags = {}, Share* share = nullptr);
+              std::span<const std::int64_t> tags = {}, Share* share = nullptr,
+              std::int64_t raw_bytes = 0);
   void give_back(const Records& records, Share* share = nullptr);
 
   /// Forgets a chunk of `lease` and all that follow it in any sequence. Their room is freed once no
@@ -88,6 +108,16 @@ class Index : public std::enable_shared_from_this<Index> {
     Chunk* after = nullptr;
     std::int32_t leases = 0;
     bool dropped = false;
+    bool loose = false;
+    // These three are a loose chunk's.
+    bool queued = false;
+    bool orphaned = false;  // Whether the first chain lacks the chunk of the same number.
+    Worth worth = Worth::interim;
+    // A loose chunk's series, or 0 if its prompt has no chain. In the first chain, the last series
+    // that may have a loose chunk of the same number.
+    std::uint16_t series = 0;
+    std::uint64_t used = 0;  // By `Eviction::now`.
+    std::int64_t raw_bytes = 0;
     Records records;
     std::int64_t tag = 0;
     std::list<Chunk>::iterator self;
@@ -95,12 +125,39 @@ class Index : public std::enable_shared_from_this<Index> {
     std::list<Chunk*>::iterator in_share;
   };
 
+  /// Loose chunks, oldest first. One that is leased stays in it until it is in the way.
+  struct LooseQueue {
+    using Order = std::set<std::pair<std::uint64_t, Chunk*>>;
+
+    Order& order_for(const Chunk& chunk);
+
+    std::int64_t room;  // Of the index or the share.
+    std::int64_t interim_bytes = 0;
+    Order orphaned{};
+    Order interim{};
+    Order valued{};
+  };
+
   Chunk& make(const Key& key, Chunk* before, Records records, std::int64_t tag);
   void lease(Chunk& chunk);
   void release(std::span<Chunk* const> chunks);
+  void evict(Chunk& chunk);
   void forget(Chunk& chunk);
   void erase(Chunk& chunk);
   void free_room(const Records& records, Share* share);
+
+  // In index_loose.cpp.
+  void set_queued(Chunk& chunk, bool queued);
+  /// The loose chunk that goes before `rival`, the oldest idle chunk of a chain. Either may be
+  /// null.
+  Chunk* loose_victim(LooseQueue& queue, const Chunk* rival);
+  void link_to_chain(Chunk& chunk);
+  void orphan_loose_chunks(const Chunk& gone);
+  void make_chain_start(Chunk& chunk);
+  void want(const Key& key);
+  [[nodiscard]] std::uint64_t standing_of(const Chunk& chunk) const;
+  /// Makes the chunk loose, if `standing` is a loose chunk's.
+  static bool restore_loose(Chunk& chunk, std::uint64_t standing);
 
   mutable std::mutex mutex_;
   Extent room_;
@@ -112,11 +169,16 @@ class Index : public std::enable_shared_from_this<Index> {
   std::vector<Eviction::Entry*> found_;  // Of the lookup at hand.
   ChunkCounts counts_;
   std::list<Share> shares_;
+  LooseQueue loose_{room_.bytes};
+  std::unordered_set<std::uint64_t> wanted_;  // Names of loose chunks that lookups have lacked,
+  std::deque<std::uint64_t> wanted_order_;    // oldest first.
 };
 
 class Index::Share {
  public:
-  explicit Share(std::int64_t bytes) : left_(bytes) {}
+  explicit Share(std::int64_t bytes) : left_(bytes), loose_{bytes} {}
+
+  [[nodiscard]] std::int64_t bytes() const { return loose_.room; }
 
  private:
   friend class Index;
@@ -124,12 +186,13 @@ class Index::Share {
   // A lease is released from its end, so nothing follows the first of these.
   std::list<Chunk*> idle_;
   std::list<Chunk*> leased_;
+  LooseQueue loose_;  // These are in neither list.
 };
 
-/// Keeps a prefix from eviction.
+/// Keeps a prefix, or loose chunks, from eviction.
 class Lease {
  public:
-  explicit Lease(std::shared_ptr<Index> index) : index_(std::move(index)) {}
+  Lease(std::shared_ptr<Index> index, bool loose) : index_(std::move(index)), loose_(loose) {}
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease() { index_->release(chunks_); }
@@ -141,6 +204,7 @@ class Lease {
  private:
   friend class Index;
   std::shared_ptr<Index> index_;
+  bool loose_;
   std::vector<Index::Chunk*> chunks_;
 };
 

@@ -52,8 +52,13 @@ class Read final : public Cursor {
     spares_ = {};
     main_.reset();
     gap_.reset();
-    if (!failed.empty() && failed.front() < pooled_chunks_)
-      access_.index->drop(*pooled_, failed.front());
+    for (const std::int64_t chunk : failed) {
+      if (chunk < pooled_chunks_) access_.index->drop(*pooled_, chunk);
+    }
+    if (const auto& rating = access_.sequence->rating) {
+      access_.index->rate(*rating);
+      access_.tiers.rate(*rating);
+    }
     found_->below.drop({std::ranges::lower_bound(failed, pooled_chunks_), failed.end()});
     return outcome;
   }
@@ -71,7 +76,7 @@ class Read final : public Cursor {
     pooled_ = found_->pooled.get();
     if (end_ > std::max(first_, pooled_->size())) {
       // An earlier read may have brought more into the pool since the lookup.
-      prefix_ = access_.index->find(keys(end_), Use::transfer);
+      prefix_ = access_.index->find(keys(end_), transfer_of(*access_.sequence));
       if (prefix_->size() >= pooled_->size()) pooled_ = prefix_.get();
     }
     pooled_chunks_ = pooled_->size();
@@ -131,13 +136,14 @@ class Read final : public Cursor {
     step.records.insert(step.records.begin(), first_from_tier_ - first_, {});
     for (auto chunk = first_; chunk < first_from_tier_; ++chunk)
       step.records[chunk - first_] = pooled_->records(chunk);
-    return step;
+    return access_.labelled(std::move(step));
   }
 
   Step step_of(Fetch& fetch, Step::Kind kind) {
     fetch.start();
     current_ = &fetch;
-    return {kind, fetch.room.first(), fetch.room.end(), fetch.room.records(), true};
+    return access_.labelled(
+        {kind, fetch.room.first(), fetch.room.end(), fetch.room.records(), true});
   }
 
   /// Leaves in the pool the chunks before `end` that were read into it.
@@ -146,7 +152,7 @@ class Read final : public Cursor {
       part->stop();
       part->room.shrink(end);
       if (prefix_->size() == part->room.first())
-        part->room.commit(*prefix_, keys(part->room.end()));
+        part->room.commit(*prefix_, keys(part->room.end()), access_.sequence->format);
     }
   }
 

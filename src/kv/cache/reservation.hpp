@@ -46,8 +46,9 @@ class Reservation {
   }
 
   /// Adds the chunks to the index, behind `prefix`. Further `keys` count as skipped.
-  void commit(Lease& prefix, std::span<const Key> keys) {
-    room_.index.insert(prefix, keys.subspan(first_), std::exchange(records_, {}), {}, room_.share);
+  void commit(Lease& prefix, std::span<const Key> keys, const ChunkFormat& format) {
+    room_.index.insert(prefix, keys.subspan(first_), std::exchange(records_, {}), {}, room_.share,
+                       format.raw_bytes);
   }
 
  private:

@@ -14,10 +14,8 @@ namespace {
 /// Chunks enter the index only when their step is complete, so it never holds half a chunk.
 class Write final : public Cursor {
  public:
-  Write(Access access, Cache::OnWritten on_written)
-      : access_(std::move(access)),
-        on_written_(std::move(on_written)),
-        prefix_(access_.index->find(access_.sequence->keys, Use::transfer)) {
+  Write(Access access, std::shared_ptr<Lease> prefix, Cache::OnWritten on_written)
+      : access_(std::move(access)), on_written_(std::move(on_written)), prefix_(std::move(prefix)) {
     for (Level& level : access_.tiers.levels) progress_.push_back({level});
   }
 
@@ -73,12 +71,13 @@ class Write final : public Cursor {
     room_ = std::make_unique<Reservation>(from, next_, end);
     // The pool may run out of room, which leaves more steps to do if there are tiers.
     const bool last = progress_.empty() || (spare_ && end == all_);
-    return {last ? Step::Kind::last : Step::Kind::partial, next_, end};
+    return access_.labelled({last ? Step::Kind::last : Step::Kind::partial, next_, end});
   }
 
   void commit() {
     const auto lease = spare_ ? std::shared_ptr<Lease>(spare_, spare_->chunks.get()) : prefix_;
-    std::exchange(room_, nullptr)->commit(*lease, access_.sequence->keys);
+    std::exchange(room_, nullptr)->commit(*lease, access_.sequence->keys, access_.sequence->format);
+    if (const auto& rating = access_.sequence->rating) access_.index->rate(*rating);
     const PooledChunks source{access_.pool, access_.sequence, lease, spare_ ? next_ : 0};
     spare_.reset();
     next_ = source.end();
@@ -110,8 +109,9 @@ class Write final : public Cursor {
 
 }  // namespace
 
-std::unique_ptr<Cursor> make_write(Access access, Cache::OnWritten on_written) {
-  return std::make_unique<Write>(std::move(access), std::move(on_written));
+std::unique_ptr<Cursor> make_write(Access access, std::shared_ptr<Lease> prefix,
+                                   Cache::OnWritten on_written) {
+  return std::make_unique<Write>(std::move(access), std::move(prefix), std::move(on_written));
 }
 
 }  // namespace tokenferry::kv

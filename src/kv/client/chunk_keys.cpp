@@ -7,6 +7,7 @@
 
 #include "core/check.hpp"
 #include "core/secret_memory.hpp"
+#include "kv/client/groups.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -14,6 +15,8 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 using Bytes = std::vector<std::byte>;
+
+constexpr std::int64_t kGroupedVersion = 2;
 
 /// What a chunk's message starts with. Its tokens and its extras follow.
 struct Link {
@@ -55,9 +58,19 @@ ChunkKeys::ChunkKeys(const KVStoreOptions& options, const Layout& layout)
   append_field(common_, options.model);
   append_number(common_, std::ssize(layout.layers));
   for (const Layer& layer : layout.layers) append_field(common_, layer.signature);
+  const auto& groups = options.groups;
+  const bool grouped = groups.size() > 1 || (!groups.empty() && window_pages(groups[0]) > 0);
+  const auto page_tokens = groups.empty() ? options.page_tokens : groups[0].page_tokens.value_or(0);
   for (const auto number :
-       {options.page_tokens, options.chunk_tokens, options.shard_index, options.shard_count}) {
+       {page_tokens, options.chunk_tokens, options.shard_index, options.shard_count})
     append_number(common_, number);
+  if (!grouped) return;
+  append_number(common_, -kGroupedVersion);  // Where version 1 has the tenant's length.
+  append_number(common_, std::ssize(groups));
+  for (const LayerGroup& group : groups) {
+    append_field(common_, group.layers);
+    append_number(common_, group.page_tokens.value_or(0));
+    append_number(common_, group.state ? -1 : window_pages(group));
   }
 }
 

@@ -13,11 +13,11 @@ namespace tokenferry::kv {
 /// Names chunks. The length of every field that can vary comes before it; numbers are
 /// little-endian:
 ///
-///   root   = HMAC(the tenant's naming key, model, layout, page and chunk tokens, shard, tenant)
+///   root   = HMAC(the tenant's naming key, model, layout, token counts, shard, groups, tenant)
 ///   key[i] = SHA-256(root, key[i - 1], chunk i's tokens, the extras that start in it)
 ///
 /// The root is in every link, so knowing one key does not let anyone test a guess at the next
-/// chunk.
+/// chunk. docs/reference/formats.md is the specification.
 class ChunkKeys {
  public:
   ChunkKeys(const KVStoreOptions& options, const Layout& layout);

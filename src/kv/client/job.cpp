@@ -1,5 +1,6 @@
 #include "kv/client/job.hpp"
 
+#include <algorithm>
 #include <iterator>
 #include <thread>
 #include <utility>
@@ -62,36 +63,40 @@ std::exception_ptr Job::run() {
   return failure_;
 }
 
-bool Job::move(SharedMover& shared, RecordBatch& batch, const Pass& pass) {
-  const auto await_layer = [&](std::size_t layer) {
-    return !pass.arrived ||
-           await_from_body([&](Seconds patience) { return pass.arrived(layer, patience); });
+bool Job::move(SharedMover& shared, const Pass& pass, bool last) {
+  const auto& items = pass.items;
+  const auto layer_of = [&](std::size_t item) {
+    return items[item].batch->store_layer(items[item].layer);
   };
-  const auto require_pages = [&](std::size_t layer) {
-    if (!pages_in_place || pages_in_place(layer)) return;
+  const auto await_item = [&](const Pass::Item& item) {
+    return await_from_body(
+        [&](Seconds patience) { return item.batch->arrived(item.layer, patience); });
+  };
+  const auto require_pages = [&](std::size_t item) {
+    if (!pages_in_place || pages_in_place(layer_of(item))) return;
     throw Error(concat(account_.name, ": a page tensor got new memory before the transfer had ",
                        "ended; wait for it first"));
   };
   // A sliced job waits for its data first, so that it never holds the mover while a tier reads.
-  for (std::size_t layer = 0; sliced && layer < layer_ends_.size(); ++layer) {
-    if (!await_layer(layer)) return false;
-  }
+  if (sliced && !std::ranges::all_of(items, await_item)) return false;
   const FairLock::Request turn(shared.lock);
   const auto granted = [&](Seconds patience) { return turn.granted(patience); };
   if (!await_from_body(granted, "another")) return false;
   Mover& mover = *shared.mover;
   std::exception_ptr failure;
-  std::size_t layer = 0;
+  std::size_t item = 0;
   try {
-    mover.begin(batch, ready_);
-    if (!pass.arrived || sliced) mover.allow_read_ahead();
-    for (; layer < layer_ends_.size(); ++layer) {
-      if (!await_layer(layer)) break;
-      require_pages(layer);
-      layer_ends_[layer] = backend_->make_event();
-      mover.move(layer, layer_ends_[layer], cancelled_);
+    mover.begin(pass, ready_);
+    if (sliced || std::ranges::none_of(pass.batches, &RecordBatch::arriving))
+      mover.allow_read_ahead();
+    for (; item < items.size(); ++item) {
+      if (!await_item(items[item])) break;
+      require_pages(item);
+      const std::size_t layer = layer_of(item);
+      if (item == 0 || layer != layer_of(item - 1)) layer_ends_[layer] = backend_->make_event();
+      mover.move(item, layer_ends_[layer], cancelled_);
       if (cancelled_) break;
-      if (!pass.last) continue;
+      if (!last || (item + 1 < items.size() && layer == layer_of(item + 1))) continue;
       const std::scoped_lock lock(mutex_);
       ++queued_layers_;
       changed_.notify_all();
@@ -104,10 +109,14 @@ bool Job::move(SharedMover& shared, RecordBatch& batch, const Pass& pass) {
   backend_->finish(end_, timeout_);
   if (failure) std::rethrow_exception(failure);
   mover.collect();
-  // So that a save keeps nothing of memory that was freed while it was being read.
-  for (std::size_t moved = 0; moved < layer; ++moved) require_pages(moved);
-  batch.add_to(account_, layer);
-  return layer == layer_ends_.size();
+  std::vector<std::size_t> layers(pass.batches.size());
+  for (std::size_t moved = 0; moved < item; ++moved) {
+    require_pages(
+        moved);  // So that a save keeps nothing of memory that was freed while it was read.
+    ++layers[items[moved].batch_number];
+  }
+  for (std::size_t i = 0; i < layers.size(); ++i) pass.batches[i].add_to(account_, layers[i]);
+  return item == items.size();
 }
 
 bool Job::await_from_body(const std::function<bool(Seconds)>& reached, const char* awaited) {
@@ -138,7 +147,8 @@ void Job::wait_layer(std::int64_t layer, Stream stream) {
   if (failure_ && !unsound_) std::rethrow_exception(failure_);
   if (layer >= queued_layers_)
     refuse("wait_layer", "the transfer was cancelled before layer ", layer);
-  backend_->wait(stream, layer_ends_[layer]);
+  // A save has no event for a layer of which it had nothing to move.
+  if (layer_ends_[layer]) backend_->wait(stream, layer_ends_[layer]);
   if (observed)
     observe::post(
         {observe::Wait{account_.name, {begin, observe::now(*backend_, stream)}}, backend_});

@@ -43,15 +43,9 @@ class Job {
   /// Runs the body unless the job was cancelled, and returns its failure.
   std::exception_ptr run();
 
-  struct Pass {
-    bool last = true;  ///< Whether a layer is finished once this pass has moved it.
-    /// Whether a layer's records are in the pool, within the time given. Empty if they all are.
-    std::function<bool(std::size_t layer, Seconds patience)> arrived{};
-  };
-
   // The next three are for the body. Those that return a value return false if it was cancelled.
-  /// Moves every layer and waits for the device.
-  bool move(SharedMover& shared, RecordBatch& batch, const Pass& pass);
+  /// Moves every item and waits for the device. The `last` pass has all layers, and finishes each.
+  bool move(SharedMover& shared, const Pass& pass, bool last);
   /// Waits until `reached`, which may take the time that it is given.
   bool await_from_body(const std::function<bool(Seconds patience)>& reached,
                        const char* awaited = "a lower tier");
@@ -103,8 +97,10 @@ class Job {
 
 // The two bodies. Each moves the steps that the cache gives it, until none is left.
 /// Returns the number of chunks that the pool gained.
-std::int64_t run_save(TransferContext context, Job& job, const PageList& pages);
-/// `pages` starts in chunk `first`. Throws IntegrityError if a chunk fails its check.
-void run_load(TransferContext context, Job& job, const PageList& pages, std::int64_t first);
+std::int64_t run_save(TransferContext context, Job& job, LeaseId write,
+                      std::span<const SeriesPages> pages);
+/// It has a read for each series. Throws IntegrityError if a chunk fails its check.
+void run_load(TransferContext context, Job& job, std::span<const LeaseHandle> reads,
+              std::span<const SeriesPages> pages);
 
 }  // namespace tokenferry::kv

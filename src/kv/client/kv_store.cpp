@@ -1,10 +1,19 @@
 #include "tokenferry/kv_store.hpp"
 
+#include <numeric>
 #include <utility>
 
 #include "kv/client/store.hpp"
 
 namespace tokenferry {
+
+std::vector<std::int64_t> Hit::stops() const {
+  std::vector<std::int64_t> stops =
+      stops_ ? *stops_ : std::vector<std::int64_t>(tokens_ / chunk_tokens_);
+  if (!stops_) std::iota(stops.begin(), stops.end(), 1);
+  for (std::int64_t& stop : stops) stop *= chunk_tokens_;
+  return stops;
+}
 
 Transfer::Transfer(std::shared_ptr<kv::Job> job) : job_(std::move(job)) {}
 void Transfer::wait_layer(std::int64_t layer, Stream stream) const {
@@ -26,6 +35,11 @@ Transfer KVStore::save(std::span<const std::int32_t> tokens, std::span<const std
   return store_->save(tokens, page_ids, scope, stream);
 }
 
+Transfer KVStore::save_groups(std::span<const std::int32_t> tokens, const GroupPageIds& page_ids,
+                              const KeyScope& scope, Stream stream) {
+  return store_->save_groups(tokens, page_ids, scope, stream);
+}
+
 Hit KVStore::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
   return store_->lookup(tokens, scope);
 }
@@ -33,6 +47,11 @@ Hit KVStore::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope)
 Transfer KVStore::load(const Hit& hit, std::span<const std::int32_t> page_ids,
                        const LoadOptions& options) {
   return store_->load(hit, page_ids, options);
+}
+
+Transfer KVStore::load_groups(const Hit& hit, const GroupPageIds& page_ids,
+                              const LoadOptions& options) {
+  return store_->load_groups(hit, page_ids, options);
 }
 
 bool KVStore::flush() { return store_->flush(); }

@@ -70,21 +70,23 @@ PageView view_pages(const TensorView& tensor) {
 
 }  // namespace
 
-Layout::Layout(const char* operation, const Pages& pages, std::int64_t chunk_pages, bool pack)
+Layout::Layout(const char* operation, const Pages& pages, std::int64_t chunk_pages, bool pack,
+               std::span<const std::int64_t> numbers)
     : chunk_pages(chunk_pages), page_count(std::numeric_limits<std::int32_t>::max()) {
   if (pages.empty()) refuse(operation, "pages must have at least one layer");
-  for (const auto& tensors : pages) {
-    if (tensors.empty())
-      refuse(operation, "pages[", layers.size(), "] must have at least one tensor");
+  while (layers.size() < (numbers.empty() ? pages.size() : numbers.size())) {
+    const std::size_t number = numbers.empty() ? layers.size() : numbers[layers.size()];
+    const auto& tensors = pages[number];
+    if (tensors.empty()) refuse(operation, "pages[", number, "] must have at least one tensor");
     if (layers.empty()) device = tensors.front().device;
     Layer layer;
     for (const auto& tensor : tensors) {
-      check_tensor(operation, layers.size(), tensor, device);
+      check_tensor(operation, number, tensor, device);
       PageView& view = layer.parts.emplace_back(view_pages(tensor));
       layer.raw_bytes += chunk_pages * view.page_bytes;
       if (layer.raw_bytes > kLargestRecord) {
         refuse(operation, "one layer of a chunk must be at most 1 GiB, got ", layer.raw_bytes,
-               " bytes in layer ", layers.size());
+               " bytes in layer ", number);
       }
       view.chunk_bytes = static_cast<std::uint32_t>(chunk_pages * view.page_bytes);
       view.first_segment = layer.segments;
@@ -105,8 +107,17 @@ Layout::Layout(const char* operation, const Pages& pages, std::int64_t chunk_pag
   }
 }
 
+void Layout::append(const Layout& other) {
+  layers.insert(layers.end(), other.layers.begin(), other.layers.end());
+  chunk_pages = std::max(chunk_pages, other.chunk_pages);
+  largest_record = std::max(largest_record, other.largest_record);
+  chunk_raw_bytes = std::max(chunk_raw_bytes, other.chunk_raw_bytes);
+  largest_chunk = std::max(largest_chunk, other.largest_chunk);
+  smallest_chunk = std::min(smallest_chunk, other.smallest_chunk);
+}
+
 ChunkFormat Layout::format(bool sealed) const {
-  ChunkFormat format{{}, smallest_chunk, largest_chunk, sealed};
+  ChunkFormat format{{}, smallest_chunk, largest_chunk, sealed, chunk_raw_bytes};
   for (const Layer& layer : layers)
     format.records.push_back({record::entry_at(layer.segments), layer.largest_record});
   return format;

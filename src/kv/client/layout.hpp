@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,12 @@ struct Layer {
 
 /// The caller's pages, checked and reduced to what a transfer needs.
 struct Layout {
-  Layout(const char* operation, const Pages& pages, std::int64_t chunk_pages, bool pack);
+  /// Of the layers with these `numbers`, or else of all.
+  Layout(const char* operation, const Pages& pages, std::int64_t chunk_pages, bool pack,
+         std::span<const std::int64_t> numbers = {});
+
+  /// Adds another's layers, for movers that must have room for either.
+  void append(const Layout& other);
 
   /// Throws unless records of one layout fit the other, on the same device.
   void check_matches(const char* operation, const Layout& other) const;

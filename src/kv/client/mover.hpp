@@ -15,17 +15,17 @@ class Mover {
  public:
   virtual ~Mover() = default;
 
-  /// No page is touched until `ready` has passed. `batch` lives until the transfer has ended.
-  virtual void begin(RecordBatch& batch, const device::Event& ready) = 0;
+  /// No page is touched until `ready` has passed. `pass` lives until the transfer has ended.
+  virtual void begin(const Pass& pass, const device::Event& ready) = 0;
   /// After `begin`, if all of a load's layers are in the pool: `move` may also start later ones.
   virtual void allow_read_ahead() {}
-  /// Queues one layer, and records `done` behind its use of the pages; the last layer also queues
+  /// Queues the next item, and records `done` behind its use of the pages; the last also queues
   /// whatever was held back. It may stop short once `cancelled` is set.
-  virtual void move(std::size_t layer, const device::Event& done,
+  virtual void move(std::size_t item, const device::Event& done,
                     const std::atomic<bool>& cancelled) = 0;
   /// Records `end` behind all that is queued.
   virtual void end(const device::Event& end) = 0;
-  /// Once that has passed: tells the batch of the failures that only the device has seen.
+  /// Once that has passed: tells the batches of the failures that only the device has seen.
   virtual void collect() {}
 
   [[nodiscard]] virtual std::int64_t staging_bytes() const { return 0; }
@@ -35,9 +35,9 @@ struct MoverOptions {
   Direction direction;
   device::Backend& backend;
   const PinnedPool& pool;
-  const Layout& layout;  ///< Read only while the mover is made.
+  const Layout& layout;  ///< Of all series. Read only while the mover is made.
   Seconds timeout;
-  std::int64_t most_chunks;  ///< In one batch.
+  std::int64_t most_chunks;  ///< In one pass.
   // Either of these lets staging be small.
   bool from_tiers = false;   ///< A lower tier sets the pace.
   bool short_loads = false;  ///< It serves only slices.

@@ -4,12 +4,13 @@
 
 namespace tokenferry::kv {
 
-PageList PageList::part(std::int64_t first, std::int64_t count, std::int64_t chunk_pages) const {
-  const auto at = [&](std::int64_t chunk) {
-    return ids.begin() +
-           std::clamp<std::int64_t>((chunk * chunk_pages) - skipped, 0, std::ssize(ids));
-  };
-  return {{at(first), at(first + count)}, first == 0 ? skipped : 0};
+Pass::Pass(std::span<RecordBatch> batches) : batches(batches) {
+  for (std::size_t number = 0; number < batches.size(); ++number) {
+    for (std::size_t layer = 0; layer < batches[number].layout().layers.size(); ++layer)
+      items.push_back({&batches[number], layer, number});
+  }
+  std::ranges::stable_sort(items, {},
+                           [](const Item& item) { return item.batch->store_layer(item.layer); });
 }
 
 std::vector<Extent> RecordBatch::runs(Piece piece) const {
@@ -32,18 +33,19 @@ void RecordBatch::allocate(std::int64_t first, std::span<const std::uint32_t> si
   const auto end = [&] { return std::min(first + std::ssize(sizes), chunks()); };
   for (auto chunk = first; chunk < end();) {
     const auto wanted = sizes.subspan(chunk - first, end() - chunk);
-    for (const Extent room : context_.cache.allocate(*context_.lease, first_ + chunk, wanted))
+    for (const Extent room : context_.cache.allocate(lease_, first_ + chunk, wanted))
       records_[chunk++].push_back(room);
     if (chunk == end()) return;
     if (settle) settle();
     records_ = records_.first(records_.size() - 1);
-    context_.cache.shrink(*context_.lease, first_ + chunks());
+    context_.cache.shrink(lease_, first_ + chunks());
   }
 }
 
 void RecordBatch::add_to(observe::Transfer& account, std::size_t layers) const {
   const auto pages = std::min(std::ssize(pages_.ids), chunks() * layout().chunk_pages);
-  account.tokens += layers == layout().layers.size() ? pages * context_.page_tokens : 0;
+  if (series() == 0 && layers == layout().layers.size())
+    account.tokens += pages * context_.groups.group_of(0).page_tokens.value_or(0);
   for (std::size_t layer = 0; layer < layers; ++layer)
     account.bytes += pages * (layout().layers[layer].raw_bytes / layout().chunk_pages);
   for (const Records& records : records_) {
@@ -53,8 +55,10 @@ void RecordBatch::add_to(observe::Transfer& account, std::size_t layers) const {
 }
 
 record::SealContext RecordBatch::seal_context(std::size_t layer, std::int64_t chunk) {
-  const record::Subject subject{context_.keys[first_ + chunk], static_cast<std::uint32_t>(layer),
-                                static_cast<std::uint32_t>(layout().layers[layer].raw_bytes)};
+  const record::Subject subject{
+      key_in(context_.keys[prompt_chunk(step_, first_ + chunk)], series()),
+      static_cast<std::uint32_t>(layer),
+      static_cast<std::uint32_t>(layout().layers[layer].raw_bytes)};
   if (direction_ == Direction::save) return context_.seal_contexts.to_write(subject);
   const Extent where = extent(layer, chunk);
   return context_.seal_contexts.to_read(

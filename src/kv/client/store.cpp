@@ -16,17 +16,14 @@ namespace {
 constexpr std::int64_t kLeastSliceChunks = 4;  // Few enough for a one-chunk load to wait for.
 constexpr std::int64_t kMostSpareBytes = std::int64_t{64} << 20;
 
-KVStoreOptions checked(KVStoreOptions options, bool remote) {
+KVStoreOptions checked(KVStoreOptions options, std::size_t layers, bool remote) {
   const char* operation = "KVStore";
   if (options.model.empty()) refuse(operation, "model must name the weights, got an empty string");
   require_range(operation, "the shard count", options.shard_count, 1, 1 << 20);
   require_range(operation, "the shard index", options.shard_index, 0, options.shard_count - 1);
   require_range(operation, "page_tokens", options.page_tokens, 1, 1 << 20);
   require_range(operation, "chunk_tokens", options.chunk_tokens, 1, 1 << 20);
-  if (options.chunk_tokens % options.page_tokens != 0) {
-    refuse(operation, "chunk_tokens must be a multiple of page_tokens = ", options.page_tokens,
-           ", got ", options.chunk_tokens);
-  }
+  options.groups = checked_groups(options, layers);
   check_timeout(operation, options.timeout);
   if (options.disk_capacity && !options.disk) refuse(operation, "disk_capacity needs disk");
   if (options.disk && options.disk->empty())
@@ -57,15 +54,21 @@ record::KeyRing ring_for(const KVStoreOptions& options, bool tiered) {
 }
 
 /// The cache that a store has for itself.
-CacheOptions own_cache(const KVStoreOptions& options, const ChunkFormat& format,
+CacheOptions own_cache(const KVStoreOptions& options, std::span<const Series> series,
                        const record::KeyRing& ring, const std::shared_ptr<RemoteQueue>& remote,
                        int numa_node) {
-  if (options.capacity < format.largest) {
-    refuse("KVStore", "capacity must hold one chunk, which may take ", format.largest,
-           " bytes, got ", options.capacity);
+  std::int64_t largest = 0;
+  std::int64_t largest_stored = 0;
+  for (const Series& one : series) {
+    largest = std::max(largest, one.format.largest);
+    largest_stored = std::max(largest_stored, stored_chunk::largest(one.format));
   }
-  const std::int64_t spare = std::min(options.capacity / 4, kMostSpareBytes) / format.largest;
-  CacheOptions cache{options.capacity, std::max<std::int64_t>(1, spare) * format.largest, numa_node,
+  if (options.capacity < largest) {
+    refuse("KVStore", "capacity must hold one chunk, which may take ", largest, " bytes, got ",
+           options.capacity);
+  }
+  const std::int64_t spare = std::min(options.capacity / 4, kMostSpareBytes) / largest;
+  CacheOptions cache{options.capacity, std::max<std::int64_t>(1, spare) * largest, numa_node,
                      options.timeout};
   for (const auto& [tenant, quota] : options.quotas) {
     if (quota.pool) cache.quotas[tenant] = *quota.pool;
@@ -75,47 +78,56 @@ CacheOptions own_cache(const KVStoreOptions& options, const ChunkFormat& format,
                      {{}, options.seal ? 1U : 0U, options.seal ? ring.generation() : 0},
                      options.disk_capacity,
                      options.shard_count,
-                     stored_chunk::largest(format)};
+                     largest_stored};
     std::copy_n(ring.id().begin(), disk.owner.ring.size(), disk.owner.ring.begin());
     if (options.shard_count > 1)
       disk.path /= concat("shard-", options.shard_index, "-of-", options.shard_count);
     cache.tiers.emplace_back(std::bind_front(open_disk, disk, options.log));
   }
   if (remote) {
-    remote->largest_value = stored_chunk::largest(format);
+    remote->largest_value = largest_stored;
     cache.tiers.emplace_back(
         std::bind_front(open_remote, remote, options.seal, ring.generation(), options.log));
   }
   return cache;
 }
 
-/// Two writers of one page would leave a mixture in it.
-void check_distinct(std::span<const std::int32_t> ids, std::int64_t page_count) {
-  std::vector<bool> seen(page_count);
-  for (const std::int32_t id : ids) {
-    if (seen[id]) refuse("load", "page_ids must differ from each other, got ", id, " twice");
-    seen[id] = true;
+/// The chunks that one pass may have.
+std::int64_t most_chunks(std::span<const Series> series, std::int64_t capacity,
+                         Direction direction) {
+  std::int64_t most = 0;
+  for (const Series& one : series) {
+    const std::int64_t fitting = capacity / one.format.smallest;
+    if (direction == Direction::save) {
+      most = std::max(most, fitting);
+    } else {
+      most += one.reach == 0 ? fitting : std::min(fitting, one.reach);
+    }
   }
+  return most;
 }
 
 }  // namespace
 
 Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardware,
              const std::shared_ptr<RemoteQueue>& remote) try
-    : options_(checked(std::move(options), remote != nullptr)),
-      layout_("KVStore", pages, options_.chunk_tokens / options_.page_tokens, options_.pack),
-      format_(layout_.format(options_.seal)),
+    : options_(checked(std::move(options), pages.size(), remote != nullptr)),
+      layout_("KVStore", pages, 1, options_.pack),
+      groups_("KVStore", pages, options_),
+      series_(groups_.describe(options_.seal)),
       ring_(ring_for(options_, options_.disk || remote)),
       keys_(options_, layout_),
       backend_(hardware.open_backend(layout_.device)),
       device_name_(hardware.device_name.empty() ? to_string(layout_.device) : hardware.device_name),
-      slice_chunks_(std::max(kLeastSliceChunks, hardware.slice_bytes / layout_.chunk_raw_bytes)),
-      cache_(open_cache(own_cache(options_, format_, ring_, remote, backend_->numa_node()))),
+      slice_chunks_(
+          std::max(kLeastSliceChunks, hardware.slice_bytes / groups_.combined().chunk_raw_bytes)),
+      cache_(open_cache(own_cache(options_, series_, ring_, remote, backend_->numa_node()))),
       pool_(std::make_unique<PinnedPool>(*backend_, cache_->memory(), hardware.pin_bytes)),
       scheduler_(options_) {
+  const Layout combined = groups_.combined();
   const auto make_mover = [&](Direction direction, bool from_tiers, bool short_loads) {
-    const std::int64_t fitting = options_.capacity / format_.smallest;
-    return hardware.make_mover({direction, *backend_, *pool_, layout_, options_.timeout,
+    const std::int64_t fitting = most_chunks(series_, options_.capacity, direction);
+    return hardware.make_mover({direction, *backend_, *pool_, combined, options_.timeout,
                                 short_loads ? std::min(slice_chunks_, fitting) : fitting,
                                 from_tiers, short_loads});
   };
@@ -131,11 +143,6 @@ Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardwar
   throw;
 }
 
-std::shared_ptr<const Sequence> Store::sequence_of(std::vector<Key> keys,
-                                                   const std::string& tenant) const {
-  return std::make_shared<const Sequence>(Sequence{std::move(keys), format_, tenant});
-}
-
 record::TenantKeys Store::admit(const char* operation, const std::string& tenant) const {
   observe::admit(operation);
   try {
@@ -146,53 +153,58 @@ record::TenantKeys Store::admit(const char* operation, const std::string& tenant
   }
 }
 
-Transfer Store::save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
-                     const KeyScope& scope, Stream stream) {
+Transfer Store::save_groups(std::span<const std::int32_t> tokens, const GroupPageIds& page_ids,
+                            const KeyScope& scope, Stream stream) {
   auto tenant = admit("save", scope.tenant);
-  const auto sequence = sequence_of(keys_.of("save", tenant.naming, tokens, scope), scope.tenant);
+  const auto prompt = std::make_shared<Prompt>(
+      Prompt{keys_.of("save", tenant.naming, tokens, scope), series_, scope.tenant});
   const auto lock = enter("save");
-  const std::int64_t chunks = std::ssize(sequence->keys);
-  PageList pages{select_pages("save", page_ids, 0, chunks * options_.chunk_tokens)};
+  auto pages = groups_.to_save(page_ids, *prompt);
   // The job opens the write. A tenant's saves run one at a time, so each sees all that the earlier
   // ones have stored.
-  auto body = [this, tenant = std::move(tenant), sequence, pages = std::move(pages)](Job& job) {
+  auto body = [this, tenant = std::move(tenant), prompt, pages = std::move(pages)](Job& job) {
     // Holds this save's promise until its tier writes end, so that a stopping observer waits.
-    const auto on_written = [sequence, promise = job.promise()](
-                                const char* tier, std::int64_t count, std::int64_t bytes) {
-      if (observe::on()) observe::post({observe::Written{sequence->tenant, tier, count, bytes}});
+    const auto on_written = [prompt, promise = job.promise()](const char* tier, std::int64_t count,
+                                                              std::int64_t bytes) {
+      if (observe::on()) observe::post({observe::Written{prompt->tenant, tier, count, bytes}});
     };
-    const LeaseHandle write = cache_->open_write(sequence, on_written);
-    saved_chunks_ += run_save(context(job, saver_, tenant, *sequence, write), job, pages);
+    const LeaseHandle write = cache_->open_write(prompt, on_written);
+    saved_chunks_ += run_save(context(job, saver_, tenant, *prompt), job, *write, pages);
   };
-  return submit(Scheduler::Kind::save, scope.tenant, chunks, stream, std::move(body));
+  return submit(Scheduler::Kind::save, scope.tenant, std::ssize(prompt->keys), stream,
+                std::move(body));
 }
 
 TransferContext Store::context(const Job& job, SharedMover& main_mover,
-                               const record::TenantKeys& keys, const Sequence& sequence,
-                               LeaseHandle lease) {
+                               const record::TenantKeys& keys, const Prompt& prompt) {
   const bool overtakes = job.sliced && short_loader_.mover && &main_mover != &saver_;
-  return {layout_,
+  return {groups_,
           *pool_,
           *cache_,
-          std::move(lease),
-          sequence.keys,
+          prompt.keys,
           overtakes ? short_loader_ : main_mover,
           job.sliced ? slice_chunks_ : std::numeric_limits<std::int64_t>::max(),
           {keys, options_.pack ? record::Codec::bfloat16 : record::Codec::none,
-           options_.seal ? record::Cipher::chacha20_poly1305 : record::Cipher::none},
-          options_.page_tokens};
+           options_.seal ? record::Cipher::chacha20_poly1305 : record::Cipher::none}};
 }
 
 Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
   const observe::Range range("lookup", "");
   const bool observed = observe::on();
   const auto begin = observed ? observe::Clock::now() : observe::Time();
-  const auto sequence = sequence_of(
-      keys_.of("lookup", admit("lookup", scope.tenant).naming, tokens, scope), scope.tenant);
+  const auto prompt = std::make_shared<const Prompt>(
+      Prompt{keys_.of("lookup", admit("lookup", scope.tenant).naming, tokens, scope), series_,
+             scope.tenant});
   enter("lookup").unlock();  // The cache may wait for the network.
   Hit hit;
-  hit.found_ = std::make_shared<Found>(Found{sequence, cache_->lookup(sequence)});
-  hit.tokens_ = hit.found_->prefix.held * options_.chunk_tokens;
+  hit.found_ = std::make_shared<Found>(Found{prompt, cache_->lookup(prompt)});
+  const Cache::Prefix& prefix = hit.found_->prefix;
+  hit.chunk_tokens_ = options_.chunk_tokens;
+  hit.tokens_ = hit.shared_tokens_ = prefix.held * options_.chunk_tokens;
+  if (series_.back().reach > 0) {
+    hit.stops_ = std::make_shared<const std::vector<std::int64_t>>(prefix.stops);
+    hit.tokens_ = prefix.stops.empty() ? 0 : prefix.stops.back() * options_.chunk_tokens;
+  }
   lookup_tokens_ += std::ssize(tokens);
   hit_tokens_ += hit.tokens_;
   if (observed) {
@@ -202,55 +214,42 @@ Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
   return hit;
 }
 
-Transfer Store::load(const Hit& hit, std::span<const std::int32_t> page_ids,
-                     const LoadOptions& options) {
+Transfer Store::load_groups(const Hit& hit, const GroupPageIds& page_ids,
+                            const LoadOptions& options) {
   const auto lock = enter("load");
   if (!hit.found_) refuse("load", "the hit has been released");
-  const auto& [sequence, prefix] = *hit.found_;
+  const auto& [prompt, prefix] = *hit.found_;
   const std::int64_t start = options.start;
   const std::int64_t stop = options.stop.value_or(hit.tokens_);
   require_range("load", "stop", stop, 0, hit.tokens_);
   require_range("load", "start", start, 0, stop);
-  if (start % options_.page_tokens != 0 || stop % options_.page_tokens != 0) {
-    refuse("load", "start and stop must be multiples of page_tokens = ", options_.page_tokens,
-           ", got ", start, " and ", stop);
+  bool pooled = stop <= prefix.pooled * options_.chunk_tokens;
+  if (hit.stops_ && stop > 0) {
+    const std::int64_t chunk = stop / options_.chunk_tokens;
+    if (stop % options_.chunk_tokens != 0 || !std::ranges::binary_search(prefix.stops, chunk))
+      refuse("load", "with a window or state, stop must be one of the hit's stops, got ", stop);
+    pooled = std::ranges::binary_search(prefix.pooled_stops, chunk);
   }
-  PageList pages{select_pages("load", page_ids, start, stop),
-                 start % options_.chunk_tokens / options_.page_tokens};
-  check_distinct(pages.ids, layout_.page_count);
+  auto pages = groups_.to_load(page_ids, start, stop);
 
-  const std::int64_t first = start / options_.chunk_tokens;
-  const std::int64_t chunks = pages.chunks(layout_.chunk_pages);
-  // The read has a lease of its own, so the caller may release the hit at once.
-  LeaseHandle read = cache_->open_read(*prefix.lease, first, first + chunks);
-  if (!read) refuse("load", "the hit is from another store, or from before reset");
-  const bool pooled = stop <= prefix.pooled * options_.chunk_tokens;
+  // The reads have leases of their own, so the caller may release the hit at once.
+  std::vector<LeaseHandle> reads;
+  std::int64_t chunks = 0;
+  for (const auto& [list, first] : pages) {
+    const std::size_t series = reads.size();
+    const std::int64_t count = list.chunks(groups_.series()[series].layout.chunk_pages);
+    reads.push_back(cache_->open_read(*prefix.lease, series, first, first + count));
+    if (!reads.back()) refuse("load", "the hit is from another store, or from before reset");
+    chunks += count;
+  }
   auto body = [this, &mover = pooled ? loader_ : tier_loader_,
-               tenant = admit("load", sequence->tenant), sequence = sequence,
-               read = std::move(read), first, pages = std::move(pages)](Job& job) {
-    run_load(context(job, mover, tenant, *sequence, read), job, pages, first);
+               tenant = admit("load", prompt->tenant), prompt = prompt, reads = std::move(reads),
+               pages = std::move(pages), tokens = stop - start](Job& job) {
+    run_load(context(job, mover, tenant, *prompt), job, reads, pages);
+    if (!job.cancelled()) job.account().tokens = tokens;  // A state stands for all of them.
   };
-  return submit(pooled ? Scheduler::Kind::load : Scheduler::Kind::fetch, sequence->tenant, chunks,
+  return submit(pooled ? Scheduler::Kind::load : Scheduler::Kind::fetch, prompt->tenant, chunks,
                 options.stream, std::move(body));
-}
-
-std::vector<std::int32_t> Store::select_pages(const char* operation,
-                                              std::span<const std::int32_t> page_ids,
-                                              std::int64_t start, std::int64_t stop) const {
-  if (start == stop) return {};
-  const std::int64_t begin = start / options_.page_tokens;
-  const std::int64_t end = stop / options_.page_tokens;
-  if (std::ssize(page_ids) < end) {
-    refuse(operation, "page_ids must name ", end, " pages for ", stop, " tokens, got ",
-           page_ids.size());
-  }
-  for (auto i = begin; i < end; ++i) {
-    if (page_ids[i] < 0 || page_ids[i] >= layout_.page_count) {
-      refuse(operation, "page_ids must be from 0 to ", layout_.page_count - 1, ", got ",
-             page_ids[i], " at position ", i);
-    }
-  }
-  return {page_ids.begin() + begin, page_ids.begin() + end};
 }
 
 Transfer Store::submit(Scheduler::Kind kind, const std::string& tenant, std::int64_t chunks,
@@ -274,11 +273,13 @@ bool Store::flush() {
 
 void Store::rebind(const Pages& pages, PageCheck in_place) {
   const auto lock = enter("rebind");
-  Layout layout("rebind", pages, layout_.chunk_pages, options_.pack);
+  Layout layout("rebind", pages, 1, options_.pack);
   layout_.check_matches("rebind", layout);
+  Groups groups("rebind", pages, options_);
   settle("rebind", false);
   require_open("rebind");
   layout_ = std::move(layout);
+  groups_ = std::move(groups);
   pages_in_place_ = std::move(in_place);
 }
 
@@ -299,7 +300,7 @@ KVStoreStats Store::stats() {
   for (const SharedMover* shared : {&saver_, &loader_, &tier_loader_, &short_loader_})
     staging_bytes += shared->mover ? shared->mover->staging_bytes() : 0;
   KVStoreStats stats{.pool_bytes = options_.capacity,
-                     .raw_bytes = counts.chunks * layout_.chunk_raw_bytes,
+                     .raw_bytes = counts.raw_bytes,
                      .stored_bytes = counts.stored_bytes,
                      .staging_bytes = staging_bytes,
                      .chunks = counts.chunks,

@@ -16,7 +16,7 @@ class RemoteQueue;
 
 /// What a `Hit` holds.
 struct Found {
-  std::shared_ptr<const Sequence> sequence;
+  std::shared_ptr<const Prompt> prompt;
   Cache::Prefix prefix;
 };
 
@@ -43,9 +43,17 @@ class Store {
         const std::shared_ptr<RemoteQueue>& remote = nullptr);
 
   Transfer save(std::span<const std::int32_t> tokens, std::span<const std::int32_t> page_ids,
-                const KeyScope& scope, Stream stream);
+                const KeyScope& scope, Stream stream) {
+    return save_groups(tokens, GroupPageIds{page_ids}, scope, stream);
+  }
+  Transfer save_groups(std::span<const std::int32_t> tokens, const GroupPageIds& page_ids,
+                       const KeyScope& scope, Stream stream);
   Hit lookup(std::span<const std::int32_t> tokens, const KeyScope& scope);
-  Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids, const LoadOptions& options);
+  Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids,
+                const LoadOptions& options) {
+    return load_groups(hit, GroupPageIds{page_ids}, options);
+  }
+  Transfer load_groups(const Hit& hit, const GroupPageIds& page_ids, const LoadOptions& options);
   bool flush();
   /// `in_place` is for a caller whose framework may free the pages under a queued transfer.
   void rebind(const Pages& pages, PageCheck in_place = {});
@@ -60,25 +68,20 @@ class Store {
  private:
   std::unique_lock<InterruptibleMutex> enter(const char* operation);
   void require_open(const char* operation) const;
-  /// The ids of the pages from token `start` to `stop`, checked.
-  [[nodiscard]] std::vector<std::int32_t> select_pages(const char* operation,
-                                                       std::span<const std::int32_t> page_ids,
-                                                       std::int64_t start, std::int64_t stop) const;
   /// Refuses a tenant without keys, and any while work cannot be audited.
   [[nodiscard]] record::TenantKeys admit(const char* operation, const std::string& tenant) const;
   Transfer submit(Scheduler::Kind kind, const std::string& tenant, std::int64_t chunks,
                   Stream stream, Job::Body body);
-  [[nodiscard]] std::shared_ptr<const Sequence> sequence_of(std::vector<Key> keys,
-                                                            const std::string& tenant) const;
   TransferContext context(const Job& job, SharedMover& main_mover, const record::TenantKeys& keys,
-                          const Sequence& sequence, LeaseHandle lease);
+                          const Prompt& prompt);
   /// Waits until no job is left, and `with_tiers` no write to a lower tier.
   void settle(const char* operation, bool with_tiers);
 
   KVStoreOptions options_;
-  Layout layout_;
+  Layout layout_;  // Of single pages of all layers.
+  Groups groups_;
   PageCheck pages_in_place_;
-  ChunkFormat format_;
+  std::vector<Series> series_;
   record::KeyRing ring_;
   ChunkKeys keys_;
   std::shared_ptr<device::Backend> backend_;

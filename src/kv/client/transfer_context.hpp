@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kv/cache/cache.hpp"
-#include "kv/client/layout.hpp"
+#include "kv/client/groups.hpp"
 #include "kv/client/pinned_pool.hpp"
 #include "record/seal_contexts.hpp"
 
@@ -11,15 +11,13 @@ struct SharedMover;
 
 /// The parts of a store that one save or load uses.
 struct TransferContext {
-  const Layout& layout;
+  const Groups& groups;
   const PinnedPool& pool;
   Cache& cache;
-  LeaseHandle lease;  ///< The cache's read or write.
-  std::span<const Key> keys;
+  std::span<const Key> keys;  ///< Of the first series.
   SharedMover& mover;
-  std::int64_t slice_chunks;  ///< The most that one batch may have.
+  std::int64_t slice_chunks;  ///< The most that one pass may have.
   record::SealContexts seal_contexts;
-  std::int64_t page_tokens;
 };
 
 }  // namespace tokenferry::kv

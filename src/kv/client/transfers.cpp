@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <iterator>
+#include <map>
 
 #include "kv/client/cpu/coder.hpp"
 #include "kv/client/job.hpp"
@@ -7,93 +8,156 @@
 namespace tokenferry::kv {
 namespace {
 
-/// Takes a read or a write through its steps. Methods return false if the job was cancelled.
+/// Moves the steps of a write, or of a load's reads. Methods return false if the job was cancelled.
 struct StepRunner {
   TransferContext& context;
   Job& job;
   Direction direction;
-  const PageList& pages;
-  std::int64_t first_chunk;         ///< The one in which `pages` starts.
-  std::set<std::int64_t> failed{};  ///< Chunks that failed their check.
+  std::span<const SeriesPages> pages;
+  /// The chunks that failed their check, by series: from the number in the step to the prompt's.
+  std::vector<std::map<std::int64_t, std::int64_t>> failed{pages.size()};
 
-  bool run() {
+  /// Moves or checks steps up to one of the kind `until`, or the end, and leaves that in `step`.
+  bool run(LeaseId lease, Step& step, Step::Kind until = Step::Kind::end) {
     while (true) {
-      Step step;
       const auto take = [&](Seconds patience) {
-        auto next = context.cache.next(*context.lease, patience);
+        auto next = context.cache.next(lease, patience);
         if (next) step = std::move(*next);
         return next.has_value();
       };
       if (!job.await_from_body(take)) return false;
-      if (step.kind == Step::Kind::end) return true;
-      if (!(step.kind == Step::Kind::check ? check(step) : move(step))) return false;
+      step.records.resize(step.end - step.first);
+      if (step.kind == until || step.kind == Step::Kind::end) return true;
+      const bool last = step.kind == Step::Kind::last;
+      if (!(step.kind == Step::Kind::check ? check(lease, step) : move(lease, step, last)))
+        return false;
     }
   }
 
-  /// Moves a step in as many batches as the job's slices need.
-  bool move(Step& step) {
-    Job::Pass pass;
-    if (step.arriving)
-      pass.arrived = std::bind_front(&Cache::arrived, &context.cache, *context.lease);
-    step.records.resize(step.end - step.first);
+  /// Moves a step in as many passes as the job's slices need.
+  bool move(LeaseId lease, Step& step, bool last) {
     for (std::int64_t first = step.first;;) {
       const std::int64_t count = std::min(step.end - first, context.slice_chunks);
-      RecordBatch batch(context, direction, pages_of(first, count), first,
-                        std::span(step.records).subspan(first - step.first, count));
-      pass.last = step.kind == Step::Kind::last && first + count == step.end;
-      const bool whole = job.move(context.mover, batch, pass);
-      for (const std::int64_t chunk : batch.failed()) failed.insert(first + chunk);
+      std::vector<RecordBatch> batches;
+      add_batches(lease, step, first, first + count, batches);
+      const bool whole = job.move(context.mover, Pass(batches), last && first + count == step.end);
+      for (const RecordBatch& batch : batches) note_failures(step, batch);
       first += count;
-      if (!whole || first == step.end || batch.chunks() < count) return whole;
+      const bool shrunk = direction == Direction::save && batches.front().chunks() < count;
+      if (!whole || first == step.end || shrunk) return whole;
     }
+  }
+
+  /// Moves the last steps of all reads in one pass, so that the layers end in their order.
+  bool move_last(std::span<const LeaseHandle> reads, std::span<Step> steps) {
+    if (steps.size() == 1) return move(*reads[0], steps[0], true);
+    std::int64_t chunks = 0;
+    for (const Step& step : steps) chunks += step.end - step.first;
+    if (chunks > context.slice_chunks) {
+      for (Step& step : steps) {
+        if (step.first < step.end && !move(*reads[step.series], step, false)) return false;
+      }
+      job.mark_all_layers_queued();
+      return true;
+    }
+    std::vector<RecordBatch> batches;
+    for (Step& step : steps) add_batches(*reads[step.series], step, step.first, step.end, batches);
+    const bool whole = job.move(context.mover, Pass(batches), true);
+    for (const RecordBatch& batch : batches) note_failures(steps[batch.series()], batch);
+    return whole;
+  }
+
+  /// One batch, or two if loose chunks come in an order that puts a load's partial one amid others.
+  void add_batches(LeaseId lease, Step& step, std::int64_t first, std::int64_t end,
+                   std::vector<RecordBatch>& batches) const {
+    PageList list = step.chunks.empty() ? pages_of(step.series, first, end - first) : PageList{};
+    for (auto chunk = first; !step.chunks.empty() && chunk < end; ++chunk) {
+      const PageList own = pages_of(step.series, prompt_chunk(step, chunk), 1);
+      if (own.skipped > 0 && chunk > first) {
+        batches.emplace_back(context, direction, lease, step, first, chunk - first,
+                             std::exchange(list, {}));
+        first = chunk;
+      }
+      list.skipped += own.skipped;
+      list.ids.insert(list.ids.end(), own.ids.begin(), own.ids.end());
+    }
+    batches.emplace_back(context, direction, lease, step, first, end - first, std::move(list));
   }
 
   /// These chunks go to no page, so the host opens them.
-  bool check(Step& step) {
-    RecordBatch batch(context, direction, {}, step.first, step.records);
+  bool check(LeaseId lease, Step& step) {
+    RecordBatch batch(context, direction, lease, step, step.first, step.end - step.first, {});
     HostCoder coder;
-    for (std::size_t layer = 0; layer < context.layout.layers.size(); ++layer) {
-      if (!job.await_from_body(
-              std::bind_front(&Cache::arrived, &context.cache, *context.lease, layer)))
-        return false;
-      coder.load({batch, layer, 0, batch.chunks(), context.layout.layers[layer], batch.pages(),
+    for (std::size_t layer = 0; layer < batch.layout().layers.size(); ++layer) {
+      if (!job.await_from_body(std::bind_front(&RecordBatch::arrived, &batch, layer))) return false;
+      coder.load({batch, layer, 0, batch.chunks(), batch.layout().layers[layer], batch.pages(),
                   device::Stores::cached, job.cancelled()});
       if (job.cancelled()) return false;
     }
-    for (const std::int64_t chunk : batch.failed()) failed.insert(step.first + chunk);
+    note_failures(step, batch);
     return true;
   }
 
-  [[nodiscard]] PageList pages_of(std::int64_t chunk, std::int64_t count) const {
-    return pages.part(chunk - first_chunk, count, context.layout.chunk_pages);
+  void note_failures(const Step& step, const RecordBatch& batch) {
+    for (const std::int64_t chunk : batch.failed())
+      failed[step.series][chunk] = prompt_chunk(step, chunk);
+  }
+
+  [[nodiscard]] PageList pages_of(std::size_t series, std::int64_t chunk,
+                                  std::int64_t count) const {
+    return pages[series].pages.part(chunk - pages[series].first, count,
+                                    context.groups.series()[series].layout.chunk_pages);
   }
 };
 
 }  // namespace
 
-std::int64_t run_save(TransferContext context, Job& job, const PageList& pages) {
-  if (StepRunner{context, job, Direction::save, pages, 0}.run()) job.mark_all_layers_queued();
-  return context.cache.finish(*context.lease, {}).added;
+std::int64_t run_save(TransferContext context, Job& job, LeaseId write,
+                      std::span<const SeriesPages> pages) {
+  Step step;
+  if (StepRunner{context, job, Direction::save, pages}.run(write, step))
+    job.mark_all_layers_queued();
+  return context.cache.finish(write, {}).added;
 }
 
-void run_load(TransferContext context, Job& job, const PageList& pages, std::int64_t first) {
-  StepRunner runner{context, job, Direction::load, pages, first};
-  runner.run();
-  auto& failed = runner.failed;
-  auto outcome = context.cache.finish(*context.lease, std::vector(failed.begin(), failed.end()));
-  job.account().disk_bytes = outcome.tier_bytes["disk"];
-  job.account().remote_bytes = outcome.tier_bytes["remote"];
+void run_load(TransferContext context, Job& job, std::span<const LeaseHandle> reads,
+              std::span<const SeriesPages> pages) {
+  StepRunner runner{context, job, Direction::load, pages};
+  std::vector<Step> steps(reads.size());
+  const auto run_all = [&](Step::Kind until) {
+    for (std::size_t series = 0; series < reads.size(); ++series) {
+      if (!runner.run(*reads[series], steps[series], until)) return false;
+    }
+    return true;
+  };
+  if (run_all(Step::Kind::last) && runner.move_last(reads, steps)) run_all(Step::Kind::end);
 
-  failed.erase(failed.begin(), failed.lower_bound(first));  // Those were only checked.
-  if (failed.empty()) return;
-  if (outcome.unavailable) job.account().error = "unavailable";
+  std::vector<std::vector<std::int32_t>> by_group(context.groups.size());
+  std::int64_t chunks = 0;
+  bool unavailable = true;
+  for (std::size_t series = 0; series < reads.size(); ++series) {
+    std::vector<std::int64_t> failed;
+    const std::int64_t earlier = chunks;
+    for (const auto& [number, chunk] : runner.failed[series]) {
+      failed.push_back(number);
+      if (chunk < pages[series].first) continue;  // It was only checked.
+      ++chunks;
+      std::ranges::copy(runner.pages_of(series, chunk, 1).ids,
+                        std::back_inserter(by_group[context.groups.series()[series].group]));
+    }
+    auto outcome = context.cache.finish(*reads[series], failed);
+    job.account().disk_bytes += outcome.tier_bytes["disk"];
+    job.account().remote_bytes += outcome.tier_bytes["remote"];
+    if (chunks > earlier) unavailable = unavailable && outcome.unavailable;
+  }
+  if (chunks == 0) return;
+  if (unavailable) job.account().error = "unavailable";
   std::vector<std::int32_t> ids;
-  for (const std::int64_t chunk : failed)
-    std::ranges::copy(runner.pages_of(chunk, 1).ids, std::back_inserter(ids));
+  for (const auto& own : by_group) ids.insert(ids.end(), own.begin(), own.end());
   const auto message =
-      concat("load: records of ", failed.size(), " chunks failed their check and were dropped; ",
+      concat("load: records of ", chunks, " chunks failed their check and were dropped; ",
              ids.size(), " pages hold zeros in those layers");
-  throw IntegrityError(message, std::move(ids));
+  throw IntegrityError(message, std::move(ids), std::move(by_group));
 }
 
 }  // namespace tokenferry::kv

@@ -90,7 +90,7 @@ class Copier:
 
     def _load(self, request: DeviceRequest) -> Event:
         link, slot = self._link, self._slots[request.slot]
-        size, chunks, chunk_pages, first, parts = request.layout()
+        size, chunks, chunk_pages, own, skipped, parts = request.layout()
         if len(self._queued) == _AHEAD:
             self._queued.popleft().synchronize()
         link.hold(slot.used, self._copies)
@@ -100,9 +100,9 @@ class Copier:
         slot.copied = link.mark(self._copies)
         link.hold(slot.copied, self._kernels)
         with link.on(self._kernels):
-            ids = self._ids[max(first, 0) : first + chunks * chunk_pages]
+            ids = self._ids[own]
             for rows, view in _parts(slot, parts, chunks, chunk_pages):
-                rows.scatter(view, ids, max(-first, 0), self._spare)
+                rows.scatter(view, ids, skipped, self._spare)
         slot.used = link.mark(self._kernels)
         self._queued.append(slot.used)
         return slot.used
@@ -110,9 +110,9 @@ class Copier:
     def _save(self, request: DeviceRequest) -> Event:
         """The engine has reached the slot's last copy."""
         link, slot = self._link, self._slots[request.slot]
-        size, chunks, chunk_pages, first, parts = request.layout()
+        size, chunks, chunk_pages, own, _, parts = request.layout()
         with link.on(self._kernels):
-            ids = self._ids[first : first + chunks * chunk_pages]
+            ids = self._ids[own]
             for rows, view in _parts(slot, parts, chunks, chunk_pages):
                 rows.gather(view, ids, self._spare)
         slot.used = link.mark(self._kernels)

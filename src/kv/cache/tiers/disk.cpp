@@ -72,12 +72,20 @@ class DiskFolder {
   /// files.
   void write(const PooledChunks& source, Tier::Held& held) {
     if (full_.passed()) index_->give_back(std::exchange(unavailable_, {}));
-    const auto prefix = index_->find(source.sequence->keys, Use::transfer);
+    const Sequence& sequence = *source.sequence;
+    const auto prefix = index_->find(sequence.keys, transfer_of(sequence));
+    if (sequence.rating) index_->rate(*sequence.rating);
     held = prefix->size();
+    const std::int64_t before = *held;
     while (*held >= source.first && *held < source.end() && catalog_.in_place() &&
            append(*prefix, source)) {
+      if (sequence.loose()) index_->extend(*prefix, sequence.keys);
       held = prefix->size();
     }
+    if (!sequence.rating) return;
+    index_->rate(*sequence.rating);
+    for (auto chunk = before; chunk < *held; ++chunk)
+      catalog_.write_standing(prefix->tag(chunk), index_->standing(*prefix, chunk));
   }
 
   void sync() {
@@ -134,7 +142,8 @@ class DiskFolder {
     try {
       catalog_.sweep();
       files_.write(room->offset, blocks);
-      slot = catalog_.add(key, chunk == 0 ? -1 : prefix.tag(chunk - 1), *room);
+      const bool alone = chunk == 0 || source.sequence->loose();
+      slot = catalog_.add(key, alone ? -1 : prefix.tag(chunk - 1), *room);
     } catch (const DiskFull& error) {
       // For a while the files count as large as they can be, so that old chunks make the room.
       full_ = Deadline(kFullPause);
@@ -150,6 +159,7 @@ class DiskFolder {
     }
     index_->insert(prefix, {&key, 1}, {{*room}}, {&slot, 1});
     ++tier_.written;
+    tier_.written_bytes += bytes;
     catalog_.write_standing(slot, index_->standing(prefix, chunk));
     return true;
   }
@@ -170,10 +180,11 @@ class DiskFolder {
 class DiskHolding final : public Holding {
  public:
   /// Without a folder it holds nothing.
-  DiskHolding(std::shared_ptr<DiskFolder> folder, std::span<const Key> keys)
+  template <class Find>
+  DiskHolding(std::shared_ptr<DiskFolder> folder, const Find& find)
       : folder_(std::move(folder)),
         index_(folder_ ? folder_->index() : nullptr),
-        lease_(folder_ ? index_->find(keys, Use::lookup) : nullptr) {}
+        lease_(folder_ ? find(*index_) : nullptr) {}
 
   [[nodiscard]] std::int64_t end() const override { return lease_ ? lease_->size() : 0; }
 
@@ -190,7 +201,7 @@ class DiskHolding final : public Holding {
   }
 
   void drop(std::span<const std::int64_t> chunks) const override {
-    index_->drop(*lease_, chunks.front());
+    for (const std::int64_t chunk : chunks) index_->drop(*lease_, chunk);
     folder_->catalog().sweep();
   }
 
@@ -212,7 +223,20 @@ class Disk final : public Tier {
   }
 
   std::shared_ptr<const Holding> find(const Sequence& sequence, std::int64_t /*from*/) override {
-    return std::make_shared<DiskHolding>(folder(), sequence.keys);
+    return std::make_shared<DiskHolding>(
+        folder(), [&](Index& index) { return index.find(sequence.keys, Use::lookup); });
+  }
+
+  std::shared_ptr<const Holding> pick(std::span<const Key> keys,
+                                      std::span<const ChunkFormat* const> /*formats*/,
+                                      std::vector<bool>& held) override {
+    held.assign(keys.size(), false);
+    return std::make_shared<DiskHolding>(folder(),
+                                         [&](Index& index) { return index.pick(keys, held); });
+  }
+
+  void rate(const Rating& rating) override {
+    if (const auto current = folder()) current->index()->rate(rating);
   }
 
   void write(const PooledChunks& source, Held& held) override {

@@ -99,10 +99,21 @@ class Remote final : public Tier {
   std::shared_ptr<const Holding> find(const Sequence& sequence, std::int64_t from) override {
     auto holding = std::make_shared<RemoteHolding>(server_, from);
     try {
-      scan(sequence, from, [&](std::string name, ByteView bytes, const stored_chunk::Table& table) {
-        // Another machine may have rotated its keys before this one.
-        if (table.key_id > newest_key_) return false;
-        holding->add(std::move(name), {bytes.begin(), bytes.end()});
+      scan(sequence, from, [&](Value& value) { return take(value, *holding); });
+    } catch (const Error& error) {
+      fault(error.what());
+    }
+    return holding;
+  }
+
+  std::shared_ptr<const Holding> pick(std::span<const Key> keys,
+                                      std::span<const ChunkFormat* const> formats,
+                                      std::vector<bool>& held) override {
+    auto holding = std::make_shared<RemoteHolding>(server_, 0);
+    held.assign(keys.size(), false);
+    try {
+      ask(keys, formats, kMostAsked, [&](std::size_t index, Value& value) {
+        held[index] = take(value, *holding);
         return true;
       });
     } catch (const Error& error) {
@@ -113,14 +124,28 @@ class Remote final : public Tier {
 
   void write(const PooledChunks& source, Held& held) override {
     const Sequence& sequence = *source.sequence;
-    if (!held) {
+    std::vector<bool> has(sequence.keys.size());  // Loose chunks behind the first that it lacks.
+    const auto skip_held = [&] {
+      while (*held < std::ssize(has) && has[*held]) ++*held;
+    };
+    if (sequence.loose()) {
+      const std::int64_t from = held.emplace(held.value_or(0));
+      const auto note = [&](std::size_t index, const Value& value) {
+        has[from + index] = value.table.has_value();
+        return true;
+      };
+      const auto keys = std::span(sequence.keys).subspan(from);
+      if (!ask(keys, std::vector(keys.size(), &sequence.format), kMostAsked, note)) return;
+    } else if (!held) {
       held = 0;
-      if (!scan(sequence, 0, [&](const auto&...) { return ++*held > 0; })) return;
+      if (!scan(sequence, 0, [&](const Value& value) { return value.table && ++*held > 0; }))
+        return;
     }
-    while (*held < source.end() && !source.shed()) {
+    for (skip_held(); *held < source.end() && !source.shed(); skip_held()) {
       const auto request = request_to(Kind::write);
       std::int64_t bytes = 0;
-      for (auto chunk = *held; chunk < source.end() && bytes < kWriteBytes; ++chunk) {
+      for (auto chunk = *held; chunk < source.end() && !has[chunk] && bytes < kWriteBytes;
+           ++chunk) {
         request->items.push_back(
             {name_of(sequence.keys[chunk]), bytes, stored_chunk::bytes_of(source, chunk)});
         bytes += request->items.back().bytes;
@@ -138,6 +163,7 @@ class Remote final : public Tier {
       buffer_ = request->data;
       *held += std::ssize(request->items);
       written += std::ssize(request->items);
+      written_bytes += bytes;
     }
   }
 
@@ -151,35 +177,60 @@ class Remote final : public Tier {
 
  private:
   static constexpr std::int64_t kWriteBytes = std::int64_t{1} << 20;
+  static constexpr std::size_t kMostAsked = 1024;
+
+  /// The start of a value on the server.
+  struct Value {
+    std::string name;
+    std::vector<std::byte> bytes{};
+    std::optional<stored_chunk::Table> table{};  ///< Empty if it is missing or damaged.
+  };
+
+  bool take(Value& value, RemoteHolding& holding) const {
+    // Another machine may have rotated its keys before this one.
+    if (!value.table || value.table->key_id > newest_key_) return false;
+    holding.add(std::move(value.name), std::move(value.bytes));
+    return true;
+  }
 
   std::string name_of(const Key& key) {
     const std::scoped_lock lock(mutex_);
     return prefix_ + generation_ + record::to_hex(key);
   }
 
-  /// Gives `take` each chunk's name and table, until one is missing or it returns false. Most
-  /// lookups miss early, so requests start small. False while the server is down.
-  template <class Take>
-  bool scan(const Sequence& sequence, std::int64_t from, const Take& take) {
-    auto keys = std::span(sequence.keys).subspan(from);
-    for (std::size_t most = 16; !keys.empty(); most = std::min<std::size_t>(4 * most, 1024)) {
-      const std::size_t count = std::min(most, keys.size());
+  /// As `ask`, for a chain from chunk `from` on. Most lookups miss early, so requests start small.
+  template <class Visit>
+  bool scan(const Sequence& sequence, std::int64_t from, const Visit& visit) {
+    const auto keys = std::span(sequence.keys).subspan(from);
+    return ask(keys, std::vector(keys.size(), &sequence.format), 16,
+               [&](std::size_t /*index*/, Value& value) { return visit(value); });
+  }
+
+  /// Gives `visit` each key's index and value, until it returns false. The first request is for
+  /// `most` keys. False while the server is down.
+  template <class Visit>
+  bool ask(std::span<const Key> keys, std::span<const ChunkFormat* const> formats, std::size_t most,
+           const Visit& visit) {
+    for (std::size_t first = 0; first < keys.size(); most = std::min(4 * most, kMostAsked)) {
+      const std::size_t count = std::min(most, keys.size() - first);
       // The last is asked for first, so that of these the server evicts the last first.
       const auto request = request_to(Kind::read);
-      for (std::size_t i = count; i-- > 0;)
-        request->items.push_back({name_of(keys[i]), 0, stored_chunk::table_bytes(sequence.format)});
-      std::vector<std::vector<std::byte>> values(count);
+      std::vector<Value> values(count);
+      for (std::size_t i = count; i-- > 0;) {
+        values[i].name = name_of(keys[first + i]);
+        request->items.push_back(
+            {values[i].name, 0, stored_chunk::table_bytes(*formats[first + i])});
+      }
       const auto keep = [&](std::size_t index, ByteView bytes) {
-        values[count - 1 - index].assign(bytes.begin(), bytes.end());
+        values[count - 1 - index].bytes.assign(bytes.begin(), bytes.end());
       };
       if (!server_.breaker.run(request, keep)) return false;
-      for (std::size_t i = 0; i < count; ++i) {
-        const auto table = stored_chunk::read_table(sequence.format, keys[i], values[i]);
-        if (!table && !values[i].empty()) fault("the server holds a value that is damaged");
-        const std::string& name = request->items[count - 1 - i].name;
-        if (!table || server_.shunned.has(name) || !take(name, values[i], *table)) return true;
+      for (Value& value : values) {
+        value.table = stored_chunk::read_table(*formats[first], keys[first], value.bytes);
+        if (!value.table && !value.bytes.empty()) fault("the server holds a value that is damaged");
+        if (server_.shunned.has(value.name)) value.table.reset();
+        if (!visit(first++, value)) return true;
       }
-      keys = keys.subspan(count);
     }
     return true;
   }

@@ -32,9 +32,8 @@ std::int64_t table_bytes(const ChunkFormat& format) {
 }
 
 std::int64_t bytes_of(const PooledChunks& source, std::int64_t chunk) {
-  std::int64_t bytes = table_bytes(source.sequence->format);
-  for (const Extent extent : source.lease->records(chunk - source.first)) bytes += extent.bytes;
-  return bytes;
+  return table_bytes(source.sequence->format) +
+         kv::bytes_of(source.lease->records(chunk - source.first));
 }
 
 void write(const PooledChunks& source, std::int64_t chunk, std::byte* to) {

@@ -48,6 +48,12 @@ class Tier {
 
   /// The caller has the chunks before `from`, so they need not be looked for.
   virtual std::shared_ptr<const Holding> find(const Sequence& sequence, std::int64_t from) = 0;
+  /// For loose chunks: says which of `keys` it holds. The holding numbers those from 0.
+  virtual std::shared_ptr<const Holding> pick(std::span<const Key> keys,
+                                              std::span<const ChunkFormat* const> formats,
+                                              std::vector<bool>& held) = 0;
+  /// For a tier that chooses what to evict.
+  virtual void rate(const Rating& /*rating*/) {}
 
   // One thread at a time calls the next four. They throw Error if the tier fails.
   /// Writes what it lacks of `source`, and keeps `held` up to date.
@@ -65,6 +71,7 @@ class Tier {
 
   const Traits traits;
   std::atomic<std::int64_t> written = 0;
+  std::atomic<std::int64_t> written_bytes = 0;
   std::atomic<std::int64_t> unwritten = 0;
   std::atomic<std::int64_t> loaded = 0;
 

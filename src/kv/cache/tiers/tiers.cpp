@@ -48,15 +48,12 @@ std::int64_t Level::write(PooledChunks source, std::shared_ptr<Tier::Held> held,
   source.shed = [this, before = sheddings.load()] { return sheddings != before; };
   return writer.submit([this, source, held = std::move(held), report = std::move(on_written)] {
     const std::int64_t earlier = tier->written;
+    const std::int64_t earlier_bytes = tier->written_bytes;
     if (held->value_or(source.first) >= source.first && !source.shed())
       attempt(*tier, [&] { tier->write(source, *held); });
     const std::int64_t end = held->emplace(held->value_or(-1));
-    if (const std::int64_t chunks = tier->written - earlier; chunks > 0 && report) {
-      std::int64_t bytes = 0;
-      for (auto chunk = end - chunks; chunk < end; ++chunk)
-        bytes += stored_chunk::bytes_of(source, chunk);
-      report(tier->traits.name, chunks, bytes);
-    }
+    if (const std::int64_t chunks = tier->written - earlier; chunks > 0 && report)
+      report(tier->traits.name, chunks, tier->written_bytes - earlier_bytes);
     if (end >= source.end()) return;
     tier->unwritten += source.end() - std::max(end, source.first);
     ++losses;

@@ -51,6 +51,9 @@ class Tiers {
 
   /// The pool holds the chunks before `from`.
   Holdings find(const Sequence& sequence, std::int64_t from);
+  void rate(const Rating& rating) {
+    for (const Level& level : levels) level.tier->rate(rating);
+  }
   /// For a save that needs the room: whether all writes so far have ended, within `patience`. A
   /// tier that `sheds` gives up a backlog once that has cost saves a second in all.
   bool await_backlog(Seconds patience);

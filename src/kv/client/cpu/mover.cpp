@@ -7,24 +7,29 @@ namespace {
 
 class CpuMover final : public Mover {
  public:
-  void begin(RecordBatch& batch, const device::Event& /*ready*/) override {
-    batch_ = &batch;
-    stores_ = device::stores_for(batch.chunks() * batch.layout().chunk_raw_bytes);
+  void begin(const Pass& pass, const device::Event& /*ready*/) override {
+    pass_ = &pass;
+    std::int64_t bytes = 0;
+    for (const RecordBatch& batch : pass.batches)
+      bytes += batch.chunks() * batch.layout().chunk_raw_bytes;
+    stores_ = device::stores_for(bytes);
   }
 
-  void move(std::size_t layer, const device::Event& /*done*/,
+  void move(std::size_t item, const device::Event& /*done*/,
             const std::atomic<bool>& cancelled) override {
-    const Layer& views = batch_->layout().layers[layer];
-    const HostTask task{*batch_, layer,           0,       batch_->chunks(),
-                        views,   batch_->pages(), stores_, cancelled};
-    batch_->loading() ? coder_.load(task) : coder_.save(task);
+    RecordBatch& batch = *pass_->items[item].batch;
+    const std::size_t layer = pass_->items[item].layer;
+    const HostTask task{
+        batch,         layer,   0,        batch.chunks(), batch.layout().layers[layer],
+        batch.pages(), stores_, cancelled};
+    batch.loading() ? coder_.load(task) : coder_.save(task);
   }
 
   void end(const device::Event& /*end*/) override {}
 
  private:
   HostCoder coder_;
-  RecordBatch* batch_ = nullptr;
+  const Pass* pass_ = nullptr;
   device::Stores stores_ = device::Stores::cached;
 };
 

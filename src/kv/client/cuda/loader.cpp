@@ -38,7 +38,7 @@ CudaLoader::CudaLoader(const MoverOptions& options, std::int64_t ring_bytes)
       last_end_(backend_.make_event()) {
   for (auto& event : arrivals_) event = backend_.make_event();
   for (auto& event : launch_ends_) event = backend_.make_event();
-  layer_ends_.reserve(options.layout.layers.size());
+  item_ends_.reserve(options.layout.layers.size());
   // `failed_` has no other use yet.
   const RingState* zeros = std::construct_at(items_of<RingState>(failed_));
   backend_.copy_one({state(), zeros, sizeof(RingState)}, {copy_stream_.get()});
@@ -56,15 +56,19 @@ std::int64_t CudaLoader::staging_bytes() const {
   return ring_bytes_ + tables_.device_bytes() + std::int64_t{sizeof(RingState)};
 }
 
-void CudaLoader::begin(RecordBatch& batch, const device::Event& ready) {
+void CudaLoader::begin(const Pass& pass, const device::Event& ready) {
   backend_.finish(last_end_, timeout_);  // A transfer that timed out may still be queued.
-  batch_ = &batch;
+  pass_ = &pass;
   read_ahead_ = false;
   next_chunk_ = 0;
-  layer_ends_.clear();
+  item_ends_.clear();
   freed_ = queued_;
   head_ = covered_head_ = 0;
-  std::fill_n(items_of<std::uint32_t>(failed_), batch.chunks(), 0);
+  first_results_.assign(1, 0);
+  for (const RecordBatch& batch : pass.batches)
+    first_results_.push_back(first_results_.back() + batch.chunks());
+  std::fill_n(items_of<std::uint32_t>(failed_), first_results_.back(), 0);
+  skip_empty_items();
   // Only kernels touch pages, so the first copies need not wait. Launches of earlier transfers are
   // past their waits, and look at the flag.
   backend_.wait({event_stream_.get()}, ready);
@@ -73,14 +77,12 @@ void CudaLoader::begin(RecordBatch& batch, const device::Event& ready) {
   backend_.wait({kernel_stream_.get()}, ready_);
 }
 
-void CudaLoader::move(std::size_t layer, const device::Event& done,
+void CudaLoader::move(std::size_t item, const device::Event& done,
                       const std::atomic<bool>& cancelled) {
-  const std::size_t layers = batch_->layout().layers.size();
-  if (batch_->chunks() == 0) layer_ends_.resize(layers, queued_);
-  while (layer_ends_.size() <= layer && !cancelled) queue_piece();
-  const std::int64_t pieces = layer < layer_ends_.size() ? layer_ends_[layer] : queued_;
+  while (item_ends_.size() <= item && !cancelled) queue_piece();
+  const std::int64_t pieces = item < item_ends_.size() ? item_ends_[item] : queued_;
   // Under a backlog this saves a launch. The backlog's own launches still open the layer early.
-  while (covered_ < pieces && read_ahead_ && layer_ends_.size() < layers && !cancelled)
+  while (covered_ < pieces && read_ahead_ && item_ends_.size() < pass_->items.size() && !cancelled)
     queue_piece();
   await_opened(pieces, event_stream_);
   backend_.record(done, {event_stream_.get()});
@@ -95,27 +97,39 @@ void CudaLoader::end(const device::Event& end) {
 }
 
 void CudaLoader::collect() {
-  for (std::int64_t chunk = 0; chunk < batch_->chunks(); ++chunk) {
-    if (items_of<std::uint32_t>(failed_)[chunk] != 0) batch_->fail(chunk);
+  const std::uint32_t* result = items_of<std::uint32_t>(failed_);
+  for (RecordBatch& batch : pass_->batches) {
+    for (std::int64_t chunk = 0; chunk < batch.chunks(); ++chunk) {
+      if (*result++ != 0) batch.fail(chunk);
+    }
   }
 }
 
-Piece CudaLoader::next_range(std::int64_t& bytes) {
-  Piece range{layer_ends_.size(), next_chunk_, 1};
+void CudaLoader::skip_empty_items() {
+  const auto& items = pass_->items;
+  while (item_ends_.size() < items.size() && items[item_ends_.size()].batch->chunks() == 0)
+    item_ends_.push_back(queued_);
+}
+
+Piece CudaLoader::next_range(const Pass::Item& item, std::int64_t& bytes) {
+  const RecordBatch& batch = *item.batch;
+  Piece range{item.layer, next_chunk_, 1};
   const auto next_bytes = [&] {
-    return batch_->extent(range.layer, range.first + range.count).bytes;
+    return batch.extent(range.layer, range.first + range.count).bytes;
   };
-  bytes = batch_->extent(range.layer, range.first).bytes;
+  bytes = batch.extent(range.layer, range.first).bytes;
   if ((head_ % ring_bytes_) + bytes > ring_bytes_) head_ = round_up(head_, ring_bytes_);
   const std::int64_t room = std::min(piece_bytes_, ring_bytes_ - (head_ % ring_bytes_));
-  const std::int64_t most = std::min(tables_.most_records(), batch_->chunks() - range.first);
+  const std::int64_t most = std::min(tables_.most_records(), batch.chunks() - range.first);
   for (; range.count < most && bytes + next_bytes() <= room; ++range.count) bytes += next_bytes();
   return range;
 }
 
 void CudaLoader::queue_piece() {
   std::int64_t bytes = 0;
-  const Piece range = next_range(bytes);
+  const Pass::Item& item = pass_->items[item_ends_.size()];
+  RecordBatch& batch = *item.batch;
+  const Piece range = next_range(item, bytes);
   const std::int64_t freed = freed_;
   while (freed_ < queued_ && (queued_ - freed_ >= RingState::kMostPieces ||
                               head_ + bytes > starts_[freed_ % starts_.size()] + ring_bytes_)) {
@@ -125,11 +139,12 @@ void CudaLoader::queue_piece() {
 
   const device::Event& arrival = arrivals_[queued_ % kAhead];
   backend_.finish(arrival, timeout_);  // The host's table is free once its last copy has ended.
-  auto [piece, upload] = tables_.write(queued_, *batch_, range);
+  auto [piece, upload] = tables_.write(queued_, batch, range);
   piece.buffer = ring_.get() + (head_ % ring_bytes_);
-  piece.results = items_of<std::uint32_t>(failed_) + range.first;
+  piece.results =
+      items_of<std::uint32_t>(failed_) + first_results_[item.batch_number] + range.first;
   piece.transfer = transfers_;
-  auto copies = record_copies(*batch_, range, piece.buffer);
+  auto copies = record_copies(batch, range, piece.buffer);
   copies.push_back(upload);
   const Stream stream{copy_stream_.get()};
   backend_.copy(copies, stream);
@@ -138,8 +153,9 @@ void CudaLoader::queue_piece() {
   head_ += bytes;
   backend_.record(arrival, stream);
 
-  next_chunk_ = (range.first + range.count) % batch_->chunks();
-  if (next_chunk_ == 0) layer_ends_.push_back(queued_);
+  next_chunk_ = (range.first + range.count) % batch.chunks();
+  if (next_chunk_ == 0) item_ends_.push_back(queued_);
+  skip_empty_items();
   // More launches would only lengthen a backlog. One for most of a ring keeps the copies going.
   if (backend_.passed(launch_end(kBacklog)) || 4 * (head_ - covered_head_) >= 3 * ring_bytes_)
     launch();

@@ -24,9 +24,9 @@ class CudaLoader final : public Mover {
   CudaLoader& operator=(const CudaLoader&) = delete;
   ~CudaLoader() override;
 
-  void begin(RecordBatch& batch, const device::Event& ready) override;
+  void begin(const Pass& pass, const device::Event& ready) override;
   void allow_read_ahead() override { read_ahead_ = true; }
-  void move(std::size_t layer, const device::Event& done,
+  void move(std::size_t item, const device::Event& done,
             const std::atomic<bool>& cancelled) override;
   void end(const device::Event& end) override;
   void collect() override;
@@ -41,7 +41,8 @@ class CudaLoader final : public Mover {
   static constexpr int kMostLaunches = 64;
 
   /// Chooses the next piece's records, and moves `head_` to where they fit.
-  Piece next_range(std::int64_t& bytes);
+  Piece next_range(const Pass::Item& item, std::int64_t& bytes);
+  void skip_empty_items();
   void queue_piece();
   void launch();
   /// Holds `stream` until `pieces` have been opened.
@@ -78,10 +79,11 @@ class CudaLoader final : public Mover {
   std::int64_t covered_head_ = 0;
   std::array<std::int64_t, RingState::kMostPieces> starts_{};  // By piece.
 
-  RecordBatch* batch_ = nullptr;
+  const Pass* pass_ = nullptr;
+  std::vector<std::int64_t> first_results_;  // In `failed_`, by batch.
   bool read_ahead_ = false;
   std::int64_t next_chunk_ = 0;
-  std::vector<std::int64_t> layer_ends_;  // `queued_` after each layer that is wholly queued.
+  std::vector<std::int64_t> item_ends_;  // `queued_` after each item that is wholly queued.
 };
 
 }  // namespace tokenferry::kv

@@ -51,9 +51,9 @@ std::uint32_t* CudaSaver::sizes_of(int buffer) const {
   return items_of<std::uint32_t>(sizes_) + (buffer * tables_.most_records());
 }
 
-void CudaSaver::begin(RecordBatch& batch, const device::Event& ready) {
+void CudaSaver::begin(const Pass& pass, const device::Event& ready) {
   backend_.finish(last_end_, timeout_);  // A transfer that timed out may still be queued.
-  batch_ = &batch;
+  batch_ = &pass.batches.front();
   backend_.wait({kernel_stream_.get()}, ready);
 }
 

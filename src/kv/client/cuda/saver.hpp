@@ -16,7 +16,7 @@ class CudaSaver final : public Mover {
  public:
   CudaSaver(const MoverOptions& options, std::int64_t staging_bytes);
 
-  void begin(RecordBatch& batch, const device::Event& ready) override;
+  void begin(const Pass& pass, const device::Event& ready) override;
   void move(std::size_t layer, const device::Event& done,
             const std::atomic<bool>& cancelled) override;
   void end(const device::Event& end) override;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iterator>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "core/secret_memory.hpp"
@@ -50,24 +51,31 @@ TorchMover::~TorchMover() {
   if (buffers_used_) OPENSSL_cleanse(buffers_, kSlots * slot_bytes_);
 }
 
-void TorchMover::begin(RecordBatch& batch, const device::Event& ready) {
-  batch_ = &batch;
-  if (direct_ && !batch.loading()) {
+void TorchMover::begin(const Pass& pass, const device::Event& ready) {
+  pass_ = &pass;
+  if (RecordBatch& batch = pass.batches.front(); direct_ && !batch.loading()) {
     // All room is found now, since `allocate` may give some back while a copy is on its way there.
     for (const Layer& layer : batch.layout().layers)
       batch.allocate(0,
                      std::vector(batch.chunks(), static_cast<std::uint32_t>(layer.largest_record)));
   }
-  if (batch.chunks() == 0) return;
+  if (std::ranges::max(pass.batches | std::views::transform(&RecordBatch::chunks)) == 0) return;
   begun_ = true;
   const auto request = std::make_shared<DeviceRequest>(DeviceRequest::Kind::begin);
-  request->ids = batch.pages().ids;
+  first_ids_.clear();
+  for (const RecordBatch& batch : pass.batches) {
+    first_ids_.push_back(std::ssize(request->ids));
+    request->ids.insert(request->ids.end(), batch.pages().ids.begin(), batch.pages().ids.end());
+  }
   request->ready = mark_of(ready).event;
   queue_->run(request, timeout_);
 }
 
-void TorchMover::move(std::size_t layer, const device::Event& done,
+void TorchMover::move(std::size_t item, const device::Event& done,
                       const std::atomic<bool>& cancelled) {
+  batch_ = pass_->items[item].batch;
+  if (batch_->chunks() > 0) first_id_ = first_ids_[pass_->items[item].batch_number];
+  const std::size_t layer = pass_->items[item].layer;
   const auto& layers = batch_->layout().layers;
   const std::int64_t most = slot_bytes_ / layers[layer].largest_record;
   // Pieces of one size, since a short one would be gone before the next is queued.
@@ -160,9 +168,14 @@ const Layer& TorchMover::layer_of(const SlotPiece& piece) const {
 SlotLayout TorchMover::layout_of(const SlotPiece& piece) const {
   const Layer& layer = layer_of(piece);
   const std::int64_t chunk_pages = batch_->layout().chunk_pages;
+  const PageList& pages = batch_->pages();
+  const std::int64_t first = (piece.first * chunk_pages) - pages.skipped;
+  const std::int64_t end = std::min(first + (piece.count * chunk_pages), std::ssize(pages.ids));
   SlotLayout layout{.chunks = piece.count,
                     .chunk_pages = chunk_pages,
-                    .first_id = (piece.first * chunk_pages) - batch_->pages().skipped,
+                    .first_id = first_id_ + std::max<std::int64_t>(first, 0),
+                    .end_id = first_id_ + end,
+                    .skipped = std::max<std::int64_t>(-first, 0),
                     .parts = {}};
   // A direct piece is its records. Any other is all pages of one tensor, then those of the next.
   std::int64_t offset = piece.direct ? record::entry_at(layer.segments) : 0;

@@ -22,8 +22,8 @@ class TorchMover final : public Mover {
   TorchMover& operator=(const TorchMover&) = delete;
   ~TorchMover() override;
 
-  void begin(RecordBatch& batch, const device::Event& ready) override;
-  void move(std::size_t layer, const device::Event& done,
+  void begin(const Pass& pass, const device::Event& ready) override;
+  void move(std::size_t item, const device::Event& done,
             const std::atomic<bool>& cancelled) override;
   void end(const device::Event& end) override;
   /// The worker has two more buffers on the device, in which it orders pages.
@@ -53,7 +53,10 @@ class TorchMover final : public Mover {
   std::byte* buffers_ = nullptr;
   bool buffers_used_ = false;
   HostCoder coder_;
-  RecordBatch* batch_ = nullptr;
+  const Pass* pass_ = nullptr;
+  std::vector<std::int64_t> first_ids_;  // Among the worker's, by batch.
+  RecordBatch* batch_ = nullptr;         // Of the item at hand, as is the next.
+  std::int64_t first_id_ = 0;
   bool begun_ = false;
   int next_slot_ = 0;
   std::deque<SlotPiece> held_back_;  // A save's pieces that are on their way to the host.

@@ -29,8 +29,10 @@ struct SlotLayout {
   std::int64_t bytes = 0;
   std::int64_t chunks = 0;
   std::int64_t chunk_pages = 0;
-  /// Its first page's position among the transfer's ids. Pages outside of those are left out.
+  /// Where its pages are among the transfer's ids.
   std::int64_t first_id = 0;
+  std::int64_t end_id = 0;
+  std::int64_t skipped = 0;  ///< Pages at its start that a load leaves out.
   std::vector<Part> parts;
 };
 

@@ -12,19 +12,20 @@ namespace {
 constexpr Seconds kLongWait{60};
 
 /// Chunks of `layers` records, each of `bytes`. Sequences with one `name` share their prefix.
-std::shared_ptr<const Sequence> sequence_of(int name, int chunks, int layers, std::int64_t bytes) {
-  Sequence sequence;
-  sequence.keys.resize(chunks);
-  sequence.format.records.resize(layers, {bytes, bytes});
-  sequence.format.smallest = sequence.format.largest = layers * bytes;
+std::shared_ptr<const Prompt> sequence_of(int name, int chunks, int layers, std::int64_t bytes) {
+  Prompt prompt;
+  prompt.keys.resize(chunks);
+  ChunkFormat& format = prompt.series.emplace_back().format;
+  format.records.resize(layers, {bytes, bytes});
+  format.smallest = format.largest = layers * bytes;
   for (int i = 0; i < chunks; ++i)
-    sequence.keys[i] = {static_cast<std::byte>(name), static_cast<std::byte>(i)};
-  return std::make_shared<const Sequence>(std::move(sequence));
+    prompt.keys[i] = {static_cast<std::byte>(name), static_cast<std::byte>(i)};
+  return std::make_shared<const Prompt>(std::move(prompt));
 }
 
-std::vector<std::byte> record_of(const Sequence& sequence, std::int64_t chunk, std::size_t layer) {
-  const auto name = static_cast<std::size_t>(sequence.keys[chunk][0]);
-  return {static_cast<std::size_t>(sequence.format.records[layer].most),
+std::vector<std::byte> record_of(const Prompt& prompt, std::int64_t chunk, std::size_t layer) {
+  const auto name = static_cast<std::size_t>(prompt.keys[chunk][0]);
+  return {static_cast<std::size_t>(prompt.series[0].format.records[layer].most),
           static_cast<std::byte>((name * 64) + (chunk * 4) + layer)};
 }
 
@@ -35,12 +36,12 @@ Step next_step(Cache& cache, const LeaseHandle& lease) {
 }
 
 /// Returns the chunks that the pool gained.
-std::int64_t write_all(Cache& cache, const std::shared_ptr<const Sequence>& sequence) {
+std::int64_t write_all(Cache& cache, const std::shared_ptr<const Prompt>& sequence) {
   const LeaseHandle lease = cache.open_write(sequence, {});
   for (Step step = next_step(cache, lease); step.kind != Step::Kind::end;
        step = next_step(cache, lease)) {
     for (auto chunk = step.first; chunk < step.end; ++chunk) {
-      for (std::size_t layer = 0; layer < sequence->format.records.size(); ++layer) {
+      for (std::size_t layer = 0; layer < sequence->series[0].format.records.size(); ++layer) {
         const auto record = record_of(*sequence, chunk, layer);
         const auto bytes = static_cast<std::uint32_t>(record.size());
         const Extent room = cache.allocate(*lease, chunk, {&bytes, 1}).at(0);
@@ -52,13 +53,13 @@ std::int64_t write_all(Cache& cache, const std::shared_ptr<const Sequence>& sequ
 }
 
 /// Checks every record of the hit, and returns the number of its chunks.
-std::int64_t read_all(Cache& cache, const std::shared_ptr<const Sequence>& sequence) {
+std::int64_t read_all(Cache& cache, const std::shared_ptr<const Prompt>& sequence) {
   const Cache::Prefix prefix = cache.lookup(sequence);
-  const LeaseHandle lease = cache.open_read(*prefix.lease, 0, prefix.held);
+  const LeaseHandle lease = cache.open_read(*prefix.lease, 0, 0, prefix.held);
   std::int64_t chunks = 0;
   for (Step step = next_step(cache, lease); step.kind != Step::Kind::end;
        step = next_step(cache, lease)) {
-    for (std::size_t layer = 0; layer < sequence->format.records.size(); ++layer) {
+    for (std::size_t layer = 0; layer < sequence->series[0].format.records.size(); ++layer) {
       EXPECT_TRUE(cache.arrived(*lease, layer, kLongWait));
       for (auto chunk = step.first; chunk < step.end; ++chunk) {
         const auto [offset, bytes] = step.records[chunk - step.first][layer];
@@ -82,6 +83,18 @@ class MapTier final : public Tier {
     for (const Key& key : sequence.keys) {
       if (!values_.contains(key)) break;
       found->values.push_back(values_[key]);
+    }
+    return found;
+  }
+
+  std::shared_ptr<const Holding> pick(std::span<const Key> keys,
+                                      std::span<const ChunkFormat* const> /*formats*/,
+                                      std::vector<bool>& held) override {
+    const auto found = std::make_shared<Copies>();
+    held.clear();
+    for (const Key& key : keys) {
+      held.push_back(values_.contains(key));
+      if (held.back()) found->values.push_back(values_[key]);
     }
     return found;
   }
@@ -148,11 +161,11 @@ TEST(Cache, ALeaseServesOnlyItsOwnCacheAndMayOutliveIt) {
   write_all(*cache, sequence);
   const LeaseHandle found = cache->lookup(sequence).lease;
   EXPECT_EQ(cache->stats().pool.leased, 2);
-  EXPECT_TRUE(cache->open_read(*found, 0, 2));
-  EXPECT_FALSE(open_cache({.capacity = 4096})->open_read(*found, 0, 2));
+  EXPECT_TRUE(cache->open_read(*found, 0, 0, 2));
+  EXPECT_FALSE(open_cache({.capacity = 4096})->open_read(*found, 0, 0, 2));
   testing::expect_error<InvalidArgument>("a read's or a write's", [&] { cache->next(*found, {}); });
   cache->clear("test");
-  EXPECT_FALSE(cache->open_read(*found, 0, 2));
+  EXPECT_FALSE(cache->open_read(*found, 0, 0, 2));
   cache.reset();
 }
 
