@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes an environment with a CPU build of vLLM, for the slow tests and scripts/bench-vllm.py.
+# Makes an environment with a CPU build of vLLM and with SGLang, for the slow tests and benchmarks.
 # It is apart from .venv because vLLM pins PyTorch, and it imports the tokenferry that PYTHON has
 # installed as editable. The folder is $TOKENFERRY_VLLM_ENV, or build/vllm; it takes 7 GB.
 # Usage: vllm-env.sh PYTHON
@@ -25,6 +25,10 @@ if [ ! -d "$named" ]; then
   mkdir "$named"
   printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s+cpu\n' "$version" >"$named/METADATA"
 fi
+
+# SGLang's own requirements are for CUDA. On a CPU it needs vLLM's, and these.
+"$env/bin/pip" install --quiet --no-deps sglang==1.0.1 meteorjson==3.13.0 gguf==0.19.0 \
+  soundfile==0.14.0
 
 # tokenferry does not link to libtorch, so one build serves both environments.
 ours=$(packages_of "$python")

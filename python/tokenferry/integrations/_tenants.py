@@ -1,0 +1,64 @@
+"""Decides whose KV a request's is, from the options `tenant_from` and `tenants`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tokenferry._arguments import typed
+from tokenferry.errors import AccessDenied, InvalidArgument
+from tokenferry.kv import KVStore, Quota
+
+DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Tenants:
+    """`quotas` has the tenants that are served. None leaves that to the key file."""
+
+    by_salt: bool
+    quotas: Mapping[str, Quota] | None
+
+    @staticmethod
+    def parse(operation: str, tenant_from: str | None, tenants: Any) -> "Tenants":
+        if tenant_from is None:
+            if tenants is not None:
+                raise InvalidArgument(f'{operation}: tenants needs "tenant_from": "cache_salt"')
+            return Tenants(False, {DEFAULT: Quota()})
+        if tenant_from != "cache_salt":
+            raise InvalidArgument(
+                f'{operation}: tenant_from must be "cache_salt", got {tenant_from!r}'
+            )
+        return Tenants(True, None if tenants is None else _quotas(operation, tenants))
+
+    def of(self, cache_salt: str | None) -> str | None:
+        """None for a request that is served without the cache."""
+        name = cache_salt if self.by_salt and cache_salt else DEFAULT
+        return name if self.quotas is None or name in self.quotas else None
+
+    def require_keys(self, operation: str, store: KVStore) -> None:
+        for name in self.quotas or ():
+            try:
+                store.lookup([], tenant=name).release()
+            except AccessDenied as error:
+                raise AccessDenied(
+                    f"{operation}: key_file has no keys for the tenant {name!r};"
+                    " `tokenferry keys issue` writes a file that has"
+                ) from error
+
+
+def _quotas(operation: str, tenants: Any) -> dict[str, Quota]:
+    if isinstance(tenants, list):
+        tenants = {typed(operation, "each of tenants", name, str): {} for name in tenants}
+    if not isinstance(tenants, dict) or not tenants or "" in tenants:
+        raise InvalidArgument(
+            f"{operation}: tenants must be a list of names, or an object with a quota for each"
+            f" name, got {tenants!r}"
+        )
+    known = [limit.name for limit in fields(Quota)]
+    for name, quota in tenants.items():
+        if not isinstance(quota, dict) or quota.keys() - known:
+            raise InvalidArgument(
+                f"{operation}: the quota of the tenant {name!r} must be an object with keys among"
+                f" {', '.join(known)}; got {quota!r}"
+            )
+    return {name: Quota(**quota) for name, quota in tenants.items()}
