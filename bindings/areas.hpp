@@ -14,6 +14,7 @@ inline constexpr nb::call_guard<nb::gil_scoped_release> kNoGil{};
 
 inline std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+void bind_cache_server(nanobind::module_& module);
 void bind_credentials(nanobind::module_& module);
 void bind_experts(nanobind::module_& module);
 void bind_keys(nanobind::module_& module);

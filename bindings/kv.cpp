@@ -16,6 +16,7 @@
 #include "device_requests.hpp"
 #include "integers.hpp"
 #include "kv/cache/tiers/remote_queue.hpp"
+#include "kv/client/shared_cache.hpp"
 #include "kv/client/store.hpp"
 #include "kv/client/torch/hardware.hpp"
 #include "process_owned.hpp"
@@ -34,6 +35,7 @@ using Extra = std::map<std::int64_t, nb::bytes>;
 struct StoreOptions : KVStoreOptions {
   std::shared_ptr<kv::RemoteQueue> remote;
   std::optional<kv::torch::Workers> workers;  ///< Those of the torch back end.
+  bool moves_kv = true;
 };
 
 /// `rows` is a `Rows` of the torch back end, by whose address its workers will know the tensor.
@@ -222,8 +224,9 @@ class Store {
  private:
   std::unique_ptr<kv::Store> make(const Pages& pages, StoreOptions options) {
     options.log = [this](const std::string& line) { warnings_.add(line); };
-    const auto hardware =
+    auto hardware =
         options.workers ? kv::torch::hardware(*options.workers, options) : kv::Hardware{};
+    if (!options.moves_kv) hardware.make_mover = nullptr;
     return without_gil(
         [&] { return std::make_unique<kv::Store>(pages, options, hardware, options.remote); });
   }
@@ -255,6 +258,7 @@ std::map<std::string, std::int64_t> stats_of(Store& store) {
     all[name + "_loaded_chunks"] = tier.loaded_chunks;
     all[name + "_errors"] = tier.errors;
   };
+  if (stats.connected) all["connected"] = *stats.connected ? 1 : 0;
   if (stats.remote) add("remote", *stats.remote);
   if (stats.disk) {
     add("disk", *stats.disk);
@@ -283,6 +287,10 @@ void bind_kv(nb::module_& module) {
       .def_rw("short_loads_pass", &Options::short_loads_pass)
       .def_rw("remote", &Options::remote)
       .def_rw("workers", &Options::workers)
+      .def_rw("moves_kv", &Options::moves_kv)
+      .def(
+          "set_cache", [](Options& self, const nb::bytes& path) { self.cache = text_of(path); },
+          "path"_a)
       .def(
           "add_group",
           [](Options& self, std::vector<std::int64_t> layers,
@@ -334,6 +342,10 @@ void bind_kv(nb::module_& module) {
             self->abort(cause, with_saves);
           },
           "cause"_a, "with_saves"_a)
+      .def("salt", [](Store& self) { return self->shared_cache().salt(); })
+      .def(
+          "set_salt", [](Store& self, std::uint64_t salt) { self->shared_cache().set_salt(salt); },
+          "salt"_a)
       .def("stats", stats_of)
       .def("take_warnings", &Store::take_warnings)
       .def("close", &Store::close);

@@ -47,6 +47,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   python::bind_experts(module);
   python::bind_router(module);
   python::bind_remote(module);
+  python::bind_cache_server(module);
   python::bind_device_requests(module);
   python::bind_keys(module);
   python::bind_kv(module);

@@ -2,6 +2,7 @@ add_library(tokenferry_engine OBJECT
   core/environment.cpp
   core/file_lock.cpp
   core/files.cpp
+  core/process_descriptor.cpp
   core/secret_memory.cpp
   core/tensor.cpp
   core/thread_pool.cpp
@@ -49,6 +50,12 @@ add_library(tokenferry_engine OBJECT
   kv/cache/read.cpp
   kv/cache/replay.cpp
   kv/cache/reuse.cpp
+  kv/cache/server/connection.cpp
+  kv/cache/server/labels.cpp
+  kv/cache/server/protocol.cpp
+  kv/cache/server/server.cpp
+  kv/cache/server/session.cpp
+  kv/cache/server/socket.cpp
   kv/cache/space.cpp
   kv/cache/tiers/catalog.cpp
   kv/cache/tiers/disk.cpp
@@ -60,6 +67,7 @@ add_library(tokenferry_engine OBJECT
   kv/cache/tiers/stored_chunk.cpp
   kv/cache/tiers/tiers.cpp
   kv/cache/write.cpp
+  kv/client/cache_options.cpp
   kv/client/chunk_keys.cpp
   kv/client/cpu/coder.cpp
   kv/client/cpu/mover.cpp
@@ -69,6 +77,7 @@ add_library(tokenferry_engine OBJECT
   kv/client/layout.cpp
   kv/client/record_batch.cpp
   kv/client/scheduler.cpp
+  kv/client/shared_cache.cpp
   kv/client/store.cpp
   kv/client/torch/hardware.cpp
   kv/client/torch/mover.cpp

@@ -68,6 +68,9 @@ struct KVStoreOptions {
   /// A short load runs beside much longer ones that were started before it, and not behind them.
   bool short_loads_pass = false;
   std::vector<LayerGroup> groups{};  ///< Each layer is in one. By default one has them all.
+  /// The socket of `tokenferry cache serve`, whose pool and tiers the store then uses in place of
+  /// its own. While no server answers, lookups miss and saves are skipped.
+  std::optional<std::string> cache{};
 };
 
 /// What, beside the tokens, decides the KV.
@@ -108,6 +111,8 @@ struct KVStoreStats {
   bool pinned = false;  ///< Whether the pool is locked in memory.
   std::optional<TierStats> disk{};
   std::optional<TierStats> remote{};
+  /// With `cache`: whether its server answers. The figures of the pool and tiers are the server's.
+  std::optional<bool> connected{};
 };
 
 /// A cached prefix. It cannot be evicted until every copy of the hit is released or destroyed.
@@ -182,6 +187,7 @@ class KVStore {
   /// Waits for all transfers, then uses other pages of the same layout.
   void rebind(const Pages& pages);
   /// Waits for all transfers, then forgets everything, on disk too. Earlier hits cannot be loaded.
+  /// A cache server keeps its chunks for others, and this store no longer shares any.
   void reset();
   [[nodiscard]] KVStoreStats stats() const;
   /// Waits for all transfers, flushes and frees the pool.

@@ -2,6 +2,8 @@
 
 #include <filesystem>
 
+#include "core/process_descriptor.hpp"
+
 namespace tokenferry {
 
 /// An exclusive `flock` that ends with this object or its process. A forked child does not keep it.
@@ -18,7 +20,7 @@ class FileLock {
   void release();
 
  private:
-  int file_;
+  ProcessDescriptor file_;
   bool held_;
 };
 

@@ -31,6 +31,7 @@ constexpr std::int64_t kHugePage = std::int64_t{2} << 20;
 // Linux 5.14 and 6.1; C libraries older than those lack the names.
 constexpr int kPopulateWrite = 23;
 constexpr int kCollapse = 25;
+constexpr std::int64_t kMostShared = std::int64_t{1} << 56;
 
 /// The number after `name` in a file of "name number" lines.
 std::optional<std::int64_t> field(const std::filesystem::path& path, const std::string& name) {
@@ -102,7 +103,7 @@ std::optional<std::int64_t> room_in_cgroup(const std::filesystem::path& folder, 
 }
 
 /// Maps on a huge-page bound, without which the kernel cannot use huge pages. -1 maps no file.
-Memory map_aligned(std::int64_t bytes, int file) {
+Memory map_aligned(std::int64_t bytes, int file, int access = PROT_READ | PROT_WRITE) {
   const std::int64_t span = bytes + (2 * kHugePage);
   void* range = mmap(nullptr, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (range == MAP_FAILED) fail_system(errno, "cannot map ", bytes, " bytes of host memory");
@@ -110,7 +111,7 @@ Memory map_aligned(std::int64_t bytes, int file) {
   Memory memory(static_cast<std::byte*>(range) + (round_up(address, kHugePage) - address),
                 [range, span](std::byte*) { munmap(range, span); });
   const int flags = MAP_FIXED | (file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
-  if (mmap(memory.get(), bytes, PROT_READ | PROT_WRITE, flags, file, 0) == MAP_FAILED) {
+  if (mmap(memory.get(), bytes, access, flags, file, 0) == MAP_FAILED) {
     fail_system(errno, "cannot map ", bytes, " bytes of host memory");
   }
   madvise(memory.get(), bytes, MADV_HUGEPAGE);
@@ -145,6 +146,14 @@ void populate(std::byte* data, std::int64_t bytes) {
   if (exhausted) fail_system(ENOMEM, "cannot allocate ", bytes, " bytes of host memory");
 }
 
+/// Returns `bytes`. Linux would grant the mapping, and kill a process once the pages ran out.
+std::int64_t available(std::int64_t bytes) {
+  if (const auto room = available_host_bytes(); bytes > room)
+    throw Error(
+        concat("cannot allocate ", bytes, " bytes of host memory: ", room, " are available"));
+  return bytes;
+}
+
 }  // namespace
 
 std::int64_t available_host_bytes(const std::filesystem::path& root) {
@@ -160,23 +169,51 @@ std::int64_t available_host_bytes(const std::filesystem::path& root) {
 Memory map_private(std::int64_t bytes) { return map_aligned(bytes, -1); }
 
 SharedMemory::SharedMemory(std::int64_t bytes, int numa_node)
-    : file_(memfd_create("tokenferry", MFD_CLOEXEC)) {
+    : SharedMemory(Untouched{available(bytes)}) {
+  prefer_node(data(), bytes, numa_node);
+  populate(data(), bytes);
+}
+
+SharedMemory::SharedMemory(Untouched size)
+    : file_(memfd_create("tokenferry", MFD_CLOEXEC | MFD_ALLOW_SEALING)) {
+  const std::int64_t bytes = size.bytes;
   struct stat status{};
   if (!file_.valid() || fchmod(file_.get(), S_IRUSR | S_IWUSR) != 0 ||
       fstat(file_.get(), &status) != 0) {
     fail_system(errno, "cannot create shared memory");
   }
-  // Linux would grant the mapping, and kill a process once the pages ran out.
-  if (const auto available = available_host_bytes(); bytes > available) {
-    throw Error(
-        concat("cannot allocate ", bytes, " bytes of host memory: ", available, " are available"));
-  }
-  if (ftruncate(file_.get(), bytes) != 0)
+  // If one process could shrink it, the others would die of SIGBUS.
+  if (ftruncate(file_.get(), bytes) != 0 ||
+      fcntl(file_.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     fail_system(errno, "cannot size shared memory to ", bytes);
+  }
   handle_ = {getpid(), file_.get(), status.st_ino, bytes};
   memory_ = map_aligned(bytes, file_.get());
-  prefer_node(data(), bytes, numa_node);
-  populate(data(), bytes);
+}
+
+SharedMemory::SharedMemory(std::span<const Part> parts) {
+  for (const auto [descriptor, bytes] : parts) {
+    struct stat status{};
+    const int seals = fcntl(descriptor, F_GET_SEALS);
+    if (fstat(descriptor, &status) != 0 || status.st_size != bytes || bytes > kMostShared ||
+        seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
+      throw Error(concat("the shared memory that was passed is not fixed at ", bytes, " bytes"));
+    }
+    available(std::max<std::int64_t>(0, bytes - (status.st_blocks * 512)));
+    handle_.bytes += bytes;
+  }
+  memory_ = map_aligned(handle_.bytes, -1, PROT_NONE);
+  std::byte* start = data();
+  for (const auto [descriptor, bytes] : parts) {
+    if (mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED, descriptor, 0) ==
+        MAP_FAILED) {
+      fail_system(errno, "cannot map ", bytes, " bytes of host memory");
+    }
+    for (const int advice : {MADV_HUGEPAGE, MADV_DONTDUMP, MADV_DONTFORK})
+      madvise(start, bytes, advice);
+    populate(start, bytes);
+    start += bytes;
+  }
 }
 
 SharedMemory::SharedMemory(const Handle& handle) : handle_(handle) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <span>
 
 #include "core/file_descriptor.hpp"
 
@@ -32,6 +33,21 @@ class SharedMemory {
   /// Zeroed and resident, on `numa_node` if that is not -1 and has room.
   explicit SharedMemory(std::int64_t bytes, int numa_node = -1);
   explicit SharedMemory(const Handle& handle);
+
+  /// Zeroed. Its pages are allocated by, and count against, whoever touches them first.
+  struct Untouched {
+    std::int64_t bytes;
+  };
+  explicit SharedMemory(Untouched size);
+
+  /// All of a descriptor that another process has passed.
+  struct Part {
+    int descriptor;
+    std::int64_t bytes;
+  };
+  /// Maps the parts one behind the other, resident. All but the last must be whole pages. A forked
+  /// child does not keep them.
+  explicit SharedMemory(std::span<const Part> parts);
 
   [[nodiscard]] std::byte* data() const { return memory_.get(); }
   [[nodiscard]] const Handle& handle() const { return handle_; }

@@ -29,9 +29,11 @@ struct AuditLine {
 /// The secrets of a log, from a key ring's audit key.
 class AuditKeys {
  public:
-  AuditKeys(const char* operation, const std::string& key_file) {
+  AuditKeys(const char* operation, const std::string& key_file)
+      : AuditKeys(record::KeyRing::read(operation, key_file)) {}
+  explicit AuditKeys(const record::KeyRing& ring) {
     with_wiped_stack([&] {
-      const record::Digest key = record::KeyRing::read(operation, key_file).audit_key();
+      const record::Digest key = ring.audit_key();
       lines_ = record::SecretKey(record::hkdf_sha256(key, {}, "tokenferry audit line"));
       names_ = record::SecretKey(record::hkdf_sha256(key, {}, "tokenferry audit pseudonym"));
     });

@@ -20,6 +20,7 @@ add_executable(tokenferry_tests
   kv/client/chunk_keys_test.cpp
   kv/cache/eviction_test.cpp
   kv/cache/index_test.cpp
+  kv/cache/server_test.cpp
   kv/client/records_test.cpp
   kv/client/scheduling_test.cpp
   kv/client/store_test.cpp

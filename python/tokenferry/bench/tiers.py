@@ -126,7 +126,7 @@ def _read(files: list[Path], flags: int) -> None:
 def measure_remote(cache: Cache, url: str, seconds: float) -> Case:
     """The floor is the faster of one thread and four that get values of a megabyte. They have the
     tier's own settings, which are faster than the client's defaults. It deletes what it wrote."""
-    from tokenferry.kv._remote import Remote
+    from tokenferry._remote import Remote
 
     with ExitStack() as stack:
         remote = Remote(url)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tokenferry.cli import audit, balance, keygen, keys, plan, replay, report
+from tokenferry.cli import audit, balance, cache, keygen, keys, plan, replay, report
 from tokenferry.cli.failure import report_failure
 from tokenferry.errors import Error
 
@@ -17,7 +17,7 @@ def _app(command: str) -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     # These commands answer in less time than PyTorch takes to import.
-    if command not in ("audit", "keygen", "keys", "plan", "balance", "replay", "report"):
+    if command not in ("audit", "cache", "keygen", "keys", "plan", "balance", "replay", "report"):
         from tokenferry.cli import bench, certs, doctor, run, tune
 
         app.command()(run.run)
@@ -32,6 +32,7 @@ def _app(command: str) -> typer.Typer:
     app.command()(keygen.keygen)
     app.add_typer(keys.app, name="keys")
     app.add_typer(audit.app, name="audit")
+    app.add_typer(cache.app, name="cache")
     return app
 
 

@@ -3,6 +3,7 @@
 import typer
 
 from tokenferry.cli import (
+    bench_cache,
     bench_ep,
     bench_kv,
     bench_model,
@@ -18,6 +19,7 @@ app.command()(bench_ep.ep)
 app.command()(bench_kv.kv)
 app.command()(bench_ttft.ttft)
 app.command()(bench_tiers.tiers)
+app.command()(bench_cache.cache)
 app.command()(bench_serve.serve)
 app.command()(bench_overlap.overlap)
 app.command()(bench_model.model)

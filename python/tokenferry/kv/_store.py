@@ -4,9 +4,11 @@ import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
 from multiprocessing.util import Finalize
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -27,7 +29,7 @@ from tokenferry.kv._torch.backend import TorchBackend
 from tokenferry.kv._transfer import Hit, Transfer
 
 if TYPE_CHECKING:
-    from tokenferry.kv._remote import Remote
+    from tokenferry._remote import Remote
 
 _Integers: TypeAlias = Sequence[int] | NDArray[np.integer] | torch.Tensor
 _Pages: TypeAlias = Sequence[torch.Tensor | Sequence[torch.Tensor]]
@@ -75,7 +77,12 @@ class KVStore(Closing):
             and not behind them. Loads that are under way together must then share no page.
         groups: For a model with windowed or recurrent layers. `save` and `load` then take a list of
             page ids for each group.
+        cache: The socket of `tokenferry cache serve`, whose pool and tiers the store then shares
+            with others. `capacity` is not used, and a sealed store needs `key_file`. While no
+            server answers, lookups miss and saves are skipped.
     """
+
+    _moves_kv = True
 
     def __init__(
         self,
@@ -96,6 +103,7 @@ class KVStore(Closing):
         backend: str = "auto",
         short_loads_pass: bool = False,
         groups: Sequence[LayerGroup] | None = None,
+        cache: str | os.PathLike[str] | None = None,
     ) -> None:
         operation = "KVStore"
         observe_if_asked()
@@ -114,6 +122,10 @@ class KVStore(Closing):
             options.set_key_file(path(operation, "key_file", key_file))
         if disk is not None:
             options.set_disk(path(operation, "disk", disk))
+        if cache is not None:
+            cache = os.fsdecode(path(operation, "cache", cache))
+            options.set_cache(os.fsencode(cache))
+        options.moves_kv = self._moves_kv
         if disk_capacity is not None:
             options.disk_capacity = size(operation, "disk_capacity", disk_capacity)
         if quotas is not None:
@@ -125,7 +137,12 @@ class KVStore(Closing):
         layers = snapshot.aliases
         device = next((t.device for layer in layers for t in layer), torch.device("cpu"))
         self._backend = choose_backend(operation, backend, device)
-        self._tiered = disk is not None or remote is not None
+        self._tiered = disk is not None or remote is not None or cache is not None
+        if cache is not None and remote is not None:  # Before it connects.
+            raise InvalidArgument(
+                "KVStore: a store with cache has no tiers of its own; give disk and remote to the"
+                " server"
+            )
         self._remote = None if remote is None else _connect(remote, options)
         movers = 2 + self._tiered + short_loads_pass
         self._driver = TorchBackend(device, movers) if self._backend == "torch" else None
@@ -150,7 +167,15 @@ class KVStore(Closing):
             # Unlike weakref's, this also runs in a forked worker, and never for a parent's store.
             parts = (self._native, self._pages, self._remote, self._driver)
             Finalize(self, _close_dropped, parts, exitpriority=1)
-        registry.stores[self] = next(_numbers)
+        # With `cache`, all that decides the chunks' keys and formats.
+        self._identity = (
+            {"model": model, "shard": tuple(shard), "seal": seal, "pack": pack, "cache": cache}
+            | {"page_tokens": page_tokens, "chunk_tokens": chunk_tokens, "groups": deepcopy(groups)}
+            | {"key_file": None if key_file is None else Path(os.fsdecode(key_file)).absolute()},
+            [[(tensor.dtype, tuple(tensor.shape[1:])) for tensor in layer] for layer in layers],
+        )
+        if self._moves_kv:
+            registry.stores[self] = next(_numbers)
         self._log()
 
     @property
@@ -251,7 +276,8 @@ class KVStore(Closing):
 
     def reset(self) -> None:
         """Waits for all transfers, then forgets everything, on disk too. Earlier hits cannot be
-        loaded. A remote tier keeps its values for others; this store no longer shares any."""
+        loaded. A remote tier or a cache server keeps its chunks for others; this store no longer
+        shares any."""
         self._pages.stop_if_moved()
         try:
             self._native.reset()
@@ -265,11 +291,14 @@ class KVStore(Closing):
         `lookup_tokens` and `hit_tokens`.
 
         A lower tier adds, behind `disk_` or `remote_`: `written_chunks`, `unwritten_chunks`,
-        `loaded_chunks` and `errors`; the disk also `chunks`, `bytes` and `evicted_chunks`."""
+        `loaded_chunks` and `errors`; the disk also `chunks`, `bytes` and `evicted_chunks`.
+
+        With `cache`, the figures of the pool and the tiers are the whole server's, and `connected`
+        (0 or 1) says whether it answers."""
         self._log()
         stats = self._native.stats()
         if self._driver is not None and self._driver.link.pool_is_pinned:
-            stats["pinned"] = 1
+            stats["pinned"] = stats.get("connected", 1)
         return stats
 
     def close(self) -> None:
@@ -301,7 +330,7 @@ def _set_quotas(options: _native.KVStoreOptions, quotas: Mapping[str, Quota]) ->
 
 
 def _connect(url: str, options: _native.KVStoreOptions) -> "Remote":
-    from tokenferry.kv._remote import Remote  # Its client is optional.
+    from tokenferry._remote import Remote  # Its client is optional.
 
     try:
         remote = Remote(typed("KVStore", "remote", url, str), options.seal)

@@ -61,7 +61,7 @@ void check_prompt(const Prompt& prompt) {
   }
 }
 
-class LocalCache final : public Cache {
+class LocalCache final : public OwnCache {
  public:
   explicit LocalCache(const CacheOptions& options)
       : quotas_(options.quotas), pool_(options), tiers_(options) {
@@ -118,6 +118,13 @@ class LocalCache final : public Cache {
   }
 
   Stats stats() override { return {index()->counts(), tiers_.stats()}; }
+  std::int64_t losses() override { return tiers_.losses(); }
+
+  std::map<std::string, Usages> census() override {
+    std::map<std::string, Usages> all{{"pool", index()->census()}};
+    for (const Level& level : tiers_.levels) all[level.tier->traits.name] = level.tier->census();
+    return all;
+  }
 
  private:
   void make_index() {
@@ -134,12 +141,13 @@ class LocalCache final : public Cache {
   PromptAccess access(std::shared_ptr<const Prompt> prompt) {
     check_prompt(*prompt);
     for (const Series& series : prompt->series) {
-      if (!tiers_.levels.empty())
+      if (!tiers_.levels.empty() && !prompt->pool)
         require_range("cache", "a chunk's size", series.format.largest, 1, pool_.spare_bytes);
     }
     const std::scoped_lock lock(mutex_);
     const auto share = shares_.find(prompt->tenant);
-    return {pool_, tiers_, index_, share == shares_.end() ? nullptr : share->second,
+    Pool& pool = prompt->pool ? *prompt->pool : pool_;
+    return {pool, tiers_, index_, share == shares_.end() ? nullptr : share->second,
             std::move(prompt)};
   }
 
@@ -160,7 +168,7 @@ class LocalCache final : public Cache {
 
 }  // namespace
 
-std::unique_ptr<Cache> open_cache(const CacheOptions& options) {
+std::unique_ptr<OwnCache> open_cache(const CacheOptions& options) {
   return std::make_unique<LocalCache>(options);
 }
 

@@ -39,6 +39,7 @@ struct Step {
   /// In a loose series the cache chooses the order, so `first`, `end` and the numbers in later
   /// calls only count the chunks as they come. These are their numbers in the prompt.
   std::vector<std::int64_t> chunks{};
+  bool spare = false;  ///< Whether a write's chunks only pass through a spare buffer.
 };
 
 class Cache {
@@ -65,9 +66,6 @@ class Cache {
   using OnWritten = std::function<void(const char* tier, std::int64_t chunks, std::int64_t bytes)>;
 
   virtual ~Cache() = default;
-
-  /// The pool, to which all offsets refer.
-  virtual std::shared_ptr<const device::SharedMemory> memory() = 0;
 
   // Any thread may call the next three.
   /// It may wait for the network.
@@ -104,6 +102,17 @@ class Cache {
   virtual Stats stats() = 0;
 };
 
+/// A cache in this process, of a store or of a server.
+class OwnCache : public Cache {
+ public:
+  /// The pool, to which all offsets refer.
+  virtual std::shared_ptr<const device::SharedMemory> memory() = 0;
+  /// For a server: what the pool and each tier hold under each label.
+  virtual std::map<std::string, Usages> census() = 0;
+  /// How often a tier has lost chunks. With it, each of a server's clients has its own `flush`.
+  virtual std::int64_t losses() = 0;
+};
+
 class Tier;
 
 struct CacheOptions {
@@ -118,7 +127,6 @@ struct CacheOptions {
   std::vector<std::function<std::unique_ptr<Tier>()>> tiers{};
 };
 
-/// A cache in this process.
-std::unique_ptr<Cache> open_cache(const CacheOptions& options);
+std::unique_ptr<OwnCache> open_cache(const CacheOptions& options);
 
 }  // namespace tokenferry::kv

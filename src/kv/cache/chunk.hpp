@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+#include <memory>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "record/digest.hpp"
@@ -51,10 +54,16 @@ struct Series {
   std::vector<std::int64_t> given{};  ///< The loose chunks that a write's client has, ascending.
 };
 
+struct Pool;
+
 struct Prompt {
   std::vector<Key> keys;       ///< Those of the first series. `key_in` gives the others.
   std::vector<Series> series;  ///< The chains come first.
   std::string tenant;
+  std::uint32_t newest_key = 0;  ///< The client cannot open what a higher key id has sealed.
+  // The next two are set by a server.
+  std::vector<Key> names{};      ///< The client's keys, of which `keys` are labelled copies.
+  std::shared_ptr<Pool> pool{};  ///< With the client's spare buffers.
 };
 
 /// Turns the first series' key into that of the same chunk in another series, and back.
@@ -63,6 +72,30 @@ inline Key key_in(Key key, std::size_t series) {
   key[1] ^= static_cast<std::byte>(series >> 8U);
   return key;
 }
+
+/// What a stored chunk is checked against, and known by on other hosts.
+inline Key stored_name(const Prompt& prompt, std::size_t series, std::int64_t chunk) {
+  return key_in((prompt.names.empty() ? prompt.keys : prompt.names)[chunk], series);
+}
+
+/// The end of a key in a server's cache, which says whose chunk it is: see `Labels`.
+using Label = std::uint64_t;
+
+inline Label label_of(const Key& key) {
+  Label label = 0;
+  std::memcpy(&label, &key[sizeof key - sizeof label], sizeof label);
+  return label;
+}
+
+inline void set_label(Key& key, Label label) {
+  std::memcpy(&key[sizeof key - sizeof label], &label, sizeof label);
+}
+
+struct Usage {
+  std::int64_t chunks = 0;
+  std::int64_t bytes = 0;
+};
+using Usages = std::unordered_map<Label, Usage>;
 
 struct ChunkCounts {
   std::int64_t chunks = 0;

@@ -1,7 +1,6 @@
 #include "kv/cache/eviction.hpp"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 #include "kv/cache/key_table.hpp"
@@ -256,7 +255,8 @@ void Eviction::restore(std::span<const Restored> chunks) {
   std::vector<Ranked> order;
   order.reserve(chunks.size());
   std::int64_t newer_bytes = 0;
-  for (const Restored& chunk : chunks | std::views::reverse) {
+  for (auto left = chunks.size(); left > 0; --left) {
+    const Restored& chunk = chunks[left - 1];
     order.push_back({chunk.entry->stamp_, chunk.entry, chunk.bytes});
     newer_bytes += chunk.bytes;
     if (chunk.before == nullptr) continue;

@@ -30,7 +30,8 @@ std::shared_ptr<Lease> Index::find(std::span<const Key> keys, Use use) {
   for (const Key& key : keys) {
     if (guess == nullptr || std::memcmp(guess->key.data(), key.data(), key.size()) != 0) {
       guess = by_key_.find(key);
-      if (guess == nullptr) break;
+      // A server's client may send keys in any order.
+      if (guess == nullptr || guess->before != (chunks.empty() ? nullptr : chunks.back())) break;
       if (guess->loose) make_chain_start(*guess);
     }
     chunks.push_back(guess);
@@ -80,6 +81,7 @@ Index::Share* Index::make_share(std::int64_t bytes) {
 
 std::optional<Extent> Index::reserve(std::int64_t bytes, Share* share) {
   const std::scoped_lock lock(mutex_);
+  if (bytes > room_.bytes) return std::nullopt;
   while (share != nullptr && share->left_ < bytes) {
     Chunk* oldest = share->idle_.empty() ? nullptr : share->idle_.front();
     Chunk* loose = loose_victim(share->loose_, oldest);
@@ -110,9 +112,11 @@ void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records
   for (std::size_t i = 0; i < chunks.size(); ++i) {
     const std::int64_t tag = tags.empty() ? 0 : tags[i];
     Chunk* before = prefix.loose_ || prefix.chunks_.empty() ? nullptr : prefix.chunks_.back();
-    // The prefix may have been dropped while these were saved.
-    const bool orphan = before != nullptr && before->dropped;
-    if (Chunk* held = by_key_.find(keys[i]); !orphan && held != nullptr) {
+    Chunk* held = by_key_.find(keys[i]);
+    // The prefix may have been dropped while these were saved, or be another than the key's.
+    const bool orphan =
+        (before != nullptr && before->dropped) || (held != nullptr && held->before != before);
+    if (!orphan && held != nullptr) {
       free_room(chunks[i], share);
       forgotten_(tag);
       if (held->loose && !prefix.loose_) make_chain_start(*held);
@@ -137,6 +141,7 @@ void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records
     if (before != nullptr) before->after = &chunk;
     by_key_.insert(chunk);
     if (!chunk.loose) eviction_.add(chunk, before, name_of(keys[i]), bytes);
+    count_label(chunk, 1);
     counts_.stored_bytes += bytes;
     counts_.raw_bytes += raw_bytes;
   }
@@ -280,6 +285,7 @@ void Index::forget(Chunk& chunk) {
   if (chunk.before != nullptr && chunk.before->after == &chunk) chunk.before->after = nullptr;
   by_key_.erase(chunk);
   forgotten_(chunk.tag);
+  count_label(chunk, -1);
   counts_.stored_bytes -= bytes_of(chunk.records);
   counts_.raw_bytes -= chunk.raw_bytes;
   chunk.loose ? set_queued(chunk, false) : orphan_loose_chunks(chunk);
@@ -289,6 +295,23 @@ void Index::erase(Chunk& chunk) {
   free_room(chunk.records, chunk.share);
   if (chunk.share != nullptr && !chunk.loose) chunk.share->idle_.erase(chunk.in_share);
   chunks_.erase(chunk.self);
+}
+
+void Index::count_label(const Chunk& chunk, int sign) {
+  if (!usages_) return;
+  Usage& usage = (*usages_)[label_of(chunk.key)];
+  usage = {usage.chunks + sign, usage.bytes + (sign * bytes_of(chunk.records))};
+  if (usage.chunks == 0) usages_->erase(label_of(chunk.key));
+}
+
+Usages Index::census() {
+  const std::scoped_lock lock(mutex_);
+  if (usages_) return *usages_;
+  usages_.emplace();
+  for (const Chunk& chunk : chunks_) {
+    if (!chunk.dropped) count_label(chunk, 1);
+  }
+  return *usages_;
 }
 
 ChunkCounts Index::counts() const {

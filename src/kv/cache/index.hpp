@@ -96,6 +96,8 @@ class Index : public std::enable_shared_from_this<Index> {
   [[nodiscard]] std::uint64_t standing(const Lease& lease, std::int64_t chunk) const;
 
   [[nodiscard]] ChunkCounts counts() const;
+  /// For an index whose keys have labels. The first call counts, and starts to keep count.
+  Usages census();
 
  private:
   friend class Lease;
@@ -144,6 +146,8 @@ class Index : public std::enable_shared_from_this<Index> {
   void evict(Chunk& chunk);
   void forget(Chunk& chunk);
   void erase(Chunk& chunk);
+  /// `sign` is 1 for a chunk that can now be found, and -1 for one that no longer can.
+  void count_label(const Chunk& chunk, int sign);
   void free_room(const Records& records, Share* share);
 
   // In index_loose.cpp.
@@ -168,6 +172,7 @@ class Index : public std::enable_shared_from_this<Index> {
   KeyTable<Chunk> by_key_;
   std::vector<Eviction::Entry*> found_;  // Of the lookup at hand.
   ChunkCounts counts_;
+  std::optional<Usages> usages_;
   std::list<Share> shares_;
   LooseQueue loose_{room_.bytes};
   std::unordered_set<std::uint64_t> wanted_;  // Names of loose chunks that lookups have lacked,

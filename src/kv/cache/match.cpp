@@ -60,6 +60,7 @@ Access PromptAccess::chain(std::size_t series, std::int64_t end) const {
                     prompt->series[series].format,
                     prompt->tenant,
                     series};
+  sequence.prompt = prompt;
   if (series > 0) {
     for (Key& key : sequence.keys) key = key_in(key, series);
   }
@@ -72,7 +73,8 @@ Access PromptAccess::loose(const Rating& rating, std::vector<std::int64_t> chunk
                     prompt->tenant,
                     rating.series,
                     rating,
-                    std::move(chunks)};
+                    std::move(chunks),
+                    prompt};
   for (const std::int64_t chunk : sequence.chunks)
     sequence.keys.push_back(key_in(prompt->keys[chunk], rating.series));
   return {pool, tiers, index, share, std::make_shared<const Sequence>(std::move(sequence))};
@@ -81,13 +83,14 @@ Access PromptAccess::loose(const Rating& rating, std::vector<std::int64_t> chunk
 void LooseChunks::find(std::vector<Wanted> wanted) {
   const Prompt& prompt = *access_.prompt;
   std::vector<Key> keys;
-  std::vector<const ChunkFormat*> formats;
+  std::vector<Tier::Sought> sought;
   const auto list = [&] {
     keys.clear();
-    formats.clear();
+    sought.clear();
     for (const auto [series, chunk] : wanted) {
       keys.push_back(key_in(prompt.keys[chunk], series));
-      formats.push_back(&prompt.series[series].format);
+      sought.push_back(
+          {stored_name(prompt, series, chunk), &prompt.series[series].format, prompt.newest_key});
     }
     return !wanted.empty();
   };
@@ -95,7 +98,7 @@ void LooseChunks::find(std::vector<Wanted> wanted) {
   if (list()) add({.pooled = access_.index->pick(keys, held)}, held, wanted);
   for (Level& level : access_.tiers.levels) {
     if (list())
-      add({.level = &level, .holding = level.tier->pick(keys, formats, held)}, held, wanted);
+      add({.level = &level, .holding = level.tier->pick(keys, sought, held)}, held, wanted);
   }
 }
 

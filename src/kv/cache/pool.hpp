@@ -27,6 +27,7 @@ struct Pool {
       : capacity(options.capacity), spare_bytes(options.spare_bytes) {
     // No host has the memory for a capacity so large that the sum could overflow.
     const bool with_spare = !options.tiers.empty() && capacity < (std::int64_t{1} << 60);
+    if (with_spare) spares_at = round_up(capacity, 4096);
     try {
       memory = std::make_shared<device::SharedMemory>(
           with_spare ? spare(kWriteSpare + 1).offset : capacity, options.numa_node);
@@ -35,14 +36,36 @@ struct Pool {
     }
   }
 
-  [[nodiscard]] Extent spare(int number) const {
-    return {round_up(capacity, 4096) + (number * spare_bytes), spare_bytes};
+  /// A server's pool as one client has it: followed by memory of the client's own, with
+  /// `lead_bytes` and then its spare buffers. A client without chunks has none.
+  Pool(std::shared_ptr<const device::SharedMemory> shared, std::int64_t largest_chunk,
+       bool with_spare, std::int64_t lead_bytes)
+      : capacity(shared->handle().bytes),
+        spare_bytes(with_spare && largest_chunk > 0 ? spare_bytes_for(capacity, largest_chunk) : 0),
+        spares_at(capacity + lead_bytes),
+        memory(std::move(shared)) {
+    if (largest_chunk > 0)
+      own.emplace(device::SharedMemory::Untouched{spare(kWriteSpare + 1).offset - capacity});
   }
-  [[nodiscard]] std::byte* at(std::int64_t offset) const { return memory->data() + offset; }
+
+  /// A quarter of the pool and at most 64 MiB, but at least one chunk.
+  static std::int64_t spare_bytes_for(std::int64_t capacity, std::int64_t largest_chunk) {
+    const std::int64_t chunks = std::min(capacity / 4, std::int64_t{64} << 20) / largest_chunk;
+    return std::max<std::int64_t>(1, chunks) * largest_chunk;
+  }
+
+  [[nodiscard]] Extent spare(int number) const {
+    return {spares_at + (number * spare_bytes), spare_bytes};
+  }
+  [[nodiscard]] std::byte* at(std::int64_t offset) const {
+    return own && offset >= capacity ? own->data() + (offset - capacity) : memory->data() + offset;
+  }
 
   std::int64_t capacity;
   std::int64_t spare_bytes;
+  std::int64_t spares_at = 0;
   std::shared_ptr<const device::SharedMemory> memory;  ///< Null once the cache is closed.
+  std::optional<device::SharedMemory> own;
   std::array<FairLock, kWriteSpare + 1> spare_locks;
 };
 

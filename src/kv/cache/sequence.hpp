@@ -35,6 +35,12 @@ struct Sequence {
   std::optional<Rating> rating{};
   std::vector<std::int64_t> chunks{};  ///< Their numbers in the prompt.
 
+  std::shared_ptr<const Prompt> prompt{};
+
+  /// As `stored_name`.
+  [[nodiscard]] Key name(std::int64_t chunk) const {
+    return prompt ? stored_name(*prompt, series, loose() ? chunks[chunk] : chunk) : keys[chunk];
+  }
   [[nodiscard]] bool loose() const { return rating.has_value(); }
 };
 

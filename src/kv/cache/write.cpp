@@ -71,7 +71,10 @@ class Write final : public Cursor {
     room_ = std::make_unique<Reservation>(from, next_, end);
     // The pool may run out of room, which leaves more steps to do if there are tiers.
     const bool last = progress_.empty() || (spare_ && end == all_);
-    return access_.labelled({last ? Step::Kind::last : Step::Kind::partial, next_, end});
+    return access_.labelled({.kind = last ? Step::Kind::last : Step::Kind::partial,
+                             .first = next_,
+                             .end = end,
+                             .spare = spare_ != nullptr});
   }
 
   void commit() {

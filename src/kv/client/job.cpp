@@ -89,12 +89,14 @@ bool Job::move(SharedMover& shared, const Pass& pass, bool last) {
     mover.begin(pass, ready_);
     if (sliced || std::ranges::none_of(pass.batches, &RecordBatch::arriving))
       mover.allow_read_ahead();
-    for (; item < items.size(); ++item) {
+    for (device::Event moved; item < items.size(); ++item) {
       if (!await_item(items[item])) break;
       require_pages(item);
       const std::size_t layer = layer_of(item);
-      if (item == 0 || layer != layer_of(item - 1)) layer_ends_[layer] = backend_->make_event();
-      mover.move(item, layer_ends_[layer], cancelled_);
+      if (item == 0 || layer != layer_of(item - 1)) moved = backend_->make_event();
+      // A pass may follow the last, to zero the pages of a read whose server has gone.
+      if (std::cmp_greater_equal(layer, queued_layers_)) layer_ends_[layer] = moved;
+      mover.move(item, moved, cancelled_);
       if (cancelled_) break;
       if (!last || (item + 1 < items.size() && layer == layer_of(item + 1))) continue;
       const std::scoped_lock lock(mutex_);

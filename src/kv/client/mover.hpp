@@ -34,8 +34,8 @@ class Mover {
 struct MoverOptions {
   Direction direction;
   device::Backend& backend;
-  const PinnedPool& pool;
-  const Layout& layout;  ///< Of all series. Read only while the mover is made.
+  const PinnedPool* pool;  ///< Null if it is a server's, and so may change.
+  const Layout& layout;    ///< Of all series. Read only while the mover is made.
   Seconds timeout;
   std::int64_t most_chunks;  ///< In one pass.
   // Either of these lets staging be small.

@@ -6,15 +6,15 @@
 #include <utility>
 
 #include "core/check.hpp"
-#include "kv/cache/tiers/disk.hpp"
-#include "kv/cache/tiers/remote.hpp"
+#include "kv/client/cache_options.hpp"
 #include "observe/hooks.hpp"
 
 namespace tokenferry::kv {
 namespace {
 
 constexpr std::int64_t kLeastSliceChunks = 4;  // Few enough for a one-chunk load to wait for.
-constexpr std::int64_t kMostSpareBytes = std::int64_t{64} << 20;
+/// In a pass of a store whose pool is a server's, and so of no known size.
+constexpr std::int64_t kMostSharedChunks = 1 << 16;
 
 KVStoreOptions checked(KVStoreOptions options, std::size_t layers, bool remote) {
   const char* operation = "KVStore";
@@ -53,45 +53,6 @@ record::KeyRing ring_for(const KVStoreOptions& options, bool tiered) {
   return ring;
 }
 
-/// The cache that a store has for itself.
-CacheOptions own_cache(const KVStoreOptions& options, std::span<const Series> series,
-                       const record::KeyRing& ring, const std::shared_ptr<RemoteQueue>& remote,
-                       int numa_node) {
-  std::int64_t largest = 0;
-  std::int64_t largest_stored = 0;
-  for (const Series& one : series) {
-    largest = std::max(largest, one.format.largest);
-    largest_stored = std::max(largest_stored, stored_chunk::largest(one.format));
-  }
-  if (options.capacity < largest) {
-    refuse("KVStore", "capacity must hold one chunk, which may take ", largest, " bytes, got ",
-           options.capacity);
-  }
-  const std::int64_t spare = std::min(options.capacity / 4, kMostSpareBytes) / largest;
-  CacheOptions cache{options.capacity, std::max<std::int64_t>(1, spare) * largest, numa_node,
-                     options.timeout};
-  for (const auto& [tenant, quota] : options.quotas) {
-    if (quota.pool) cache.quotas[tenant] = *quota.pool;
-  }
-  if (options.disk) {
-    DiskOptions disk{*options.disk,
-                     {{}, options.seal ? 1U : 0U, options.seal ? ring.generation() : 0},
-                     options.disk_capacity,
-                     options.shard_count,
-                     largest_stored};
-    std::copy_n(ring.id().begin(), disk.owner.ring.size(), disk.owner.ring.begin());
-    if (options.shard_count > 1)
-      disk.path /= concat("shard-", options.shard_index, "-of-", options.shard_count);
-    cache.tiers.emplace_back(std::bind_front(open_disk, disk, options.log));
-  }
-  if (remote) {
-    remote->largest_value = largest_stored;
-    cache.tiers.emplace_back(
-        std::bind_front(open_remote, remote, options.seal, ring.generation(), options.log));
-  }
-  return cache;
-}
-
 /// The chunks that one pass may have.
 std::int64_t most_chunks(std::span<const Series> series, std::int64_t capacity,
                          Direction direction) {
@@ -115,32 +76,63 @@ Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardwar
       layout_("KVStore", pages, 1, options_.pack),
       groups_("KVStore", pages, options_),
       series_(groups_.describe(options_.seal)),
-      ring_(ring_for(options_, options_.disk || remote)),
+      ring_(ring_for(options_, options_.disk || remote || options_.cache)),
       keys_(options_, layout_),
       backend_(hardware.open_backend(layout_.device)),
       device_name_(hardware.device_name.empty() ? to_string(layout_.device) : hardware.device_name),
       slice_chunks_(
           std::max(kLeastSliceChunks, hardware.slice_bytes / groups_.combined().chunk_raw_bytes)),
-      cache_(open_cache(own_cache(options_, series_, ring_, remote, backend_->numa_node()))),
-      pool_(std::make_unique<PinnedPool>(*backend_, cache_->memory(), hardware.pin_bytes)),
       scheduler_(options_) {
-  const Layout combined = groups_.combined();
-  const auto make_mover = [&](Direction direction, bool from_tiers, bool short_loads) {
-    const std::int64_t fitting = most_chunks(series_, options_.capacity, direction);
-    return hardware.make_mover({direction, *backend_, *pool_, combined, options_.timeout,
-                                short_loads ? std::min(slice_chunks_, fitting) : fitting,
-                                from_tiers, short_loads});
-  };
-  saver_.mover = make_mover(Direction::save, false, false);
-  loader_.mover = make_mover(Direction::load, false, false);
-  if (options_.disk || remote) tier_loader_.mover = make_mover(Direction::load, true, false);
-  if (options_.short_loads_pass) short_loader_.mover = make_mover(Direction::load, false, true);
+  open_cache(hardware, remote);
+  if (hardware.make_mover) make_movers(hardware, options_.disk || remote || options_.cache);
   if (observe::on() && options_.key_file)
     observe::post(
         {observe::KeyEvent{"use", std::nullopt, record::to_hex(ring_.id()).substr(0, 16)}});
 } catch (const Error&) {
   observe::post_refusal("KVStore", nullptr, "its key file");  // A path may name a tenant.
   throw;
+}
+
+void Store::open_cache(const Hardware& hardware, const std::shared_ptr<RemoteQueue>& remote) {
+  const auto pin = [this, bytes = hardware.pin_bytes](auto memory) {
+    return std::make_unique<PinnedPool>(*backend_, std::move(memory), bytes);
+  };
+  if (!options_.cache) {
+    auto own =
+        kv::open_cache(own_cache_options(options_, series_, ring_, remote, backend_->numa_node()));
+    pool_ = pin(own->memory());
+    cache_ = std::move(own);
+    return;
+  }
+  auto options = shared_cache_options(options_, series_, ring_, remote != nullptr);
+  options.pin = pin;
+  if (!hardware.make_mover) options.largest_chunk = 0;
+  auto shared = std::make_unique<SharedCache>(std::move(options));
+  shared_ = shared.get();
+  cache_ = std::move(shared);
+}
+
+void Store::make_movers(const Hardware& hardware, bool tiered) {
+  const Layout combined = groups_.combined();
+  const auto make_mover = [&](Direction direction, bool from_tiers, bool short_loads) {
+    const std::int64_t fitting =
+        options_.cache ? kMostSharedChunks : most_chunks(series_, options_.capacity, direction);
+    return hardware.make_mover({direction, *backend_, pool_.get(), combined, options_.timeout,
+                                short_loads ? std::min(slice_chunks_, fitting) : fitting,
+                                from_tiers, short_loads});
+  };
+  saver_.mover = make_mover(Direction::save, false, false);
+  loader_.mover = make_mover(Direction::load, false, false);
+  if (tiered) tier_loader_.mover = make_mover(Direction::load, true, false);
+  if (options_.short_loads_pass) short_loader_.mover = make_mover(Direction::load, false, true);
+}
+
+std::shared_ptr<Prompt> Store::prompt_of(const char* operation, const record::TenantKeys& keys,
+                                         std::span<const std::int32_t> tokens,
+                                         const KeyScope& scope) const {
+  return std::make_shared<Prompt>(Prompt{keys_.of(operation, keys.naming, tokens, scope), series_,
+                                         scope.tenant,
+                                         options_.seal ? keys.sealing.rbegin()->first : 0});
 }
 
 record::TenantKeys Store::admit(const char* operation, const std::string& tenant) const {
@@ -156,8 +148,7 @@ record::TenantKeys Store::admit(const char* operation, const std::string& tenant
 Transfer Store::save_groups(std::span<const std::int32_t> tokens, const GroupPageIds& page_ids,
                             const KeyScope& scope, Stream stream) {
   auto tenant = admit("save", scope.tenant);
-  const auto prompt = std::make_shared<Prompt>(
-      Prompt{keys_.of("save", tenant.naming, tokens, scope), series_, scope.tenant});
+  const auto prompt = prompt_of("save", tenant, tokens, scope);
   const auto lock = enter("save");
   auto pages = groups_.to_save(page_ids, *prompt);
   // The job opens the write. A tenant's saves run one at a time, so each sees all that the earlier
@@ -169,21 +160,26 @@ Transfer Store::save_groups(std::span<const std::int32_t> tokens, const GroupPag
       if (observe::on()) observe::post({observe::Written{prompt->tenant, tier, count, bytes}});
     };
     const LeaseHandle write = cache_->open_write(prompt, on_written);
-    saved_chunks_ += run_save(context(job, saver_, tenant, *prompt), job, *write, pages);
+    saved_chunks_ +=
+        run_save(context(job, saver_, tenant, *prompt, {&write, 1}), job, *write, pages);
   };
   return submit(Scheduler::Kind::save, scope.tenant, std::ssize(prompt->keys), stream,
                 std::move(body));
 }
 
 TransferContext Store::context(const Job& job, SharedMover& main_mover,
-                               const record::TenantKeys& keys, const Prompt& prompt) {
+                               const record::TenantKeys& keys, const Prompt& prompt,
+                               std::span<const LeaseHandle> leases) {
+  const PinnedPool& pool = shared_ == nullptr ? *pool_ : shared_->bind(leases);
+  const auto most =
+      shared_ == nullptr ? std::numeric_limits<std::int64_t>::max() : kMostSharedChunks;
   const bool overtakes = job.sliced && short_loader_.mover && &main_mover != &saver_;
   return {groups_,
-          *pool_,
+          pool,
           *cache_,
           prompt.keys,
           overtakes ? short_loader_ : main_mover,
-          job.sliced ? slice_chunks_ : std::numeric_limits<std::int64_t>::max(),
+          job.sliced ? std::min(slice_chunks_, most) : most,
           {keys, options_.pack ? record::Codec::bfloat16 : record::Codec::none,
            options_.seal ? record::Cipher::chacha20_poly1305 : record::Cipher::none}};
 }
@@ -192,9 +188,7 @@ Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
   const observe::Range range("lookup", "");
   const bool observed = observe::on();
   const auto begin = observed ? observe::Clock::now() : observe::Time();
-  const auto prompt = std::make_shared<const Prompt>(
-      Prompt{keys_.of("lookup", admit("lookup", scope.tenant).naming, tokens, scope), series_,
-             scope.tenant});
+  const auto prompt = prompt_of("lookup", admit("lookup", scope.tenant), tokens, scope);
   enter("lookup").unlock();  // The cache may wait for the network.
   Hit hit;
   hit.found_ = std::make_shared<Found>(Found{prompt, cache_->lookup(prompt)});
@@ -245,7 +239,7 @@ Transfer Store::load_groups(const Hit& hit, const GroupPageIds& page_ids,
   auto body = [this, &mover = pooled ? loader_ : tier_loader_,
                tenant = admit("load", prompt->tenant), prompt = prompt, reads = std::move(reads),
                pages = std::move(pages), tokens = stop - start](Job& job) {
-    run_load(context(job, mover, tenant, *prompt), job, reads, pages);
+    run_load(context(job, mover, tenant, *prompt, reads), job, reads, pages);
     if (!job.cancelled()) job.account().tokens = tokens;  // A state stands for all of them.
   };
   return submit(pooled ? Scheduler::Kind::load : Scheduler::Kind::fetch, prompt->tenant, chunks,
@@ -255,6 +249,7 @@ Transfer Store::load_groups(const Hit& hit, const GroupPageIds& page_ids,
 Transfer Store::submit(Scheduler::Kind kind, const std::string& tenant, std::int64_t chunks,
                        Stream stream, Job::Body body) {
   const char* operation = kind == Scheduler::Kind::save ? "save" : "load";
+  if (!saver_.mover) refuse(operation, "this store can only look up");
   refuse_capture(operation, *backend_, stream);
   auto job =
       std::make_shared<Job>(backend_, layout_.layers.size(), stream, options_.timeout,
@@ -294,12 +289,20 @@ void Store::reset() {
 }
 
 KVStoreStats Store::stats() {
-  const auto lock = enter("stats");
-  const auto [counts, tiers] = cache_->stats();
+  auto lock = enter("stats");
+  SharedCache::State state;
+  if (shared_ == nullptr) {
+    state = {.pinned = pool_->pinned(), .capacity = options_.capacity, .stats = cache_->stats()};
+  } else {
+    lock.unlock();  // No other call waits for the server's answer.
+    state = shared_->state();
+    lock.lock();
+  }
+  const auto& [counts, tiers] = state.stats;
   std::int64_t staging_bytes = 0;
   for (const SharedMover* shared : {&saver_, &loader_, &tier_loader_, &short_loader_})
     staging_bytes += shared->mover ? shared->mover->staging_bytes() : 0;
-  KVStoreStats stats{.pool_bytes = options_.capacity,
+  KVStoreStats stats{.pool_bytes = state.capacity,
                      .raw_bytes = counts.raw_bytes,
                      .stored_bytes = counts.stored_bytes,
                      .staging_bytes = staging_bytes,
@@ -310,7 +313,8 @@ KVStoreStats Store::stats() {
                      .evicted_chunks = counts.evicted,
                      .lookup_tokens = lookup_tokens_,
                      .hit_tokens = hit_tokens_,
-                     .pinned = pool_->pinned()};
+                     .pinned = state.pinned};
+  if (shared_ != nullptr) stats.connected = state.connected;
   if (tiers.contains("disk")) stats.disk = tiers.at("disk");
   if (tiers.contains("remote")) stats.remote = tiers.at("remote");
   return stats;

@@ -13,6 +13,7 @@
 namespace tokenferry::kv {
 
 class RemoteQueue;
+class SharedCache;
 
 /// What a `Hit` holds.
 struct Found {
@@ -23,6 +24,7 @@ struct Found {
 /// The parts of a store that depend on the device.
 struct Hardware {
   std::function<std::shared_ptr<device::Backend>(Device)> open_backend = device::open_backend;
+  /// Empty for a store that only asks a cache server, and maps no pool.
   std::function<std::unique_ptr<Mover>(const MoverOptions&)> make_mover = native_mover;
   std::int64_t pin_bytes = PinnedPool::kPinBytes;
   std::string device_name{};  ///< For a device that `Device` cannot name.
@@ -61,6 +63,11 @@ class Store {
   KVStoreStats stats();
   void close();
 
+  SharedCache& shared_cache() {
+    if (shared_ == nullptr) refuse("KVStore", "the store must have a cache server");
+    return *shared_;
+  }
+
   /// As in `Scheduler`. Neither waits.
   void hurry() { scheduler_.hurry(); }
   void abort(const std::string& cause, bool with_saves) { scheduler_.abort(cause, with_saves); }
@@ -73,7 +80,13 @@ class Store {
   Transfer submit(Scheduler::Kind kind, const std::string& tenant, std::int64_t chunks,
                   Stream stream, Job::Body body);
   TransferContext context(const Job& job, SharedMover& main_mover, const record::TenantKeys& keys,
-                          const Prompt& prompt);
+                          const Prompt& prompt, std::span<const LeaseHandle> leases);
+  void open_cache(const Hardware& hardware, const std::shared_ptr<RemoteQueue>& remote);
+  void make_movers(const Hardware& hardware, bool tiered);
+  [[nodiscard]] std::shared_ptr<Prompt> prompt_of(const char* operation,
+                                                  const record::TenantKeys& keys,
+                                                  std::span<const std::int32_t> tokens,
+                                                  const KeyScope& scope) const;
   /// Waits until no job is left, and `with_tiers` no write to a lower tier.
   void settle(const char* operation, bool with_tiers);
 
@@ -90,7 +103,8 @@ class Store {
   InterruptibleMutex mutex_;
   bool closed_ = false;
   std::unique_ptr<Cache> cache_;
-  std::unique_ptr<PinnedPool> pool_;  // Null once closed.
+  SharedCache* shared_ = nullptr;     // The same, if it is a server's.
+  std::unique_ptr<PinnedPool> pool_;  // Of its own cache, until it is closed.
   SharedMover saver_;
   SharedMover loader_;
   SharedMover tier_loader_;   // Empty without lower tiers.

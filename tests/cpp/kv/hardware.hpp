@@ -36,7 +36,7 @@ class TestHardware {
 
  private:
   std::unique_ptr<Mover> make_mover(const MoverOptions& options) {
-    pool_ = &options.pool;
+    pool_ = options.pool;
     return on_gpu_ ? cuda_mover(options, staging_bytes_) : cpu_mover(options);
   }
 

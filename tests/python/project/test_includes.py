@@ -61,8 +61,11 @@ def test_the_kv_cache_knows_no_client_device_or_key():
 
 def test_the_kv_client_sees_only_the_interface_of_the_cache():
     interface = {"kv/cache/cache.hpp", "kv/cache/chunk.hpp"}
+    interface |= {
+        f"kv/cache/server/{name}.hpp" for name in ("connection", "encoding", "protocol", "socket")
+    }
     for file in files("kv/client"):
-        if file != "kv/client/store.cpp":  # It lists the tiers of a store's own cache.
+        if file != "kv/client/cache_options.cpp":  # It lists the tiers of a store's own cache.
             assert {name for name in reached(file) if name.startswith("kv/cache/")} <= interface, (
                 file
             )

@@ -119,6 +119,11 @@ void Catalog::check_owner() {
     throw Error(concat(origin, "in version ", header.version,
                        " of the format, which this release does not know"));
   }
+  if (const bool served = header.owner.sealed == kServer.sealed;
+      served != (owner_.sealed == kServer.sealed)) {
+    throw InvalidArgument(concat(origin, served ? "by a cache server" : "by a store of its own",
+                                 "; use another folder"));
+  }
   if (header.owner.sealed != owner_.sealed) {
     throw InvalidArgument(concat(origin, header.owner.sealed != 0 ? "with" : "without",
                                  " seal; use the same, or another folder"));

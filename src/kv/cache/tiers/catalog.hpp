@@ -26,6 +26,8 @@ class Catalog {
     std::uint32_t sealed;
     std::uint32_t generation;  ///< Of the key ring.
   };
+  /// A server's folder has chunks of any ring, sealed or not, under labelled keys.
+  static constexpr Owner kServer{{}, 2, 0};
 
   /// Locks the file. Throws, and changes nothing, if it is another process's or another owner's.
   Catalog(const std::filesystem::path& folder, const Owner& owner);

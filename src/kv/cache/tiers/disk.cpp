@@ -227,8 +227,7 @@ class Disk final : public Tier {
         folder(), [&](Index& index) { return index.find(sequence.keys, Use::lookup); });
   }
 
-  std::shared_ptr<const Holding> pick(std::span<const Key> keys,
-                                      std::span<const ChunkFormat* const> /*formats*/,
+  std::shared_ptr<const Holding> pick(std::span<const Key> keys, std::span<const Sought> /*sought*/,
                                       std::vector<bool>& held) override {
     held.assign(keys.size(), false);
     return std::make_shared<DiskHolding>(folder(),
@@ -277,6 +276,11 @@ class Disk final : public Tier {
     stats.stored_bytes = counts.stored_bytes;
     stats.evicted_chunks = counts.evicted;
     return stats;
+  }
+
+  Usages census() override {
+    const auto current = folder();
+    return current ? current->index()->census() : Usages();
   }
 
  private:

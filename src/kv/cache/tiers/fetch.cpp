@@ -88,7 +88,7 @@ std::shared_ptr<ChunkTables> ChunkTables::read(const Holdings& holdings,
       [own, sequence, first](std::int64_t chunk, ByteView bytes) {
         own->bytes_read[chunk - first] += std::ssize(bytes);
         own->tables[chunk - first] =
-            stored_chunk::read_table(sequence->format, sequence->keys[chunk], bytes);
+            stored_chunk::read_table(sequence->format, sequence->name(chunk), bytes);
       });
   reads.start();
   return {own.get(), [own](ChunkTables* /*chunk_tables*/) { own->arrivals.stopped = true; }};
@@ -121,7 +121,7 @@ struct Fetch::State {
     if (!table || arrivals.stopped) return;
     for (; !bytes.empty(); ++layer) {
       const stored_chunk::Line& line = table->lines[layer];
-      if (stored_chunk::sound(sequence.format, sequence.keys[chunk], line,
+      if (stored_chunk::sound(sequence.format, sequence.name(chunk), line,
                               bytes.first(line.bytes))) {
         std::byte* target = pool.at(records[chunk - first][layer].offset);
         vectors.copy({bytes.data(), &target, 1, line.bytes, nullptr}, device::Stores::streaming);

@@ -89,12 +89,9 @@ class RemoteHolding final : public Holding {
 
 class Remote final : public Tier {
  public:
-  Remote(std::shared_ptr<RemoteQueue> queue, bool sealed, std::uint32_t newest_key,
-         const KVStoreOptions::Log& log)
+  Remote(const std::shared_ptr<RemoteQueue>& queue, const KVStoreOptions::Log& log)
       : Tier({.name = "remote", .readers = RemoteQueue::kReaders, .sheds = true}, log),
-        newest_key_(newest_key),
-        prefix_(remote_prefix(sealed)),
-        server_{{std::move(queue), *this, prefix_}} {}
+        server_{{queue, *this, remote_prefix(queue->sealed)}} {}
 
   std::shared_ptr<const Holding> find(const Sequence& sequence, std::int64_t from) override {
     auto holding = std::make_shared<RemoteHolding>(server_, from);
@@ -106,13 +103,12 @@ class Remote final : public Tier {
     return holding;
   }
 
-  std::shared_ptr<const Holding> pick(std::span<const Key> keys,
-                                      std::span<const ChunkFormat* const> formats,
+  std::shared_ptr<const Holding> pick(std::span<const Key> keys, std::span<const Sought> sought,
                                       std::vector<bool>& held) override {
     auto holding = std::make_shared<RemoteHolding>(server_, 0);
     held.assign(keys.size(), false);
     try {
-      ask(keys, formats, kMostAsked, [&](std::size_t index, Value& value) {
+      ask(sought, kMostAsked, [&](std::size_t index, Value& value) {
         held[index] = take(value, *holding);
         return true;
       });
@@ -134,8 +130,7 @@ class Remote final : public Tier {
         has[from + index] = value.table.has_value();
         return true;
       };
-      const auto keys = std::span(sequence.keys).subspan(from);
-      if (!ask(keys, std::vector(keys.size(), &sequence.format), kMostAsked, note)) return;
+      if (!ask(sought_of(sequence, from), kMostAsked, note)) return;
     } else if (!held) {
       held = 0;
       if (!scan(sequence, 0, [&](const Value& value) { return value.table && ++*held > 0; }))
@@ -146,8 +141,8 @@ class Remote final : public Tier {
       std::int64_t bytes = 0;
       for (auto chunk = *held; chunk < source.end() && !has[chunk] && bytes < kWriteBytes;
            ++chunk) {
-        request->items.push_back(
-            {name_of(sequence.keys[chunk]), bytes, stored_chunk::bytes_of(source, chunk)});
+        request->items.push_back({name_of(sequence.name(chunk), sequence.format), bytes,
+                                  stored_chunk::bytes_of(source, chunk)});
         bytes += request->items.back().bytes;
       }
       // A client that missed its deadline may still be sending the last one.
@@ -184,49 +179,56 @@ class Remote final : public Tier {
     std::string name;
     std::vector<std::byte> bytes{};
     std::optional<stored_chunk::Table> table{};  ///< Empty if it is missing or damaged.
+    std::uint32_t newest_key = 0;
   };
 
-  bool take(Value& value, RemoteHolding& holding) const {
+  static bool take(Value& value, RemoteHolding& holding) {
     // Another machine may have rotated its keys before this one.
-    if (!value.table || value.table->key_id > newest_key_) return false;
+    if (!value.table || value.table->key_id > value.newest_key) return false;
     holding.add(std::move(value.name), std::move(value.bytes));
     return true;
   }
 
-  std::string name_of(const Key& key) {
+  static std::vector<Sought> sought_of(const Sequence& sequence, std::int64_t from) {
+    std::vector<Sought> sought;
+    for (; from < std::ssize(sequence.keys); ++from)
+      sought.push_back({sequence.name(from), &sequence.format, sequence.prompt->newest_key});
+    return sought;
+  }
+
+  std::string name_of(const Key& key, const ChunkFormat& format) {
     const std::scoped_lock lock(mutex_);
-    return prefix_ + generation_ + record::to_hex(key);
+    return remote_prefix(format.sealed) + generation_ + record::to_hex(key);
   }
 
   /// As `ask`, for a chain from chunk `from` on. Most lookups miss early, so requests start small.
   template <class Visit>
   bool scan(const Sequence& sequence, std::int64_t from, const Visit& visit) {
-    const auto keys = std::span(sequence.keys).subspan(from);
-    return ask(keys, std::vector(keys.size(), &sequence.format), 16,
+    return ask(sought_of(sequence, from), 16,
                [&](std::size_t /*index*/, Value& value) { return visit(value); });
   }
 
   /// Gives `visit` each key's index and value, until it returns false. The first request is for
   /// `most` keys. False while the server is down.
   template <class Visit>
-  bool ask(std::span<const Key> keys, std::span<const ChunkFormat* const> formats, std::size_t most,
-           const Visit& visit) {
-    for (std::size_t first = 0; first < keys.size(); most = std::min(4 * most, kMostAsked)) {
-      const std::size_t count = std::min(most, keys.size() - first);
+  bool ask(std::span<const Sought> sought, std::size_t most, const Visit& visit) {
+    for (std::size_t first = 0; first < sought.size(); most = std::min(4 * most, kMostAsked)) {
+      const std::size_t count = std::min(most, sought.size() - first);
       // The last is asked for first, so that of these the server evicts the last first.
       const auto request = request_to(Kind::read);
       std::vector<Value> values(count);
       for (std::size_t i = count; i-- > 0;) {
-        values[i].name = name_of(keys[first + i]);
-        request->items.push_back(
-            {values[i].name, 0, stored_chunk::table_bytes(*formats[first + i])});
+        const auto& [name, format, newest_key] = sought[first + i];
+        values[i] = {.name = name_of(name, *format), .newest_key = newest_key};
+        request->items.push_back({values[i].name, 0, stored_chunk::table_bytes(*format)});
       }
       const auto keep = [&](std::size_t index, ByteView bytes) {
         values[count - 1 - index].bytes.assign(bytes.begin(), bytes.end());
       };
       if (!server_.breaker.run(request, keep)) return false;
       for (Value& value : values) {
-        value.table = stored_chunk::read_table(*formats[first], keys[first], value.bytes);
+        value.table =
+            stored_chunk::read_table(*sought[first].format, sought[first].name, value.bytes);
         if (!value.table && !value.bytes.empty()) fault("the server holds a value that is damaged");
         if (server_.shunned.has(value.name)) value.table.reset();
         if (!visit(first++, value)) return true;
@@ -235,8 +237,6 @@ class Remote final : public Tier {
     return true;
   }
 
-  std::uint32_t newest_key_;
-  std::string prefix_;
   Server server_;
   std::mutex mutex_;
   std::string generation_;
@@ -250,9 +250,9 @@ const char* remote_prefix(bool sealed) {
   return sealed ? "tokenferry:1:sealed:" : "tokenferry:1:plain:";
 }
 
-std::unique_ptr<Tier> open_remote(std::shared_ptr<RemoteQueue> queue, bool sealed,
-                                  std::uint32_t newest_key, const KVStoreOptions::Log& log) {
-  return std::make_unique<Remote>(std::move(queue), sealed, newest_key, log);
+std::unique_ptr<Tier> open_remote(const std::shared_ptr<RemoteQueue>& queue,
+                                  const KVStoreOptions::Log& log) {
+  return std::make_unique<Remote>(queue, log);
 }
 
 }  // namespace tokenferry::kv

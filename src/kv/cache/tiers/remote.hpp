@@ -8,8 +8,8 @@ namespace tokenferry::kv {
 const char* remote_prefix(bool sealed);
 
 /// A tier on a key-value server, which does the evicting: one value for each stored chunk. Chunks
-/// that are sealed with a key whose id is above `newest_key` count as missing.
-std::unique_ptr<Tier> open_remote(std::shared_ptr<RemoteQueue> queue, bool sealed,
-                                  std::uint32_t newest_key, const KVStoreOptions::Log& log);
+/// that are sealed with a key whose id is above a prompt's `newest_key` count as missing.
+std::unique_ptr<Tier> open_remote(const std::shared_ptr<RemoteQueue>& queue,
+                                  const KVStoreOptions::Log& log);
 
 }  // namespace tokenferry::kv

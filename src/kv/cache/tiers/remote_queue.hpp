@@ -64,8 +64,9 @@ class RemoteQueue {
 
   /// Set by the client before the tier opens, if it has found the server silent.
   bool down_at_start = false;
-  /// Set by the store as it opens.
+  // The next two are set by the store as it opens.
   std::int64_t largest_value = 0;
+  bool sealed = true;  ///< Decides only the names that probe a silent server.
 
  private:
   /// Waits until the request is over or `give_up`. Returns why not, if time ran out first.

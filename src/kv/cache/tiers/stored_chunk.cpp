@@ -37,7 +37,7 @@ std::int64_t bytes_of(const PooledChunks& source, std::int64_t chunk) {
 }
 
 void write(const PooledChunks& source, std::int64_t chunk, std::byte* to) {
-  const Key& key = source.sequence->keys[chunk];
+  const Key key = source.sequence->name(chunk);
   Head head{0, kVersion, 0};
   std::byte* next_line = to + sizeof head;
   std::byte* next_record = to + table_bytes(source.sequence->format);

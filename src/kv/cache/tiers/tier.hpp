@@ -40,6 +40,12 @@ class Tier {
     std::size_t readers;  ///< Threads.
     bool sheds;           ///< Whether it loses writes that would otherwise set the pace of saves.
   };
+  /// What a tier without an index needs to look for a chunk.
+  struct Sought {
+    Key name;
+    const ChunkFormat* format;
+    std::uint32_t newest_key;
+  };
   /// How many of a sequence's first chunks the tier has. Empty until it has looked.
   using Held = std::optional<std::int64_t>;
 
@@ -50,7 +56,7 @@ class Tier {
   virtual std::shared_ptr<const Holding> find(const Sequence& sequence, std::int64_t from) = 0;
   /// For loose chunks: says which of `keys` it holds. The holding numbers those from 0.
   virtual std::shared_ptr<const Holding> pick(std::span<const Key> keys,
-                                              std::span<const ChunkFormat* const> formats,
+                                              std::span<const Sought> sought,
                                               std::vector<bool>& held) = 0;
   /// For a tier that chooses what to evict.
   virtual void rate(const Rating& /*rating*/) {}
@@ -67,6 +73,8 @@ class Tier {
   /// Counts an error, and logs it unless another was logged in the last ten seconds.
   void fault(const std::string& cause);
   [[nodiscard]] virtual TierStats stats() const;
+  /// As `Index::census`, where the tier knows what it holds.
+  virtual Usages census() { return {}; }
   void reset_counts() { written = unwritten = loaded = errors_ = 0; }
 
   const Traits traits;

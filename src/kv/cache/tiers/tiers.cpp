@@ -125,10 +125,15 @@ const char* Tiers::behind_writes(const char* operation, void (Tier::*action)(), 
 bool Tiers::flush(const char* operation) {
   const std::int64_t reported = reported_losses_;
   behind_writes(operation, &Tier::sync, true);
-  std::int64_t losses = 0;
-  for (const Level& level : levels) losses += level.losses;
-  reported_losses_ = losses;
-  return losses == reported;
+  const std::int64_t now = losses();
+  reported_losses_ = now;
+  return now == reported;
+}
+
+std::int64_t Tiers::losses() const {
+  std::int64_t all = 0;
+  for (const Level& level : levels) all += level.losses;
+  return all;
 }
 
 void Tiers::clear(const char* operation) {

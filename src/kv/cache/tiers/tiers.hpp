@@ -60,6 +60,7 @@ class Tiers {
   /// Makes the writes so far durable. False if any chunk was lost since the last call that had
   /// ended when this one began.
   bool flush(const char* operation);
+  [[nodiscard]] std::int64_t losses() const;
   void clear(const char* operation);
   void close(const char* operation) { behind_writes(operation, &Tier::close); }
   [[nodiscard]] std::map<std::string, TierStats> stats() const;

@@ -36,7 +36,7 @@ Step next_step(Cache& cache, const LeaseHandle& lease) {
 }
 
 /// Returns the chunks that the pool gained.
-std::int64_t write_all(Cache& cache, const std::shared_ptr<const Prompt>& sequence) {
+std::int64_t write_all(OwnCache& cache, const std::shared_ptr<const Prompt>& sequence) {
   const LeaseHandle lease = cache.open_write(sequence, {});
   for (Step step = next_step(cache, lease); step.kind != Step::Kind::end;
        step = next_step(cache, lease)) {
@@ -53,7 +53,7 @@ std::int64_t write_all(Cache& cache, const std::shared_ptr<const Prompt>& sequen
 }
 
 /// Checks every record of the hit, and returns the number of its chunks.
-std::int64_t read_all(Cache& cache, const std::shared_ptr<const Prompt>& sequence) {
+std::int64_t read_all(OwnCache& cache, const std::shared_ptr<const Prompt>& sequence) {
   const Cache::Prefix prefix = cache.lookup(sequence);
   const LeaseHandle lease = cache.open_read(*prefix.lease, 0, 0, prefix.held);
   std::int64_t chunks = 0;
@@ -87,8 +87,7 @@ class MapTier final : public Tier {
     return found;
   }
 
-  std::shared_ptr<const Holding> pick(std::span<const Key> keys,
-                                      std::span<const ChunkFormat* const> /*formats*/,
+  std::shared_ptr<const Holding> pick(std::span<const Key> keys, std::span<const Sought> /*sought*/,
                                       std::vector<bool>& held) override {
     const auto found = std::make_shared<Copies>();
     held.clear();

@@ -1,0 +1,165 @@
+#include "kv/cache/server/server.hpp"
+
+#include "kv/cache/tiers/disk.hpp"
+#include "kv/rig.hpp"
+#include "support/cache_requests.hpp"
+#include "support/expect.hpp"
+#include "support/folder.hpp"
+
+namespace tokenferry::kv::rig {
+namespace {
+
+TEST(CacheServer, NoRequestsHarmIt) {
+  std::int64_t refused = 0;
+  std::int64_t read_chunks = 0;
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    std::mt19937 random(seed);
+    Message script(8000);
+    std::ranges::generate(script, [&] { return static_cast<std::byte>(random()); });
+    const testing::Folder folder;
+    CacheOptions options;
+    if (seed % 4 == 0) {
+      const DiskOptions disk{folder.path(), Catalog::kServer, 256 << 10, 1, kDiskBlock};
+      options.tiers.emplace_back(std::bind_front(open_disk, disk, [](const std::string&) {}));
+    }
+    testing::CacheRequests requests(script, options);
+    requests.run();
+    refused += requests.refused;
+    read_chunks += requests.read_chunks;
+  }
+  EXPECT_GT(refused, 500);
+  EXPECT_GT(read_chunks, 100);
+}
+
+/// One session, without a socket.
+class OneSession : public ::testing::Test {
+ protected:
+  static constexpr std::int64_t kCapacity = 64 << 10;
+
+  template <class Call>
+  Call::Reply ask(const Call& call, const std::vector<LeaseId>& released = {}) {
+    const auto reply = session_.answer(protocol::encode_request(released, call)).reply;
+    return protocol::decode_reply<typename Call::Reply>(Decoder(reply));
+  }
+  template <class Call>
+  void expect_refusal(const std::string& words, const Call& call) {
+    testing::expect_error<protocol::Refused>(words, [&] { ask(call); });
+  }
+  static protocol::Chunks chunks(std::size_t count, int tenant = 0) {
+    protocol::Chunks made{std::vector<Key>(count),
+                          {{{{{64, 1024}, {64, 1024}}, 128, 2048}}},
+                          concat(1'000'000'000'000'000 + tenant)};
+    for (std::size_t i = 0; i < count; ++i) made.keys[i].fill(static_cast<std::byte>(i));
+    return made;
+  }
+
+  std::unique_ptr<OwnCache> cache_ = open_cache({.capacity = kCapacity, .timeout = 60s});
+  Labels labels_{std::nullopt, [this] { return cache_->census(); }, {}};
+  Served served_{*cache_, labels_, kCapacity, kCapacity, 60s};
+  Session session_{served_, {.model = "m", .largest_chunk = 2048}};
+};
+
+TEST_F(OneSession, RefusesEachWrongValue) {
+  using namespace protocol;
+  ask(OpenWrite{1, chunks(2)});
+  expect_refusal("exists", OpenWrite{1, chunks(2)});
+  expect_refusal("unknown", Next{2, 0});
+  expect_refusal("only a write's step", Allocate{1, 0, {64}});
+  ask(Next{1, 0});
+  expect_refusal("first chunk", Allocate{1, 1, {64, 64}});
+  for (const std::uint32_t bytes : {0, 48, 72, 1040})
+    expect_refusal("no record of", Allocate{1, 0, {bytes}});
+  expect_refusal("new end", Shrink{1, 3});
+  ask(Allocate{1, 0, {64, 64}});
+  expect_refusal("all of its 2 layers", Next{1, 0});
+  ask(Allocate{1, 0, {64, 64}});
+  expect_refusal("layer 2 has no record", Allocate{1, 0, {64}});
+  ask(Next{1, 0});
+  expect_refusal("last step", Next{1, 0});
+  EXPECT_EQ(ask(Finish{1, {}}).added, 2);
+
+  EXPECT_EQ(ask(LookUp{2, chunks(3)}).held, 2);
+  expect_refusal("a read's or a write's", Next{2, 0});
+  expect_refusal("a read's end", OpenRead{3, 2, 0, 0, 3});
+  expect_refusal("series", OpenRead{3, 2, 1, 0, 2});
+  ask(OpenRead{3, 2, 0, 0, 2});
+  expect_refusal("no lookup", OpenRead{4, 3, 0, 0, 2});
+  expect_refusal("the layer", Arrived{3, 2, 0});
+  expect_refusal("failed", Finish{3, {1, 0}});
+  expect_refusal("failed", Finish{3, {2}});
+
+  auto swapped = chunks(2);
+  std::swap(swapped.keys[0], swapped.keys[1]);
+  EXPECT_EQ(ask(LookUp{4, swapped}).held, 0);
+  swapped.tenant = "acme";
+  expect_refusal("pseudonym", LookUp{5, swapped});
+}
+
+TEST_F(OneSession, BoundsWhatAClientHolds) {
+  using namespace protocol;
+  ask(OpenWrite{0, chunks(100)});
+  ask(Next{0, 0});
+  EXPECT_EQ(std::ssize(ask(Allocate{0, 0, std::vector<std::uint32_t>(100, 1024)})) * 1024,
+            kCapacity / 2);
+  expect_refusal("number of chunks", LookUp{1, chunks(kMostChunks + 1)});
+  auto many = chunks(1024);
+  many.series.resize(2048, many.series[0]);
+  ask(LookUp{1, many});
+  expect_refusal("release some hits", LookUp{2, many});
+  ask(LookUp{2, many}, {1});
+}
+
+TEST_F(OneSession, ForgetsTheLabelsOfTenantsWithoutChunks) {
+  const std::weak_ptr idle = labels_.take("m", chunks(0, 1));
+  const auto held = labels_.take("m", chunks(0, 2));
+  for (int tenant = 3; tenant < 2000; ++tenant) labels_.take("m", chunks(0, tenant));
+  EXPECT_TRUE(idle.expired());
+  EXPECT_EQ(labels_.take("m", chunks(0, 2)), held);
+}
+
+class EachServedMover : public ::testing::TestWithParam<bool> {};
+
+TEST_P(EachServedMover, JoinsOneServerAfterAnother) {
+  const testing::Folder folder;
+  Rig kv(GetParam(), 0, 8);
+  const ServerOptions options{.socket = folder.path() / "socket",
+                              .capacity = 2 * kv.options.capacity,
+                              .disk = folder.path() / "disk"};
+  std::optional<Server> server(std::in_place, options);
+  kv.options.cache = options.socket;
+  kv.options.log = [](const std::string&) {};
+  kv.reopen();
+  const Ids tokens = run_of(1, 3 * kChunkTokens);
+  const Ids from = kv.shuffled_pages();
+  const auto saved = kv.image();
+  kv.store->save(tokens, from, {}, {}).wait();
+  const auto restore = [&] {
+    kv.scramble();
+    const Ids to = kv.shuffled_pages();
+    const auto expected = kv.after_load(saved, from, to, 0, 3 * kChunkPages);
+    kv.store->load(kv.store->lookup(tokens, {}), to, {}).wait();
+    EXPECT_EQ(kv.image(), expected);
+  };
+  restore();
+
+  const Hit hit = kv.store->lookup(tokens, {});
+  EXPECT_TRUE(server->close());
+  server.reset();
+  auto zeros = kv.image();
+  for (Bytes& bytes : zeros) std::ranges::fill(bytes, std::byte{0});
+  const auto zeroed = kv.after_load(zeros, from, from, 0, 3 * kChunkPages);
+  EXPECT_THROW(kv.store->load(hit, from, {}).wait(), IntegrityError);
+  EXPECT_EQ(kv.image(), zeroed);
+  kv.store->save(run_of(2, kChunkTokens), from, {}, {}).wait();
+  EXPECT_FALSE(kv.store->flush());
+
+  server.emplace(options);
+  for (const Deadline deadline(60s); kv.found(tokens) == 0; std::this_thread::sleep_for(5ms))
+    ASSERT_FALSE(deadline.passed());
+  restore();
+}
+
+INSTANTIATE_TEST_SUITE_P(Movers, EachServedMover, ::testing::Bool(), mover_name);
+
+}  // namespace
+}  // namespace tokenferry::kv::rig
