@@ -188,10 +188,11 @@ class Store {
   }
 
   DeviceTransfer load(const OwnedHit& hit, const std::vector<nb::handle>& page_ids,
-                      std::int64_t start, std::optional<std::int64_t> stop, nb::handle ready) {
+                      std::int64_t start, std::optional<std::int64_t> stop, nb::handle ready,
+                      std::vector<std::int64_t> group_starts) {
     const PageIds ids("load", page_ids);
     auto event = hand_over(ready);
-    const LoadOptions options{start, stop, stream_of(device_, event)};
+    const LoadOptions options{start, stop, stream_of(device_, event), std::move(group_starts)};
     // The copy is made under the GIL: another thread may release the hit.
     return {
         waiting([&, held = *hit.hit] { return store_->load_groups(held, ids.values, options); }),
@@ -331,7 +332,7 @@ void bind_kv(nb::module_& module) {
            "ready"_a.none() = nb::none())
       .def("lookup", &Store::lookup, "tokens"_a, "tenant"_a, "extra"_a)
       .def("load", &Store::load, "hit"_a, "page_ids"_a, "start"_a, "stop"_a.none(),
-           "ready"_a.none() = nb::none())
+           "ready"_a.none(), "group_starts"_a)
       .def("rebind", &Store::rebind, "pages"_a)
       .def("flush", [](Store& self) { return waiting([&] { return self->flush(); }); })
       .def("reset", [](Store& self) { waiting([&] { self->reset(); }); })

@@ -84,6 +84,8 @@ struct LoadOptions {
   std::int64_t start = 0;              ///< A token position on a page bound.
   std::optional<std::int64_t> stop{};  ///< Likewise; by default the end of the hit.
   Stream stream{};                     ///< The load starts after the work queued here so far.
+  /// With layer groups, optionally: where it starts in each, from `start` to the stop.
+  std::vector<std::int64_t> group_starts{};
 };
 
 struct TierStats {

@@ -236,7 +236,7 @@ class KVStore(Closing):
         hit: Hit,
         page_ids: _Integers | Sequence[_Integers],
         *,
-        start: int = 0,
+        start: int | Sequence[int] = 0,
         stop: int | None = None,
     ) -> Transfer:
         """Restores a hit layer by layer, behind the work on the current stream.
@@ -245,16 +245,20 @@ class KVStore(Closing):
             hit: From this store's `lookup`. It may be released as soon as this returns.
             page_ids: As in `save`. Only those from `start` to `stop` are read, and of a window or
                 state group only those that a restore at `stop` needs.
-            start: A token position on a page bound.
-            stop: Likewise. None is the end of the hit. With a window or state, one of `hit.stops`.
+            start: A token position on a page bound. With groups, it may be a list of one for each.
+            stop: One such position. None is the end of the hit. With a window or state, one of
+                `hit.stops`.
         """
+        listed = start if self._grouped and isinstance(start, list | tuple) else []
+        starts = [integer("load", "start", position) for position in listed]
         return Transfer(
             self._native.load(
                 typed("load", "hit", hit, Hit)._native,
                 ids_by_group("load", page_ids, self._grouped),
-                integer("load", "start", start),
+                min(starts) if starts else integer("load", "start", start),
                 None if stop is None else integer("load", "stop", stop),
                 self._ready("load"),
+                starts,
             ),
             self._pages,
             self._driver,

@@ -112,13 +112,19 @@ std::vector<SeriesPages> Groups::to_save(const GroupPageIds& page_ids, Prompt& p
   return all;
 }
 
-std::vector<SeriesPages> Groups::to_load(const GroupPageIds& page_ids, std::int64_t start,
+std::vector<SeriesPages> Groups::to_load(const GroupPageIds& page_ids, const LoadOptions& options,
                                          std::int64_t stop) const {
   check_count("load", page_ids);
+  const auto& starts = options.group_starts;
+  if (!starts.empty() && starts.size() != size())
+    refuse("load", "start must have one position for each of ", size(), " groups, got ",
+           starts.size());
   std::vector<PageRange> ranges;
   for (std::size_t number = 0; number < groups_.size(); ++number) {
     const LayerGroup& group = groups_[number];
     const auto ids = page_ids[number];
+    const std::int64_t start = starts.empty() ? options.start : starts[number];
+    require_range("load", "start", start, options.start, stop);
     const std::int64_t page_tokens = page_tokens_of(group);
     if (!group.state && (start % page_tokens != 0 || stop % page_tokens != 0)) {
       refuse("load", "start and stop must be multiples of page_tokens = ", page_tokens, ", got ",

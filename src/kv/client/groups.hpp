@@ -62,7 +62,8 @@ class Groups {
   /// For each series, checked. It fills in what is `given` of the prompt's loose series.
   [[nodiscard]] std::vector<SeriesPages> to_save(const GroupPageIds& page_ids,
                                                  Prompt& prompt) const;
-  [[nodiscard]] std::vector<SeriesPages> to_load(const GroupPageIds& page_ids, std::int64_t start,
+  [[nodiscard]] std::vector<SeriesPages> to_load(const GroupPageIds& page_ids,
+                                                 const LoadOptions& options,
                                                  std::int64_t stop) const;
 
  private:

@@ -224,7 +224,7 @@ Transfer Store::load_groups(const Hit& hit, const GroupPageIds& page_ids,
       refuse("load", "with a window or state, stop must be one of the hit's stops, got ", stop);
     pooled = std::ranges::binary_search(prefix.pooled_stops, chunk);
   }
-  auto pages = groups_.to_load(page_ids, start, stop);
+  auto pages = groups_.to_load(page_ids, options, stop);
 
   // The reads have leases of their own, so the caller may release the hit at once.
   std::vector<LeaseHandle> reads;

@@ -362,3 +362,19 @@ def test_bad_groups_are_refused(groups, words):
 def test_bad_page_ids_are_refused(ids, words):
     with Hybrid(MIXED) as engine, pytest.raises(InvalidArgument, match=f"save: .*{words}"):
         engine.store.save(prompt(0, 1), ids)
+
+
+def test_a_load_may_start_elsewhere_in_each_group():
+    tokens, starts = prompt(1, 4), [26, 8, 0]
+    with Hybrid(MIXED) as engine:
+        engine.save(tokens, 4)
+        ids = engine.place(32, [engine.needs(n, 32, start) for n, start in enumerate(starts)])
+        engine.memory.fill_(7)
+        expected = engine.filled(tokens, ids)
+        with engine.store.lookup(tokens) as hit:
+            engine.store.load(hit, ids, start=starts).wait()
+            assert torch.equal(engine.memory, expected)
+            with pytest.raises(InvalidArgument, match="one position for each of 3 groups, got 2"):
+                engine.store.load(hit, ids, start=starts[:2])
+            with pytest.raises(InvalidArgument, match="start must be from 0 to 32, got 40"):
+                engine.store.load(hit, ids, start=[26, 40, 0])
