@@ -3,11 +3,13 @@
 
 The servers come from scripts/vllm-env.sh, run side by side on loopback (4 GiB each), and take
 turns. One that does not start is reported with its reason. LMCache must be in that environment.
+--model random:hybrid makes a Gated DeltaNet model. --footprint measures a windowed model instead.
 """
 
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -27,8 +29,10 @@ from tokenferry.bench.timing import Timing
 from tokenferry.cli import output
 from tokenferry.cli.bench_shared import describe_hardware
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python/support"))
-from vllm_server import ENVIRONMENT, DidNotStart, Process, Server, connector, free_port
+TESTS = Path(__file__).resolve().parents[1] / "tests/python"
+sys.path[:0] = [str(TESTS / "support"), str(TESTS / "integrations/vllm")]
+import vllm_models  # noqa: E402
+from vllm_server import ENVIRONMENT, DidNotStart, Process, Server, connector, fetch, free_port  # noqa: E402
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 BASELINE = "no_connector"
@@ -37,6 +41,13 @@ NEW_TOKENS = 16
 USUAL = ["tokenferry", "tokenferry_disk", "lmcache", "lmcache_disk"]
 USUAL += ["vllm_offloading", "vllm_simple_offloading"]
 OTHERS = ["tokenferry_plain", "tokenferry_layerwise", "lmcache_engine_driven"]
+HYBRID = {
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2,
+    "num_hidden_layers": 8,
+}
+HYBRID |= {"hidden_size": 1024, "intermediate_size": 3072, "max_position_embeddings": 2**16}
+HYBRID |= {"head_dim": 256, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
+WINDOW = 1024
 
 
 @dataclass
@@ -233,8 +244,9 @@ class Bench:
                     temperature=0,
                     extra_body={"ignore_eos": True},
                 )
-                candidate.server.forget()
+                candidate.server.drain()
                 samples.seconds.append(time.perf_counter() - start)
+                candidate.server.forget()
                 candidate.settle()
                 samples.cpu_seconds.append(candidate.cpu_seconds() - cpu)
 
@@ -252,6 +264,37 @@ class Bench:
             self._text = json.loads(answer)["tokens"]
         prose = np.resize(np.roll(self._text, self._random.integers(len(self._text))), length - 8)
         return [*self._random.choice(self._text, 8).tolist(), *prose.tolist()]
+
+
+def footprint(tokens: int, folder: Path) -> None:
+    """Five windowed layers to one full layer. These are counts, so one server runs at a time."""
+    model = vllm_models.gemma(folder / "model", WINDOW, tokens + 256)
+    usual = [f"--max-model-len={tokens + 256}", "--kv-cache-memory-bytes=256M", "--enforce-eager"]
+    usual += ["--max-num-batched-tokens=2048", "--dtype=bfloat16"]
+    offloaded = connector(capacity="256MiB")
+    settings = {BASELINE: [], "tokenferry": offloaded}
+    settings["tokenferry, hybrid manager off"] = [*offloaded, "--disable-hybrid-kv-cache-manager"]
+    prompt = np.random.default_rng(0).integers(256, size=tokens + NEW_TOKENS).tolist()
+    layer = json.loads((model / "config.json").read_text())
+    least = (tokens + 5 * WINDOW) * 2 * layer["num_key_value_heads"] * layer["head_dim"] * 2
+    rows, fits = [], []
+    for name, arguments in settings.items():
+        port, cells = free_port(), ("", "", "")
+        variables = {"TOKENFERRY_METRICS_PORT": str(port)}
+        with Server(model, folder / "log", *usual, *arguments, environment=variables) as server:
+            size = re.findall(r"KV cache size: ([\d,]+) tokens", server.log.read_text())[0]
+            fits.append(int(size.replace(",", "")))
+            for _ in range(2 * bool(arguments)):
+                server.forget()
+                cached = server.complete(prompt, count=1).cached
+            if arguments:
+                time.sleep(1)  # The observer counts ten times a second.
+                metrics = fetch(f"http://127.0.0.1:{port}/metrics", "GET")
+                moved = float(re.findall(r'kv_bytes_total.*"load".* (\S+)', metrics)[0])
+                cells = (f"{cached:,}", f"{moved:,.0f}", f"{moved / least:.3f}")
+        rows.append((name, size, f"{fits[-1] / fits[0]:.3f}", *cells))
+    header = ("", "Tokens that fit", "Of vLLM's", "Restored", "Bytes moved", "Of the least")
+    output.print_table(f"Gemma 3, windows of {WINDOW}, a prompt of {tokens}", header, rows)
 
 
 def spread(samples: list[float]) -> str:
@@ -306,6 +349,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--eager", action="store_true", help="do not compile the model")
     parser.add_argument("--only", nargs="+", choices=USUAL + OTHERS, default=USUAL)
+    parser.add_argument("--footprint", action="store_true", help="tokens that fit, bytes moved")
     parser.add_argument("--json", type=Path, help="write every sample to this file too")
     options = parser.parse_args()
     if options.tokens < 2048 or options.tokens % 2048 or min(options.rounds, options.threads) < 1:
@@ -315,6 +359,12 @@ def main() -> None:
     warnings.filterwarnings("ignore", "deprecated", DeprecationWarning)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if options.footprint:
+            footprint(options.tokens, folder)
+            return
+        title = options.model
+        if title == "random:hybrid":
+            options.model = vllm_models.gated_delta_net(folder / "model", **HYBRID)
         names = dict.fromkeys([BASELINE, *options.only])
         candidates = [Candidate(name, options, folder / name) for name in names]
         for candidate in candidates:
@@ -326,7 +376,7 @@ def main() -> None:
         bench.restarted()
     hardware = describe_hardware(torch.device("cpu"), 1).rpartition(",")[0]
     hardware += f", threads a server: {options.threads}"
-    print(f"{options.model}, {options.tokens} + {NEW_TOKENS} tokens; {hardware}\n")
+    print(f"{title}, {options.tokens} + {NEW_TOKENS} tokens; {hardware}\n")
     report(bench)
     if options.json:
         cases = {c: {n: asdict(s) for n, s in found.items()} for c, found in bench.cases.items()}

@@ -13,6 +13,7 @@ from tokenferry.bench.cache import CHUNK_TOKENS, PAGE_TOKENS
 from tokenferry.bench.timing import Stage, Timing, require_memory
 from tokenferry.bench.vllm_blocks import Blocks, Request
 from tokenferry.bench.vllm_engine import Engine, Scheduled
+from tokenferry.integrations.vllm._layout import Layout
 from tokenferry.integrations.vllm._options import Options
 from tokenferry.integrations.vllm._pages import Pages
 from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
@@ -119,15 +120,15 @@ def measure(work: Workload, device: torch.device, seconds: float) -> Result:
         engines[name].run()
 
     with ExitStack() as stack:
-        stores = {}
+        stores, layout = {}, Layout.uniform(PAGE_TOKENS)
         for name, sealed in (("plain", False), ("packed_sealed", True)):
             # Room for about one round, so that saves evict as they do in a long-running engine.
             options = Options(capacity=size, pack=sealed, seal=sealed)
-            worker = Worker(Pages(model.caches, work.blocks), "bench", PAGE_TOKENS, options, Role())
+            worker = Worker(Pages(model.caches, work.blocks, layout), "bench", options, Role())
             stack.callback(worker.close)
             assert worker.store is not None
             stores[name], engine = worker.store, engines[name]
-            setting = Setting(PAGE_TOKENS, CHUNK_TOKENS)
+            setting = Setting(layout, CHUNK_TOKENS)
             engine.scheduler = Scheduler(setting, engine.blocks, Scopes(), worker.find)
             engine.workers = [worker]
         timings = Stage(device).compare({name: partial(serve, name) for name in engines}, seconds)
@@ -138,5 +139,5 @@ def measure(work: Workload, device: torch.device, seconds: float) -> Result:
 
 def _slots(entry: Scheduled) -> torch.Tensor:
     positions = np.arange(entry.start, entry.stop)
-    pages = np.array(entry.pages)[positions // PAGE_TOKENS]
+    pages = np.array(entry.tables[0])[positions // PAGE_TOKENS]
     return torch.from_numpy(pages * PAGE_TOKENS + positions % PAGE_TOKENS)

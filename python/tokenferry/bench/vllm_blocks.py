@@ -21,6 +21,7 @@ class Request:
     num_computed_tokens: int = 0
     num_in_flight_tokens: int = 0
     num_preemptions: int = 0
+    shared_prefix_boundary: int = 0
     # What follows is the replay's own.
     output: list[int] = field(default_factory=list)
     pending: list[int] = field(default_factory=list)  # Sampled in steps that have not come back.
@@ -39,8 +40,9 @@ class Request:
 @dataclass(eq=False)
 class Block:
     block_id: int
-    references: int = 0
+    ref_cnt: int = 0
     key: int | None = None
+    is_null: bool = False
 
 
 class Blocks:
@@ -50,8 +52,8 @@ class Blocks:
     def __init__(self, count: int, page_tokens: int) -> None:
         self.block_pool = self
         self.page_tokens = page_tokens
-        self._all = [Block(index) for index in range(count)]
-        self.free = OrderedDict.fromkeys(self._all)
+        self.blocks = [Block(index) for index in range(count)]
+        self.free = OrderedDict.fromkeys(self.blocks)
         self._cached: dict[int, Block] = {}
         self._owned: dict[str, list[Block]] = {}
         self._keys: dict[str, list[int]] = {}
@@ -62,27 +64,33 @@ class Blocks:
     def touch(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
             self.free.pop(block, None)
-            block.references += 1
+            block.ref_cnt += 1
 
     def free_blocks(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
-            block.references -= 1
-            if not block.references:
+            block.ref_cnt -= 1
+            if not block.ref_cnt:
                 self.free[block] = None
 
     def evict_blocks(self, ids: Iterable[int]) -> None:
-        for block in (self._all[index] for index in ids):
+        for block in (self.blocks[index] for index in ids):
             if block.key is not None:
                 del self._cached[block.key]
                 block.key = None
 
     def forget(self) -> None:
-        self.evict_blocks(range(len(self._all)))
+        self.evict_blocks(range(len(self.blocks)))
 
-    def pages(self, request: Request) -> list[int]:
-        return [block.block_id for block in self._owned.get(request.request_id, [])]
+    def tables(self, request: Request) -> list[list[int]]:
+        tables = self.get_blocks(request.request_id).blocks
+        return [[block.block_id for block in table] for table in tables]
+
+    def clip(self, request: Request, start: int, stop: int) -> int:
+        """Where a step must end that could go on to `stop`."""
+        return stop
 
     def find(self, request: Request) -> list[Block]:
+        """One for each page of the longest cached prefix."""
         found = []
         for key in self._keys_of(request, request.num_tokens - 1):
             if request.skip_reading_prefix_cache or key not in self._cached:
@@ -90,9 +98,11 @@ class Blocks:
             found.append(self._cached[key])
         return found
 
-    def allocate(self, request: Request, tokens: int, found: list[Block]) -> bool:
+    def allocate(self, request: Request, start: int, stop: int, found: list[Block]) -> bool:
+        """The whole prompt must fit, so that waiting requests cannot take each other's room."""
         owned = self._owned.setdefault(request.request_id, [])
-        lacking = -(-tokens // self.page_tokens) - len(owned) - len(found)
+        pages = -(-max(stop, request.num_tokens) // self.page_tokens)
+        lacking = pages - len(owned) - len(found)
         if lacking + sum(block in self.free for block in found) > len(self.free):
             return False
         self.touch(found)

@@ -22,7 +22,7 @@ class Scheduled:
     request: Request
     start: int
     stop: int
-    pages: list[int]
+    tables: list[list[int]]
     preemptions: int
     samples: bool
 
@@ -36,6 +36,7 @@ class _Output:
     batch: list[Scheduled]
     tokens: list[int]
     ready: list[str]
+    failed: set[str]
     damaged: set[int]
     report: Report
 
@@ -47,6 +48,7 @@ class Engine:
         self.blocks = blocks
         self.scheduler: Scheduler | None = None
         self.workers: Sequence[Worker] = ()
+        self.layerwise = False
         self.steps = 0
         self._forward = forward
         self._step_tokens = step_tokens
@@ -55,6 +57,7 @@ class Engine:
         self._running: list[Request] = []
         self._loading: dict[str, Request] = {}
         self._ready: Counter[str] = Counter()
+        self._failed: set[str] = set()
         self._outputs: deque[_Output] = deque()
 
     @property
@@ -93,8 +96,8 @@ class Engine:
     def step(self) -> None:
         self.steps += 1
         batch = self._schedule()
-        names = [entry.request.request_id for entry in batch]
-        plan = self.scheduler.plan(names) if self.scheduler else Plan()
+        tokens = {entry.request.request_id: entry.stop - entry.start for entry in batch}
+        plan = self.scheduler.plan(tokens, {}) if self.scheduler else Plan()
         for entry in batch:
             entry.request.num_computed_tokens = entry.stop
             entry.request.num_in_flight_tokens += entry.stop - entry.start
@@ -112,7 +115,8 @@ class Engine:
                 continue
             start = request.num_computed_tokens
             stop = min(request.num_tokens + len(request.pending), start + budget)
-            while not self.blocks.allocate(request, stop, []):
+            stop = self.blocks.clip(request, start, stop)
+            while not self.blocks.allocate(request, start, stop, []):
                 if self.scheduler and self.scheduler.hurry():
                     return batch
                 self.preempt(self._running[-1])
@@ -138,9 +142,8 @@ class Engine:
                         continue
                     external = gain
             start += external
-            stop = start if outside else min(request.num_tokens, start + budget)
-            # The whole prompt must fit, so that waiting requests cannot take each other's room.
-            if not self.blocks.allocate(request, request.num_tokens, found):
+            stop = self.blocks.clip(request, start, min(request.num_tokens, start + budget))
+            if not self.blocks.allocate(request, start, start if outside else stop, found):
                 return
             if self.scheduler:
                 self.scheduler.admit(request, external)
@@ -159,8 +162,8 @@ class Engine:
     def _scheduled(self, request: Request, start: int, stop: int) -> Scheduled:
         self.blocks.publish(request, start, stop)
         samples = stop == request.num_tokens + len(request.pending)
-        pages = self.blocks.pages(request)
-        return Scheduled(request, start, stop, pages, request.num_preemptions, samples)
+        tables = self.blocks.tables(request)
+        return Scheduled(request, start, stop, tables, request.num_preemptions, samples)
 
     def _execute(self, batch: list[Scheduled], plan: Plan) -> _Output:
         for worker in self.workers if plan else ():
@@ -168,18 +171,24 @@ class Engine:
         tokens = self._forward(batch, [w.wait_layer for w in self.workers]) if batch else []
         for entry, token in zip(batch, tokens, strict=True):
             entry.request.pending += [token] * entry.samples
-        ready = [name for worker in self.workers for name in worker.ready()]
+        ended = [worker.ready() for worker in self.workers]
+        ready = [name for names, _ in ended for name in names]
+        failed = {name for _, names in ended for name in names}
         damaged = {page for worker in self.workers for page in worker.damaged()}
         report = sum((worker.report() for worker in self.workers), Report())
-        return _Output(batch, tokens, ready, damaged, report)
+        return _Output(batch, tokens, ready, failed, damaged, report)
 
     def _absorb(self, output: _Output) -> None:
-        spoilt = self._rewind(output.damaged) if output.damaged else []
+        if output.damaged and self.scheduler and self.layerwise:
+            self.scheduler.recover(output.damaged, self.preempt)
+        elif output.damaged:
+            self._rewind(output.damaged)
+        self._failed |= output.failed
         for entry, token in zip(output.batch, output.tokens, strict=True):
             request = entry.request
             request.num_in_flight_tokens -= entry.stop - entry.start
             stale = request.finished or request.num_preemptions != entry.preemptions
-            if entry.samples and not stale and request not in spoilt:
+            if entry.samples and not stale:
                 del request.pending[0]
                 request.all_token_ids.append(token)
                 request.output.append(token)
@@ -193,16 +202,16 @@ class Engine:
                 del self._ready[name]
                 request = self._loading.pop(name)
                 request.loading = False
+                if name in self._failed:
+                    self._failed.remove(name)
+                    request.num_computed_tokens = 0
                 if request.finished or not request.num_computed_tokens:
                     self.blocks.release(request)
 
-    def _rewind(self, damaged: set[int]) -> list[Request]:
-        """Like vLLM, it lowers the counts, and leaves the steps in flight and its cache alone."""
-        spoilt = []
-        for request in [*self._loading.values(), *self._running]:
-            bad = [n for n, page in enumerate(self.blocks.pages(request)) if page in damaged]
-            if bad:
+    def _rewind(self, damaged: set[int]) -> None:
+        """Like vLLM, it can do this only with a single block table."""
+        for request in self._loading.values():
+            (pages,) = self.blocks.tables(request)
+            if bad := [n for n, page in enumerate(pages) if page in damaged]:
                 good = bad[0] * self.blocks.page_tokens
                 request.num_computed_tokens = min(request.num_computed_tokens, good)
-                spoilt.append(request)
-        return spoilt

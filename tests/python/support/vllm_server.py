@@ -25,6 +25,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def fetch(url, method, body=None):
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"}, method=method)
+    with _LOOPBACK.open(request, timeout=120) as response:
+        return response.read().decode()
+
+
 def connector(role="kv_both", **options):
     config = {
         "kv_connector": "TokenferryConnector",
@@ -47,15 +54,20 @@ def install():
 """
 
 
+def plug_in(folder, name, source):
+    """Variables under which each of vLLM's processes calls the `install` that `source` defines."""
+    (folder / f"{name}.py").write_text(source)
+    (info := folder / f"{name}-0.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:install\n")
+    paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(paths)}
+
+
 def as_on_a_gpu(folder):
     """Variables that put the worker in the scheduler's process, and switch asynchronous scheduling
     on. vLLM's CPU platform always switches that off, so this writes a plug-in into `folder`."""
-    (folder / "ahead.py").write_text(_AHEAD)
-    (info := folder / "ahead-0.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: ahead\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nahead = ahead:install\n")
-    paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(paths), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    return plug_in(folder, "ahead", _AHEAD) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 class DidNotStart(Exception):
@@ -116,11 +128,7 @@ class Process:
         self._process.wait()
 
     def call(self, path, method="POST", body=None):
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + path, data, headers, method=method)
-        with _LOOPBACK.open(request, timeout=120) as response:
-            return response.read().decode()
+        return fetch(self.url + path, method, body)
 
 
 class Server(Process):
@@ -160,7 +168,7 @@ class Server(Process):
         return sum(map(float, found))
 
     def forget(self, external=False):
-        """Empties vLLM's own cache. It refuses while a save holds blocks, so this waits."""
+        """Empties vLLM's own cache. It refuses while a request holds blocks, so this waits."""
         deadline = time.monotonic() + 30
         path = f"/reset_prefix_cache?reset_external={str(external).lower()}"
         while not json.loads(self.call(path))["success"]:
@@ -168,7 +176,15 @@ class Server(Process):
                 raise TimeoutError("blocks are still held")
             time.sleep(0.005)
 
-    def complete(self, prompt, count=8, model="model", **body):
+    def drain(self):
+        """Until neither a request nor a save holds a block."""
+        deadline = time.monotonic() + 30
+        while self.metric("kv_cache_usage_perc"):
+            if time.monotonic() > deadline:
+                raise TimeoutError("blocks are still held")
+            time.sleep(0.005)
+
+    def complete(self, prompt, count=8, model="model", engine=None, **body):
         response = self.client.completions.create(
             model=model,
             prompt=prompt,
@@ -176,6 +192,7 @@ class Server(Process):
             temperature=0,
             logprobs=0,
             extra_body={"ignore_eos": True, "return_token_ids": True} | body,
+            extra_headers={} if engine is None else {"X-data-parallel-rank": str(engine)},
         )
         choice = response.choices[0]
         return Answer(choice.token_ids, choice.logprobs.token_logprobs, cached_tokens(response))

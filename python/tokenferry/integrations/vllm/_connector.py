@@ -7,28 +7,32 @@ from typing import Any
 
 import torch
 import vllm
+from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
     KVConnectorRole,
+    KVConnectorTransferResults,
     KVConnectorWorkerMetadata,
+    SupportsHMA,
 )
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
-from tokenferry.integrations.vllm import _support
+from tokenferry.integrations.vllm import _patches, _support
+from tokenferry.integrations.vllm._checkpoints import Retention
 from tokenferry.integrations.vllm._identity import identity, require_known_weights
+from tokenferry.integrations.vllm._layout import Layout
 from tokenferry.integrations.vllm._messages import Plan, Report
 from tokenferry.integrations.vllm._options import Options
-from tokenferry.integrations.vllm._pages import Pages
-from tokenferry.integrations.vllm._restart import find_restart
+from tokenferry.integrations.vllm._pages import Caches, Pages
 from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
 from tokenferry.integrations.vllm._scopes import Scopes
 from tokenferry.integrations.vllm._worker import Role, Worker
 
 _log = logging.getLogger("vllm.tokenferry")  # Under vLLM's logger, to share its format and level.
 
-# By engine id. vLLM builds its workers first, and a single one in the scheduler's own process.
-_workers: weakref.WeakValueDictionary[str, Worker] = weakref.WeakValueDictionary()
+# vLLM builds its workers first, and a single one in the scheduler's own process.
+_workers: weakref.WeakValueDictionary[tuple[object, ...], Worker] = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -44,7 +48,7 @@ class _ReportMetadata(KVConnectorWorkerMetadata):
         return _ReportMetadata(self.report + other.report)
 
 
-class TokenferryConnector(KVConnectorBase_V1):
+class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
     """Keeps vLLM's KV cache in a `KVStore`. vLLM makes one for its scheduler and one a worker."""
 
     _scheduler: Scheduler
@@ -53,13 +57,24 @@ class TokenferryConnector(KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _support.check_config(vllm_config)
-        self._options = Options.parse(self._kv_transfer_config.kv_connector_extra_config)
+        transfer = self._kv_transfer_config
+        self._options = Options.parse(transfer.kv_connector_extra_config)
+        self._layout = Layout.of(kv_cache_config)
+        # `MultiConnector` may give one engine several of these.
+        self._key = transfer.engine_id, transfer.kv_role, self._options
+        if self._layout.recurrent:
+            if self._options.layerwise:
+                _log.info("tokenferry: layerwise is off, since the model has recurrent layers")
+            self._options = self._options.for_recurrent(self._layout.block_tokens)
         if self._options.layerwise:
             _support.check_layerwise(vllm_config)
-        self._page_tokens = _support.page_tokens(kv_cache_config)
-        self._chunk_tokens = self._options.chunk(self._page_tokens)
+        self._chunk_tokens = self._options.chunk(self._layout.block_tokens)
+        self._layout.check_chunk(self._chunk_tokens)
         # The scheduler reads this once it has made the connector. A cache must not fail requests.
-        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+        transfer.kv_load_failure_policy = "recompute"
+        outer = get_current_vllm_config_or_none()  # vLLM sets it while it builds a worker.
+        if outer is not None and transfer.is_kv_consumer and not self._options.layerwise:
+            _support.check_failure_policy(outer.kv_transfer_config)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
@@ -86,28 +101,39 @@ class TokenferryConnector(KVConnectorBase_V1):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        _support.check_manager(kv_cache_manager)
+        self._layout.check(kv_cache_manager)
         config, transfer = self._vllm_config, self._kv_transfer_config
+        lazy_states = getattr(config.cache_config, "use_replayssm", False)
         setting = Setting(
-            self._page_tokens,
+            self._layout,
             self._chunk_tokens,
             workers=config.parallel_config.world_size,
             loads=transfer.is_kv_consumer,
             saves=transfer.is_kv_producer,
-            restart=find_restart(kv_cache_manager) if self._options.layerwise else None,
+            layerwise=self._options.layerwise,
+            retention=Retention(
+                self._kv_cache_config.prefix_cache_retention_interval,
+                exact_steps=config.speculative_config is None and not lazy_states,
+            ),
         )
         # With both of its caches off, vLLM numbers images in place of hashing them.
         media = config.model_config.multimodal_config
         hashed = config.cache_config.enable_prefix_caching or (
             media and media.mm_processor_cache_gb
         )
-        worker = _workers.get(transfer.engine_id)
+        worker = _workers.get(self._key)
         near = setting.workers == 1 and self._options.remote is None
         direct = worker.find if worker is not None and near else None
         self._scheduler = Scheduler(setting, kv_cache_manager, Scopes(bool(hashed)), direct)
+        _patches.wrap_reset(kv_cache_manager, self._scheduler.reset_own)
+        if self._options.layerwise:
+            _patches.recover_by_preemption(kv_cache_manager, self._scheduler.recover)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._scheduler.may_wait(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -118,7 +144,9 @@ class TokenferryConnector(KVConnectorBase_V1):
         self._scheduler.admit(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> _PlanMetadata:
-        return _PlanMetadata(self._scheduler.plan(scheduler_output.num_scheduled_tokens) or None)
+        offers = scheduler_output.kv_connector_block_state.boundary_state_offloads
+        plan = self._scheduler.plan(scheduler_output.num_scheduled_tokens, offers)
+        return _PlanMetadata(plan or None)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if (metadata := connector_output.kv_connector_worker_meta) is not None:
@@ -127,6 +155,11 @@ class TokenferryConnector(KVConnectorBase_V1):
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         self._scheduler.finish(request)
         return False, None
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, None]:
+        return self.request_finished(request, block_ids[0])
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.hurry()
@@ -140,18 +173,18 @@ class TokenferryConnector(KVConnectorBase_V1):
 
     # A worker's side.
 
-    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        pages = Pages(kv_caches, self._kv_cache_config.num_blocks)
+    def register_kv_caches(self, kv_caches: Caches) -> None:
+        pages = Pages(kv_caches, self._kv_cache_config.num_blocks, self._layout)
         if hasattr(self, "_worker"):
             self._worker.rebind(pages)
             return
         if self._options.tiered and not self._options.namespace:
             require_known_weights(self._vllm_config)
         labels = [vllm.__version__, self._options.namespace]
-        model = identity(self._vllm_config, kv_caches, labels)
+        model = identity(self._vllm_config, pages.index, labels, self._layout.recurrent)
         role = self._find_role()
-        self._worker = Worker(pages, model, self._page_tokens, self._options, role)
-        _workers[self._kv_transfer_config.engine_id] = self._worker
+        self._worker = Worker(pages, model, self._options, role)
+        _workers[self._key] = self._worker
         if role.stores:
             _log.info("tokenferry: shard %d of %d, %s, %s", *role.shard, model, self._options)
 
@@ -179,7 +212,11 @@ class TokenferryConnector(KVConnectorBase_V1):
         """The scheduler holds the blocks until the save is reported."""
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        return None, self._worker.ready()
+        return None, self.get_transfer_results(finished_req_ids).finished_recving
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        ready, failed = self._worker.ready()
+        return KVConnectorTransferResults(finished_recving=ready, failed_recving=failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.damaged()

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tokenferry.errors import Error
-from tokenferry.integrations.vllm._messages import Prefix
+from tokenferry.integrations.vllm._messages import Found, Prefix
 from tokenferry.kv import Hit, KVStore
 
 # Seconds after which a lookup that waits for the network, or behind others that do, is a miss.
@@ -17,14 +17,16 @@ _log = logging.getLogger("vllm.tokenferry")
 
 
 class Hits:
-    def __init__(self, store: KVStore, may_block: bool) -> None:
+    def __init__(self, store: KVStore, may_block: bool, full: bool = True) -> None:
+        """`full` says that the model has neither windows nor states."""
         self._store = store
+        self._full = full
         self._threads = ThreadPoolExecutor(_THREADS, "tokenferry-lookup") if may_block else None
         self._held: dict[int, Hit] = {}
         self._running: dict[int, tuple[Future[Hit | None], float]] = {}
-        self._answers: list[tuple[int, int]] = []
+        self._answers: list[tuple[int, Found]] = []
 
-    def find(self, lookup_id: int, prefix: Prefix) -> int:
+    def find(self, lookup_id: int, prefix: Prefix) -> Found:
         return self._hold(lookup_id, self._look(prefix))
 
     def start(self, lookup_id: int, prefix: Prefix) -> None:
@@ -34,8 +36,8 @@ class Hits:
             deadline = time.monotonic() + PATIENCE
             self._running[lookup_id] = self._threads.submit(self._look, prefix), deadline
 
-    def answers(self) -> list[tuple[int, int]]:
-        """(lookup_id, tokens) of the lookups that have ended since the last call."""
+    def answers(self) -> list[tuple[int, Found]]:
+        """The lookups that have ended since the last call, by id."""
         for lookup_id, (future, deadline) in list(self._running.items()):
             if future.done():
                 del self._running[lookup_id]
@@ -43,7 +45,7 @@ class Hits:
             elif time.monotonic() > deadline:
                 _log.warning("tokenferry: a lookup took over %g s, and is a miss", PATIENCE)
                 self.release(lookup_id)
-                self._answers.append((lookup_id, 0))
+                self._answers.append((lookup_id, Found()))
         answers, self._answers = self._answers, []
         return answers
 
@@ -71,11 +73,11 @@ class Hits:
             _log.warning("tokenferry: a lookup failed, and is a miss: %s", error)
             return None
 
-    def _hold(self, lookup_id: int, hit: Hit | None) -> int:
+    def _hold(self, lookup_id: int, hit: Hit | None) -> Found:
         if hit is None:
-            return 0
+            return Found()
         self._held[lookup_id] = hit
-        return hit.tokens
+        return Found(hit.tokens, None if self._full else frozenset(hit.stops), hit.shared_tokens)
 
 
 def _release_late(future: Future[Hit | None]) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tokenferry.errors import InvalidArgument
 from tokenferry.integrations._weights import (
     cached_folder,
@@ -16,12 +18,14 @@ from tokenferry.integrations._weights import (
 from tokenferry.integrations.vllm._options import OPERATION
 
 
-def identity(config: Any, layer_names: Iterable[str], labels: Iterable[str]) -> str:
+def identity(
+    config: Any, layer_names: Iterable[str], labels: Iterable[str], recurrent: bool = False
+) -> str:
     """The store's `model`, from a `VllmConfig`. It holds no path, so machines can share KV."""
     cache = config.cache_config
     drafts = config.speculative_config and config.speculative_config.draft_model_config
     layers = config.compilation_config.static_forward_context
-    facts = {
+    facts: dict[str, Any] = {
         "labels": list(labels),
         "model": _model(config.model_config),
         "random weights": config.load_config.load_format == "dummy" and config.model_config.seed,
@@ -33,6 +37,15 @@ def identity(config: Any, layer_names: Iterable[str], labels: Iterable[str]) -> 
             for name in layer_names
         },
     }
+    if recurrent:
+        # A state reaches the store as bytes, so its layout says nothing of shapes and types.
+        facts["states"] = {
+            name: [layers[name].get_state_shape(), layers[name].get_state_dtype()]
+            for name in facts["layers"]
+            if hasattr(layers[name], "get_state_shape")
+        }
+        device = config.device_config.device_type
+        facts["kernels"] = [device, device == "cpu" and torch.backends.cpu.get_cpu_capability()]
     return "vllm-" + hashlib.sha256(_text(facts).encode()).hexdigest()
 
 

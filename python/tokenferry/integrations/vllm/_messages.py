@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+PageIds = list[list[int]]  # A block table for each group of the layout. -1 is no block.
+
 
 @dataclass(frozen=True)
 class Prefix:
@@ -15,12 +17,37 @@ class Prefix:
 
 
 @dataclass(frozen=True)
+class Found:
+    """The answer to a lookup."""
+
+    tokens: int = 0
+    # Where a load may end, if a window or a state limits that. Otherwise, at any block bound.
+    stops: frozenset[int] | None = None
+    shared: int = 0  # How far the full layers alone match.
+
+    def __and__(self, other: "Found") -> "Found":
+        """What two ranks both have."""
+        tokens, shared = min(self.tokens, other.tokens), min(self.shared, other.shared)
+        limits = [found.stops for found in (self, other) if found.stops is not None]
+        if not limits:
+            return Found(tokens, None, shared)
+        stops = frozenset(stop for stop in limits[0] & limits[-1] if stop <= tokens)
+        return Found(max(stops, default=0), stops, shared)
+
+    def within(self, most: int) -> int:
+        """The longest load that ends by `most`, which is a block bound."""
+        if self.stops is None:
+            return min(self.tokens, most)
+        return max((stop for stop in self.stops if stop <= most), default=0)
+
+
+@dataclass(frozen=True)
 class Load:
     """Restores tokens `start` to `stop` of the hit that the lookup `lookup_id` holds."""
 
     request: str
     lookup_id: int
-    pages: list[int]
+    pages: PageIds
     start: int
     stop: int
 
@@ -28,7 +55,7 @@ class Load:
 @dataclass(frozen=True)
 class Save:
     prefix: Prefix
-    pages: list[int]
+    pages: PageIds
 
 
 @dataclass
@@ -53,9 +80,9 @@ class Plan:
 class Report:
     """From the workers. Each names each lookup, load and save once, in whichever step it ends."""
 
-    found: list[tuple[int, int]] = field(default_factory=list)  # (lookup id, tokens)
+    found: list[tuple[int, Found]] = field(default_factory=list)  # By lookup id.
     loaded: list[str] = field(default_factory=list)
-    damaged: list[tuple[str, list[int]]] = field(default_factory=list)  # (request, pages)
+    damaged: list[str] = field(default_factory=list)
     saved: list[int] = field(default_factory=list)
 
     def __bool__(self) -> bool:

@@ -10,7 +10,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from tokenferry.integrations.vllm._messages import Plan, Prefix, Save
+from tokenferry.integrations.vllm._holds import Holds
+from tokenferry.integrations.vllm._messages import PageIds, Plan, Prefix, Save
 
 # Seconds for which a save may keep blocks that its request has let go of: as a rule, and while a
 # running request is short of blocks.
@@ -22,10 +23,12 @@ PATIENCE_WHEN_SHORT = 0.1
 class _Held:
     request: Any
     preemptions: int
-    blocks: list[Any]
+    blocks: list[int]
+    passing: list[int]  # Of windows and states, which even a running request lets go of.
     workers_left: int
     alone_since: float | None = None
     cancelled: bool = False
+    before_reset: bool = False
 
     @property
     def alone(self) -> bool:
@@ -33,11 +36,9 @@ class _Held:
 
 
 class Saves:
-    """`pool` is vLLM's `BlockPool`."""
-
-    def __init__(self, workers: int, pool: Any) -> None:
+    def __init__(self, workers: int, holds: Holds) -> None:
         self._workers = workers
-        self._pool = pool
+        self._holds = holds
         self._ids = itertools.count()
         self._held: dict[int, _Held] = {}
         self._unsent: dict[int, Save] = {}
@@ -47,18 +48,30 @@ class Saves:
     def busy(self) -> bool:
         return bool(self._held)
 
+    @property
+    def before_reset(self) -> bool:
+        """Whether a save that was under way at `note_reset` still is."""
+        return any(held.before_reset for held in self._held.values())
+
     def has(self, request: Any) -> bool:
         return any(held.request is request for held in self._held.values())
 
-    def start(self, request: Any, prefix: Prefix, blocks: list[Any]) -> None:
+    def start(self, request: Any, prefix: Prefix, pages: PageIds, passing: list[int]) -> None:
         save_id = next(self._ids)
-        self._pool.touch(blocks)
-        self._held[save_id] = _Held(request, request.num_preemptions, blocks, self._workers)
-        self._unsent[save_id] = Save(prefix, [block.block_id for block in blocks])
+        blocks = [page for table in pages for page in table if page >= 0]
+        self._holds.take(blocks)
+        self._held[save_id] = _Held(
+            request, request.num_preemptions, blocks, passing, self._workers
+        )
+        self._unsent[save_id] = Save(prefix, pages)
+
+    def note_reset(self) -> None:
+        for held in self._held.values():
+            held.before_reset = True
 
     def hurry(self) -> bool:
         """For when blocks have run out. Whether some will come back soon."""
-        self._short = any(held.alone for held in self._held.values())
+        self._short = any(self._frees_blocks(held) for held in self._held.values())
         return self._short
 
     def end(self, save_ids: list[int]) -> None:
@@ -66,19 +79,20 @@ class Saves:
             held = self._held[save_id]
             held.workers_left -= 1
             if not held.workers_left:
-                # The end of a sequence first, as vLLM frees them, so that it is evicted first.
-                self._pool.free_blocks(reversed(self._held.pop(save_id).blocks))
+                self._holds.release(self._held.pop(save_id).blocks)
 
     def write(self, plan: Plan) -> None:
         now = time.monotonic()
-        patience = PATIENCE_WHEN_SHORT if self._short else PATIENCE
-        self._short = False
+        short, self._short = self._short, False
         for save_id, held in self._held.items():
-            if held.cancelled or not held.alone:
+            if held.cancelled or not (self._frees_blocks(held) if short else held.alone):
                 continue
             if held.alone_since is None:
                 held.alone_since = now
-            elif now - held.alone_since >= patience:
+            elif now - held.alone_since >= (PATIENCE_WHEN_SHORT if short else PATIENCE):
                 held.cancelled = True
                 plan.cancelled_saves.append(save_id)
         plan.saves, self._unsent = self._unsent, {}
+
+    def _frees_blocks(self, held: _Held) -> bool:
+        return held.alone or self._holds.frees_any(held.passing)

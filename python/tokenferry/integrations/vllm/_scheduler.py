@@ -1,29 +1,32 @@
 """Decides what is looked up, loaded and saved. It runs beside vLLM's scheduler and never blocks."""
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenferry.integrations.vllm._checkpoints import Checkpoints, Offer, Retention
+from tokenferry.integrations.vllm._damage import disown, disown_all
+from tokenferry.integrations.vllm._holds import Holds
+from tokenferry.integrations.vllm._layout import Layout
 from tokenferry.integrations.vllm._lookups import Ask, Lookups
-from tokenferry.integrations.vllm._messages import Load, Plan, Prefix, Report
+from tokenferry.integrations.vllm._messages import Found, Load, Plan, Prefix, Report
 from tokenferry.integrations.vllm._saves import Saves
 from tokenferry.integrations.vllm._scopes import Scopes
 
 
 @dataclass(frozen=True)
 class Setting:
-    page_tokens: int
+    layout: Layout
     chunk_tokens: int
     workers: int = 1
     loads: bool = True
     saves: bool = True
-    # Given for layerwise loads, whose requests are already running when one fails. It sends a
-    # running request back to the queue, and drops whatever is being computed for it.
-    restart: Callable[[Any], None] | None = None
+    layerwise: bool = False
+    retention: Retention = field(default_factory=Retention)
 
 
 @dataclass
@@ -31,6 +34,7 @@ class _Tracked:
     request: Any
     extra: dict[int, bytes]
     may_load: bool
+    checkpoints: Checkpoints | None  # Unless the model has only full layers, or nothing is saved.
     tokens: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
     local: int = 0  # Tokens in vLLM's own cache, when it last asked.
     stored: int = 0  # Tokens that need no save.
@@ -40,8 +44,9 @@ class _Tracked:
 
 @dataclass
 class _Loading:
-    pages: list[int]
+    pages: set[int]
     workers_left: int
+    built_on: set[int] = field(default_factory=set)  # Blocks that ended requests computed from it.
 
 
 class Scheduler:
@@ -54,10 +59,12 @@ class Scheduler:
         self._manager = manager
         self._scopes = scopes
         self._lookups = Lookups(setting.workers, self._whole_prefix, direct)
-        self._saves = Saves(setting.workers, manager.block_pool)
+        self._holds = Holds(manager.block_pool)
+        self._saves = Saves(setting.workers, self._holds)
         self._requests: dict[str, Any] = {}
         self._tracked: dict[str, _Tracked] = {}
         self._loading: dict[str, _Loading] = {}
+        self._holding: dict[str, int] = {}  # Requests with checkpoints to save, and preemptions.
         self._epoch = b""
         self._plan = Plan()
 
@@ -70,32 +77,45 @@ class Scheduler:
         self._requests[request.request_id] = request
         if (extra := self._scopes.extra(request)) is None:
             return
-        may_load = self._setting.loads and not _must_compute(request)
-        self._tracked[request.request_id] = _Tracked(request, extra, may_load)
-        if may_load and request.num_tokens >= self._setting.chunk_tokens:
+        setting, checkpoints = self._setting, None
+        if setting.saves and not setting.layout.full:
+            checkpoints = Checkpoints(
+                request, setting.layout, setting.chunk_tokens, setting.retention, self._holds
+            )
+        may_load = setting.loads and not _must_compute(request)
+        self._tracked[request.request_id] = _Tracked(request, extra, may_load, checkpoints)
+        if may_load and request.num_tokens >= setting.chunk_tokens:
             self._lookups.expect(request.request_id)
+
+    def may_wait(self, request: Any) -> bool:
+        """Whether `match` may make the request wait for a load. vLLM may ask before `add`."""
+        setting, tracked = self._setting, self._tracked.get(request.request_id)
+        may_load = tracked.may_load if tracked else setting.loads and not _must_compute(request)
+        return may_load and not setting.layerwise and request.num_tokens >= setting.chunk_tokens
 
     def match(self, request: Any, local: int) -> tuple[int | None, bool]:
         """Tokens to be had beyond the `local` ones, None for "ask again", and whether the request
         waits for them outside the batch."""
-        tracked = self._tracked.get(request.request_id)
-        if tracked is None or not tracked.may_load:
+        if (tracked := self._tracked.get(request.request_id)) is None:
             return 0, False
         tracked.local = local
-        # As after a hit in vLLM's own cache, the page with the last token is computed.
-        page = self._setting.page_tokens
-        most = min(self._chunked(request.num_tokens), (request.num_tokens - 1) // page * page)
-        if most <= local:
-            return 0, False
-        if (found := self._lookups.found(request.request_id)) is None:
-            return None, False
-        tracked.stored = found
-        gain = max(0, min(found, most) - local)
-        return gain, gain > 0 and self._setting.restart is None
+        # As after a hit in vLLM's own cache, the block with the last token is computed.
+        block = self._setting.layout.block_tokens
+        most = min(self._chunked(request.num_tokens), (request.num_tokens - 1) // block * block)
+        found = Found()
+        if tracked.may_load and most > local:
+            if (answer := self._lookups.found(request.request_id)) is None:
+                return None, False
+            found, tracked.stored = answer, answer.tokens
+        gain = max(0, found.within(most) - local)
+        if tracked.checkpoints is not None:
+            tracked.checkpoints.begin(found.stops or (), found.shared)
+            tracked.checkpoints.split_after(local + gain)
+        return gain, gain > 0 and not self._setting.layerwise
 
     def admit(self, request: Any, external: int) -> None:
         """The request has its blocks, and `external` tokens of them are ours to fill."""
-        name = request.request_id
+        name, layout = request.request_id, self._setting.layout
         if (tracked := self._tracked.get(name)) is None:
             return
         tracked.first = None
@@ -104,23 +124,32 @@ class Scheduler:
         if not external:
             self._lookups.drop(name)
             return
-        page = self._setting.page_tokens
-        end = -(-(tracked.local + external) // page)
-        pages = [block.block_id for block in self._blocks(request)[:end]]
-        load = Load(name, self._lookups.take(name), pages, tracked.local, end * page)
+        # vLLM may take less than was offered. If no window or state ends there, the load fails.
+        stop = tracked.local + external
+        stop += -stop % layout.block_tokens if layout.simple else 0
+        tables = self._manager.get_blocks(name).blocks
+        pages = [_ids(tables[group.table][: group.needed(stop).stop]) for group in layout.groups]
+        load = Load(name, self._lookups.take(name), pages, tracked.local, stop)
         self._plan.loads.append(load)
-        self._loading[name] = _Loading(pages[tracked.local // page :], self._setting.workers)
+        filled = {page for own in layout.filled(load) for page in own}
+        self._loading[name] = _Loading(filled, self._setting.workers)
 
-    def plan(self, scheduled: Iterable[str]) -> Plan:
-        """Called before vLLM adds this step's tokens to the requests' counts."""
-        for name in scheduled:
+    def plan(self, scheduled: Mapping[str, int], offers: Mapping[str, Sequence[Offer]]) -> Plan:
+        """Called before vLLM adds this step's `scheduled` tokens to the requests' counts."""
+        self._save_checkpoints()
+        for name, tokens in scheduled.items():
             if (tracked := self._tracked.get(name)) is None:
                 continue
-            if tracked.first is None:
-                tracked.first = tracked.request.num_computed_tokens
+            request, first = tracked.request, tracked.first is None
+            if first:
+                tracked.first = request.num_computed_tokens
             # One save at a time, so that a slow tier gets fewer and larger ones.
-            elif (end := self._unsaved(tracked)) and not self._saves.has(tracked.request):
+            elif (end := self._settled(tracked)) > tracked.stored and not self._saves.has(request):
                 self._save(tracked, end)
+            if tracked.checkpoints is not None and not tracked.outdated:
+                tracked.checkpoints.collect(self._manager, tokens, first, offers.get(name, ()))
+                if tracked.checkpoints.due():
+                    self._holding[name] = request.num_preemptions
         plan, self._plan = self._plan, Plan()
         self._lookups.write(plan)
         self._saves.write(plan)
@@ -129,33 +158,63 @@ class Scheduler:
     def update(self, report: Report) -> None:
         self._lookups.answer(report.found)
         self._saves.end(report.saved)
-        for name, pages in report.damaged:
+        self._lookups.paused &= self._saves.before_reset
+        for name in report.damaged:
             if tracked := self._tracked.get(name):
                 # A tier that keeps offering what it cannot deliver must not stall the request.
                 tracked.may_load, tracked.stored = False, 0
-            if self._setting.restart is not None:
-                self._restart_readers(set(pages), self._setting.restart)
         for name in report.loaded:
             self._loading[name].workers_left -= 1
             if not self._loading[name].workers_left:
                 del self._loading[name]
                 self._plan.ended_loads.append(name)
 
+    def recover(self, damaged: set[int], restart: Callable[[Any], None]) -> set[int]:
+        """After a layerwise load has failed, and before vLLM reads that step's tokens. `restart`
+        sends a running request back to the queue, and drops whatever is being computed for it.
+        Returns the blocks that no load of this connector has filled."""
+        failed = [load for load in self._loading.values() if load.pages & damaged]
+        others = damaged.difference(*(load.pages for load in failed))
+        suspect = (damaged - others).union(*(load.built_on for load in failed))
+        requests = self._requests.values()
+        for request in disown_all(self._manager, self._setting.layout, requests, suspect):
+            restart(request)
+        return others
+
     def finish(self, request: Any) -> None:
         name = request.request_id
         self._requests.pop(name, None)
+        self._holding.pop(name, None)
         self._lookups.drop(name)
         if name in self._loading:
             self._plan.cancelled_loads.append(name)
-        if self._setting.restart is not None and self._loading and request.num_in_flight_tokens:
+        if self._setting.layerwise and request.num_in_flight_tokens:
             # Its blocks will be out of reach by the time that a load under them proves damaged.
-            self._disown(request, {page for load in self._loading.values() for page in load.pages})
-        if (tracked := self._tracked.pop(name, None)) and (end := self._unsaved(tracked)):
+            for load in self._loading.values():
+                suspect = load.pages | load.built_on
+                load.built_on |= disown(self._manager, self._setting.layout, request, suspect)
+        if (tracked := self._tracked.pop(name, None)) is None:
+            return
+        end, checkpoints = self._settled(tracked), tracked.checkpoints
+        if end > tracked.stored or (checkpoints is not None and checkpoints.due(end)):
             self._save(tracked, end)
+        if checkpoints is not None:
+            checkpoints.drop()
 
     def hurry(self) -> bool:
         """Blocks have run out. Whether saves will give some back, so that nobody is preempted."""
-        return self._saves.hurry()
+        unsaved = (self._tracked[name].checkpoints for name in self._holding)
+        return self._saves.hurry() or any(c and self._holds.frees_any(c.held) for c in unsaved)
+
+    def reset_own(self, reset: Callable[[], bool]) -> bool:
+        """Lets vLLM `reset` its own cache under the saves, which go on. Lookups wait for them,
+        since vLLM no longer has what they will find."""
+        with self._holds.suspended():
+            done = reset()
+        if done:
+            self._saves.note_reset()
+            self._lookups.paused = self._saves.before_reset
+        return done
 
     def reset(self) -> None:
         """The weights may have changed. Other engines may still use the old ones and share a tier
@@ -166,8 +225,8 @@ class Scheduler:
         for tracked in self._tracked.values():
             tracked.stored, tracked.outdated = 0, True
 
-    def _unsaved(self, tracked: _Tracked) -> int:
-        """The length of the prefix to save now, or 0.
+    def _settled(self, tracked: _Tracked) -> int:
+        """The length of the prefix that may be saved now, or 0.
 
         Only steps whose output has come back count: they hold no rejected draft and nothing built
         on a failed load. Until the request's first one, even the blocks that it found in vLLM's
@@ -175,31 +234,39 @@ class Scheduler:
         """
         request = tracked.request
         settled = request.num_computed_tokens - request.num_in_flight_tokens
-        end = self._chunked(min(settled, request.num_tokens))
-        if end <= tracked.stored or tracked.first is None or settled <= tracked.first:
+        if tracked.first is None or settled <= tracked.first:
             return 0
+        end = self._chunked(min(settled, request.num_tokens))
         return end if self._setting.saves and not tracked.outdated else 0
 
+    def _save_checkpoints(self) -> None:
+        """At once, even of a request that is not scheduled: it may be waiting for their blocks."""
+        for name, preemptions in list(self._holding.items()):
+            tracked = self._tracked[name]
+            assert tracked.checkpoints is not None
+            if tracked.outdated or tracked.request.num_preemptions != preemptions:
+                tracked.checkpoints.drop()
+            elif tracked.checkpoints.due(end := self._settled(tracked)):
+                self._save(tracked, end)
+            if not tracked.checkpoints.due():
+                del self._holding[name]
+
     def _save(self, tracked: _Tracked, end: int) -> None:
-        blocks = self._blocks(tracked.request)[: end // self._setting.page_tokens]
-        self._saves.start(tracked.request, self._prefix(tracked, end), blocks)
-        tracked.stored = end
-
-    def _restart_readers(self, damaged: set[int], restart: Callable[[Any], None]) -> None:
-        """vLLM enters the blocks of a layerwise load into its cache at once, so other requests may
-        have found them too."""
-        for request in self._requests.values():
-            if self._disown(request, damaged):
-                restart(request)
-
-    def _disown(self, request: Any, suspect: set[int]) -> bool:
-        """Takes a request's blocks out of vLLM's cache, from the first that is suspect."""
-        pages = [block.block_id for block in self._blocks(request)]
-        for index, page in enumerate(pages):
-            if page in suspect:
-                self._manager.block_pool.evict_blocks(set(pages[index:]))
-                return True
-        return False
+        groups = self._setting.layout.groups
+        tables = self._manager.get_blocks(tracked.request.request_id).blocks
+        passing = tracked.checkpoints.blocks(end) if tracked.checkpoints else {}
+        pages = [
+            _ids(tables[group.table][: end // group.page_tokens])
+            if group.full
+            else [passing.get((group.table, n), -1) for n in range(end // group.page_tokens)]
+            for group in groups
+        ]
+        if passing or any(group.full for group in groups):
+            prefix = self._prefix(tracked, end)
+            self._saves.start(tracked.request, prefix, pages, list(passing.values()))
+        if tracked.checkpoints is not None:
+            tracked.checkpoints.drop(end)
+        tracked.stored = max(tracked.stored, end)
 
     def _whole_prefix(self, name: str) -> Prefix:
         tracked = self._tracked[name]
@@ -212,11 +279,12 @@ class Scheduler:
         extra = tracked.extra | {0: self._epoch + tracked.extra.get(0, b"")}
         return Prefix(tracked.tokens[:end], extra)
 
-    def _blocks(self, request: Any) -> list[Any]:
-        return list(self._manager.get_blocks(request.request_id).blocks[0])
-
     def _chunked(self, tokens: int) -> int:
         return tokens - tokens % self._setting.chunk_tokens
+
+
+def _ids(blocks: Sequence[Any]) -> list[int]:
+    return [-1 if block.is_null else block.block_id for block in blocks]
 
 
 def _must_compute(request: Any) -> bool:

@@ -10,14 +10,14 @@ from tokenferry.integrations.vllm._options import OPERATION
 def check_config(config: Any) -> None:
     """What a `VllmConfig` shows."""
     model, parallel = config.model_config, config.parallel_config
+    # vLLM caches the prefixes of a model without attention only if asked to.
+    recurrent = model.is_attention_free and model.pooler_config is None
     reasons = {
-        "a model with recurrent (Mamba or linear attention) layers, whose state is not kept by"
-        " token": model.is_hybrid or model.is_attention_free,
         "an encoder-decoder model, whose KV depends on the encoder's input": (
             model.is_encoder_decoder
         ),
         "a model whose tokens attend to later ones, or whose pooling needs every token": (
-            model.is_diffusion or not model.is_prefix_caching_supported
+            model.is_diffusion or not (model.is_prefix_caching_supported or recurrent)
         ),
         "context parallelism, which spreads the tokens of a block over ranks": (
             parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
@@ -50,22 +50,11 @@ def check_layerwise(config: Any) -> None:
         )
 
 
-def check_manager(manager: Any) -> None:
-    """What vLLM's `KVCacheManager` made of the layers. Windowed layers beside full ones are fine:
-    for this connector vLLM keeps all of their blocks."""
-    kinds = [type(group).__name__ for group in manager.coordinator.single_type_managers]
-    if kinds != ["FullAttentionManager"]:
+def check_failure_policy(outer: Any) -> None:
+    """Under `MultiConnector` vLLM reads the policy of the `outer` `KVTransferConfig`, which also
+    governs the other connectors, and so is not this one's to change."""
+    if outer.kv_load_failure_policy != "recompute":
         raise InvalidArgument(
-            f"{OPERATION}: cannot serve a model whose layers drop blocks, as with a sliding window"
-            f" in every layer, or need several block tables; got {', '.join(kinds) or 'no KV'}"
+            f"{OPERATION}: under {outer.kv_connector}, a failed load would fail its request; add"
+            ' "kv_load_failure_policy": "recompute" to the outer --kv-transfer-config'
         )
-
-
-def page_tokens(kv_cache_config: Any) -> int:
-    groups = kv_cache_config.kv_cache_groups
-    if len(groups) != 1:
-        raise InvalidArgument(
-            f"{OPERATION}: cannot serve a model whose layers need {len(groups)} block tables"
-        )
-    # vLLM has kept it on the group, and on the group's spec.
-    return int(getattr(groups[0], "kv_cache_spec", groups[0]).block_size)

@@ -9,7 +9,7 @@ import torch
 
 from tokenferry.errors import Error, IntegrityError
 from tokenferry.integrations.vllm._hits import Hits
-from tokenferry.integrations.vllm._messages import Load, Plan, Prefix, Report, Save
+from tokenferry.integrations.vllm._messages import Found, Load, PageIds, Plan, Prefix, Report, Save
 from tokenferry.integrations.vllm._options import Options
 from tokenferry.integrations.vllm._pages import Pages
 from tokenferry.kv import KVStore, Transfer
@@ -30,33 +30,32 @@ class Role:
 
 @dataclass
 class _Loading:
-    pages: list[int]
+    pages: PageIds  # Those that it fills.
     transfer: Transfer | None = None
 
 
 class Worker:
-    def __init__(
-        self, pages: Pages, model: str, page_tokens: int, options: Options, role: Role
-    ) -> None:
+    def __init__(self, pages: Pages, model: str, options: Options, role: Role) -> None:
         self._pages = pages
-        self._page_tokens = page_tokens
+        self._layout = layout = pages.layout
         self._options = options
         self._role = role
         self.store: KVStore | None = None
         self._hits: Hits | None = None
         if role.stores:
-            keywords = options.for_store(page_tokens, role.shard, role.engine)
-            self.store = KVStore(pages.layers, model=model, **keywords)
-            self._hits = Hits(self.store, may_block=options.remote is not None)
+            keywords = options.for_store(layout.block_tokens, role.shard, role.engine)
+            self.store = KVStore(pages.layers, model=model, groups=pages.groups(), **keywords)
+            self._hits = Hits(self.store, options.remote is not None, layout.full)
         self._loads: dict[str, _Loading] = {}
-        self._unshared: dict[str, list[int]] = {}
+        self._unshared: dict[str, PageIds] = {}
         self._saves: dict[int, Transfer] = {}
         self._waiting_layers: set[int] = set()
         self._ready: set[str] = set()
         self._damaged: set[int] = set()
+        self._failed: set[str] = set()
         self._report = Report()
 
-    def find(self, lookup_id: int, prefix: Prefix) -> int:
+    def find(self, lookup_id: int, prefix: Prefix) -> Found:
         """For a scheduler in this process."""
         assert self._hits is not None
         return self._hits.find(lookup_id, prefix)
@@ -64,9 +63,13 @@ class Worker:
     def begin(self, plan: Plan) -> None:
         """Before the step's forward pass, so that the transfers run beside it."""
         if self.store is None or self._hits is None:
-            self._report.found += [(n, len(prefix.tokens)) for n, prefix in plan.lookups.items()]
+            for lookup_id, prefix in plan.lookups.items():
+                whole = len(prefix.tokens)
+                self._report.found.append((lookup_id, Found(whole, shared=whole)))
             self._report.saved += plan.saves
-            self._loads |= {load.request: _Loading(self._filled(load)) for load in plan.loads}
+            self._loads |= {
+                load.request: _Loading(self._layout.filled(load)) for load in plan.loads
+            }
         else:
             self._start(plan, self.store, self._hits)
         if self._options.layerwise:
@@ -89,14 +92,17 @@ class Worker:
                 with suppress(Error):  # The end of the load reports it.
                     loading.transfer.wait_layer(index)
 
-    def ready(self) -> set[str]:
-        """After the forward pass: the requests whose background load is over, well or not."""
+    def ready(self) -> tuple[set[str], set[str]]:
+        """After the forward pass: the requests whose background load is over, and those of them
+        that must start afresh."""
         self._end_loads(wait=self._options.layerwise)
         ready, self._ready = self._ready, set()
-        return ready
+        failed = self._failed & ready
+        self._failed -= failed
+        return ready, failed
 
     def damaged(self) -> set[int]:
-        """After `ready`: pages that a load did not restore."""
+        """After `ready`: pages that a load did not restore, where vLLM can be told of those."""
         damaged, self._damaged = self._damaged, set()
         return damaged
 
@@ -160,17 +166,19 @@ class Worker:
             self._save(save_id, save, store)
 
     def _load(self, load: Load, store: KVStore, hits: Hits) -> None:
-        self._loads[load.request] = loading = _Loading(self._filled(load))
+        self._loads[load.request] = loading = _Loading(self._layout.filled(load))
         try:
             with hits.take(load.lookup_id) as hit:
-                loading.transfer = store.load(hit, load.pages, start=load.start, stop=load.stop)
+                pages = self._pages.select(load.pages)
+                start = self._pages.select(self._layout.starts(load))
+                loading.transfer = store.load(hit, pages, start=start, stop=load.stop)
         except Error as error:
             self._fail(load.request, loading.pages, error)
 
     def _save(self, save_id: int, save: Save, store: KVStore) -> None:
         try:
             self._saves[save_id] = store.save(
-                save.prefix.tokens, save.pages, extra=save.prefix.extra
+                save.prefix.tokens, self._pages.select(save.pages), extra=save.prefix.extra
             )
         except Error as error:
             _log.warning("tokenferry: a save failed: %s", error)
@@ -185,8 +193,7 @@ class Worker:
                     loading.transfer.wait()
                 except Error as error:
                     loading.transfer.cancel()  # After a timeout it may still be writing.
-                    named = error.pages if isinstance(error, IntegrityError) else []
-                    self._fail(name, named or loading.pages, error)
+                    self._fail(name, loading.pages, error)
             del self._loads[name]
             self._report.loaded.append(name)
             if self._role.broadcast is not None:
@@ -194,15 +201,19 @@ class Worker:
             elif not self._options.layerwise:
                 self._ready.add(name)
 
-    def _fail(self, request: str, pages: list[int], error: Error) -> None:
+    def _fail(self, request: str, pages: PageIds, error: Error) -> None:
         _log.warning("tokenferry: a load failed, so vLLM will compute its tokens: %s", error)
-        self._damaged.update(pages)
-        self._report.damaged.append((request, pages))
+        self._report.damaged.append(request)
+        if self._layout.simple:
+            named = error.pages if isinstance(error, IntegrityError) else []
+            self._damaged.update(named or pages[0])
+        elif self._options.layerwise:
+            self._damaged.update(page for own in pages for page in own)
+        else:  # The tokens before the damage have no window or state to go on from.
+            self._failed.add(request)
 
     def _share(self, requests: list[str]) -> None:
         if requests and self._role.broadcast is not None:
-            ids = [page for name in requests for page in self._unshared.pop(name)]
+            by_group = zip(*(self._unshared.pop(name) for name in requests), strict=True)
+            ids = [[page for own in loads for page in own] for loads in by_group]
             self._pages.share(ids, self._role.broadcast, source=self._role.stores)
-
-    def _filled(self, load: Load) -> list[int]:
-        return load.pages[load.start // self._page_tokens :]

@@ -11,8 +11,10 @@ from vllm_replay import CHUNK, LAYOUTS, PAGE, Delayed, Replay, expected, prompt
 
 from tokenferry import Error, InvalidArgument, KVStore
 from tokenferry.bench import serve
+from tokenferry.bench.vllm_blocks import Request
 from tokenferry.cli import bench_serve, launch
 from tokenferry.integrations.vllm import _hits, _lookups, _pages, _saves
+from tokenferry.integrations.vllm._layout import Layout
 
 MODES = pytest.mark.parametrize("layerwise", [False, True], ids=["background", "layerwise"])
 RANKS = pytest.mark.parametrize(
@@ -197,6 +199,31 @@ def test_blocks_that_another_request_has_yet_to_fill_are_not_saved(replay):
     assert not engine.scheduler.busy
 
 
+def test_vllm_can_empty_its_cache_under_a_save_that_the_next_lookup_finds(replay, monkeypatch):
+    monkeypatch.setattr(_saves, "PATIENCE", 60)
+    engine = replay(blocks=20, step_tokens=200)
+    saves = Delayed(monkeypatch, "save")
+    engine.step_until(engine.submit(prompt(1), count=1).is_finished)
+    assert engine.scheduler.reset_own(lambda: len(engine.blocks.free) == 20)
+    assert len(engine.blocks.free) == 20 - 4 * CHUNK // PAGE
+    engine.blocks.forget()
+    again = engine.submit(prompt(1))
+    for _ in range(5):
+        engine.step()
+    saves.open = True
+    engine.run(20)
+    assert (again.restored, again.output) == (4 * CHUNK, expected(prompt(1), 3))
+    engine.assert_nothing_held()
+
+
+@MODES
+def test_vllm_is_told_which_requests_may_load_in_the_background(replay, layerwise):
+    may_wait = replay(layerwise=layerwise).scheduler.may_wait
+    assert may_wait(Request("long", prompt(1))) != layerwise
+    assert not may_wait(Request("short", prompt(1, CHUNK - 1)))
+    assert not may_wait(Request("logprobs", prompt(1), skip_reading_prefix_cache=True))
+
+
 def test_layerwise_waits_up_front_for_a_model_that_announces_no_layer(replay, monkeypatch):
     engine = stored(replay(layerwise=True, announces=False), prompt(1))
     Delayed(monkeypatch, "load")
@@ -350,11 +377,12 @@ def test_a_crowded_engine_with_aborts_gives_right_answers(replay, ranks, layerwi
 
 def test_layers_are_ordered_by_number_and_shared_kv_counts_once():
     first, second = torch.zeros(2, 8, 1, 4, 2)
-    pages = _pages.Pages({"layers.10": second, "layers.11": second, "layers.9": first}, blocks=4)
+    layout = Layout.uniform(8)
+    pages = _pages.Pages({"layers.10": second, "layers.11": second, "layers.9": first}, 4, layout)
     assert pages.index == {"layers.9": 0, "layers.10": 1, "layers.11": 1}
-    assert [layer.shape for layer in pages.layers] == [(4, 2, 1, 4, 2)] * 2
+    assert [layer.shape for (layer,) in pages.layers] == [(4, 2, 1, 4, 2)] * 2
     with pytest.raises(InvalidArgument, match=r"3 blocks along dimension 0, got \[8, 1, 4, 2\]"):
-        _pages.Pages({"layers.0": first}, blocks=3)
+        _pages.Pages({"layers.0": first}, 3, layout)
 
 
 def test_bench_serve_saves_every_chunk_beside_its_baseline(device, monkeypatch, capsys):

@@ -14,7 +14,7 @@ from tokenferry.bench.vllm_blocks import Request
 from tokenferry.integrations.vllm import _support
 from tokenferry.integrations.vllm._identity import identity, require_known_weights
 from tokenferry.integrations.vllm._options import Options
-from tokenferry.integrations.vllm._restart import find_restart
+from tokenferry.integrations.vllm._patches import recover_by_preemption
 from tokenferry.integrations.vllm._scopes import Scopes
 
 
@@ -26,8 +26,9 @@ def write_weights(folder, norm=1.0):
 
 
 def make_config(changes=(), *, settings=(), backend="FLASH_ATTN", drafts=None):
-    flags = ["is_hybrid", "is_attention_free", "is_encoder_decoder", "is_diffusion"]
+    flags = ["is_attention_free", "is_encoder_decoder", "is_diffusion"]
     unset = ["quantization", "quantization_config", "code_revision", "multimodal_config"]
+    unset += ["pooler_config"]
     model = Fields(
         **dict.fromkeys([*flags, "disable_sliding_window", "enable_sleep_mode"], False),
         **dict.fromkeys(unset),
@@ -89,6 +90,21 @@ def test_whatever_changes_the_kv_changes_the_name():
     assert name_of({"model.max_model_len": 8192}, settings={"_name_or_path": "/a"}) == names[0]
 
 
+def test_a_model_without_states_keeps_the_name_of_the_first_release():
+    assert name_of() == "vllm-c0608aef087955352cc9eb33c5ab24d7700d0f8b94205ebe1fbbce87ec742bb9"
+
+
+def test_the_types_of_a_state_change_the_name():
+    def name(dtype):
+        config = make_config()
+        config.device_config = Fields(device_type="cuda")
+        layer = config.compilation_config.static_forward_context["layers.0"]
+        layer.get_state_shape, layer.get_state_dtype = lambda: [(3, 64)], lambda: [dtype]
+        return identity(config, ["layers.0"], [], recurrent=True)
+
+    assert name(torch.float16) != name(torch.bfloat16)
+
+
 def test_a_folder_is_named_by_its_weights_and_not_its_path(tmp_path):
     first = name_of({"model.model": write_weights(tmp_path / "a")})
     assert name_of({"model.model": write_weights(tmp_path / "b")}) == first
@@ -141,8 +157,6 @@ def test_media_are_keyed_where_they_start():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"model.is_hybrid": True}, "recurrent"),
-        ({"model.is_attention_free": True}, "recurrent"),
         ({"model.is_encoder_decoder": True}, "encoder-decoder"),
         ({"model.is_prefix_caching_supported": False}, "attend to later ones"),
         ({"model.disable_cascade_attn": False}, "cascade attention"),
@@ -175,12 +189,17 @@ def test_layerwise_loads_are_refused_in_full_graphs():
         _support.check_layerwise(graphs(full=True))
 
 
-def test_layers_that_drop_blocks_and_unknown_schedulers_are_refused():
-    windowed = Fields(single_type_managers=[type("SlidingWindowManager", (), {})()])
-    with pytest.raises(InvalidArgument, match="got SlidingWindowManager"):
-        _support.check_manager(Fields(coordinator=windowed))
+def test_layerwise_loads_are_refused_under_an_unknown_scheduler():
     with pytest.raises(InvalidArgument, match="layerwise cannot be used"):
-        find_restart(object())
+        recover_by_preemption(object(), lambda damaged, restart: damaged)
+
+
+def test_a_multi_connector_must_recompute_failed_loads():
+    _support.check_failure_policy(Fields(kv_load_failure_policy="recompute"))
+    with pytest.raises(InvalidArgument, match="under MultiConnector, a failed load would fail"):
+        _support.check_failure_policy(
+            Fields(kv_connector="MultiConnector", kv_load_failure_policy="fail")
+        )
 
 
 @pytest.mark.parametrize(

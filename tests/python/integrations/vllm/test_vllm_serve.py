@@ -6,10 +6,8 @@ on the same bytes, so that even the log probabilities must be equal.
 
 import base64
 import io
-import random
+import json
 import shutil
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -23,30 +21,16 @@ openai = pytest.importorskip("openai")
 import redis_server  # noqa: E402
 import vllm_models  # noqa: E402
 from PIL import Image  # noqa: E402
+from vllm_checks import CHUNK, PRECISE, SMALL, assert_close, assert_restores, keygen, prompt  # noqa: E402
 from vllm_server import DidNotStart, Server, as_on_a_gpu, cached_tokens, connector  # noqa: E402
 
-CHUNK = 256
-SMALL = ["--max-model-len=2048", "--kv-cache-memory-bytes=64M", "--enforce-eager"]
-PRECISE = [*SMALL, "--dtype=float32"]
 
-
-def prompt(seed, length=4 * CHUNK + 20):
-    return random.Random(seed).choices(range(256), k=length)
-
-
-def assert_restores(server, tokens, cached=4 * CHUNK, **options):
-    assert server.complete(tokens, **options).cached == 0
-    own = server.complete(tokens, **options)
-    assert own.cached == cached
-    server.forget()
-    assert server.complete(tokens, **options) == own
-    return own
-
-
-def assert_close(answer, other):
-    """For answers that were computed in different batches or pieces."""
-    assert answer.tokens == other.tokens
-    assert answer.logprobs == pytest.approx(other.logprobs, abs=1e-3)
+def damage(disk):
+    """Within the third chunk of the second prompt."""
+    (data,) = disk.rglob("tokenferry-data-*")
+    with data.open("r+b") as file:
+        file.seek(len(file.read().rstrip(b"\0")) * 13 // 16)
+        file.write(bytes(64))
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +40,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def key_file(tmp_path_factory):
-    path = tmp_path_factory.mktemp("keys") / "keys"
-    subprocess.run([sys.executable, "-m", "tokenferry", "keygen", path], check=True)
-    return path
+    return keygen(tmp_path_factory.mktemp("keys") / "keys")
 
 
 @pytest.fixture(scope="class", params=[False, True], ids=["as_on_a_cpu", "as_on_a_gpu"])
@@ -161,10 +143,7 @@ def test_after_a_restart_the_disk_is_read_and_damage_is_recomputed(
     with Server(moved, log, *PRECISE, *tier, environment=variables) as server:
         assert server.complete(prompt(1)) == own[1]
 
-        (data,) = disk.rglob("tokenferry-data-*")
-        with data.open("r+b") as file:  # Within the third chunk of the second prompt.
-            file.seek(len(file.read().rstrip(b"\0")) * 13 // 16)
-            file.write(bytes(64))
+        damage(disk)
         assert_close(server.complete(prompt(2)), own[2])
         assert "a load failed" in log.read_text()
         assert_close(server.complete(prompt(2)), own[2])  # From vLLM's own cache.
@@ -269,13 +248,40 @@ def test_mla_is_stored_once(tmp_path):
     assert restored.logprobs == pytest.approx(computed.logprobs, abs=0.05)
 
 
-def test_windowed_layers_beside_full_ones_are_served(tmp_path):
-    model = vllm_models.windowed(tmp_path / "windowed")
-    with Server(model, tmp_path / "log", *SMALL, *connector(capacity="64MiB")) as server:
+def test_windowed_layers_are_served_with_the_hybrid_manager_off(tmp_path):
+    model = vllm_models.gemma(tmp_path / "gemma")
+    arguments = [*SMALL, "--disable-hybrid-kv-cache-manager", *connector(capacity="64MiB")]
+    with Server(model, tmp_path / "log", *arguments) as server:
         assert_restores(server, prompt(1))
+        server.forget()
+        assert server.complete(prompt(1)[: 2 * CHUNK + 1]).cached == 2 * CHUNK
 
 
-def test_a_hybrid_model_is_refused(tmp_path):
-    model = vllm_models.hybrid(tmp_path / "hybrid")
-    with pytest.raises(DidNotStart, match="cannot serve a model with recurrent"):
-        Server(model, tmp_path / "log", *SMALL, *connector()).__enter__()
+def test_data_parallel_engines_each_keep_a_store(llama, key_file, tmp_path):
+    tier = connector(capacity="64MiB", disk=tmp_path / "kv", key_file=key_file)
+    with Server(llama, tmp_path / "log", *SMALL, "--data-parallel-size=2", *tier) as server:
+        for engine in (0, 1):
+            assert_restores(server, prompt(1), engine=engine)
+    assert sorted(path.name for path in (tmp_path / "kv").iterdir()) == ["engine-0", "engine-1"]
+
+
+def test_a_multi_connector_recomputes_a_failed_load_or_is_refused(llama, key_file, saved, tmp_path):
+    disk, own = shutil.copytree(saved[0], tmp_path / "kv"), saved[1]
+    inner = [
+        connector("kv_producer", capacity="16MiB"),
+        connector(capacity="64MiB", disk=disk, key_file=key_file),
+    ]
+
+    def start(**policy):
+        extra = {"connectors": [json.loads(text) for _, text in inner]}
+        outer = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+        config = json.dumps(outer | {"kv_connector_extra_config": extra} | policy)
+        return Server(llama, tmp_path / "log", *PRECISE, f"--kv-transfer-config={config}")
+
+    with pytest.raises(DidNotStart, match="a failed load would fail its request"):
+        start().__enter__()
+    with start(kv_load_failure_policy="recompute") as server:
+        assert server.complete(prompt(1)) == own[1]
+        damage(disk)
+        assert_close(server.complete(prompt(2)), own[2])
+        assert "a load failed" in server.log.read_text()

@@ -44,7 +44,11 @@ def _tokenizer():
 
 def _write(folder, kind, **settings):
     torch.manual_seed(0)
-    kind(kind.config_class(**settings)).save_pretrained(folder)
+    model = kind(kind.config_class(**settings))
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # Or a recurrent state would fade within a few tokens.
+            weight.data.fill_(-6)
+    model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
     return folder
 
@@ -66,14 +70,48 @@ def mla(folder):
     return _write(folder, transformers.DeepseekV3ForCausalLM, **settings)
 
 
-def windowed(folder):
-    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}
-    return _write(folder, transformers.Gemma3ForCausalLM, **_TEXT, **layers, head_dim=32)
+def gemma(folder, window=192, length=2048):
+    """Five windowed layers to one full layer."""
+    layers = {"layer_types": ["sliding_attention"] * 5 + ["full_attention"], "num_hidden_layers": 6}
+    settings = _TEXT | layers | {"sliding_window": window, "max_position_embeddings": length}
+    return _write(folder, transformers.Gemma3ForCausalLM, **settings, head_dim=32)
 
 
-def hybrid(folder):
-    settings = _TEXT | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
-    return _write(folder, transformers.JambaForCausalLM, **settings, num_experts_per_tok=1)
+def gpt_oss(folder):
+    settings = _TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64}
+    return _write(folder, transformers.GptOssForCausalLM, **settings, sliding_window=128)
+
+
+def llama4(folder):
+    """Its first layer attends within runs of 512 tokens."""
+    settings = _TEXT | {"attention_chunk_size": 512, "no_rope_layers": [1, 0], "moe_layers": []}
+    settings |= {"head_dim": 32, "intermediate_size_mlp": 128, "interleave_moe_layer_step": 0}
+    return _write(folder, transformers.Llama4ForCausalLM, **settings)
+
+
+def gated_delta_net(folder, **changes):
+    settings = _TEXT | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 64,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    }
+    return _write(folder, transformers.Qwen3_5ForCausalLM, **settings | changes)
+
+
+def mamba2(folder):
+    settings = _TEXT | {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 128,
+        "mamba_n_heads": 4,
+        "mamba_d_head": 64,
+        "mamba_d_state": 32,
+        "mamba_chunk_size": 128,
+    }
+    return _write(folder, transformers.GraniteMoeHybridForCausalLM, **settings)
 
 
 def llava(folder):

@@ -13,6 +13,8 @@ import torch
 from tokenferry import KVStore
 from tokenferry.bench.vllm_blocks import Blocks, Request
 from tokenferry.bench.vllm_engine import Engine
+from tokenferry.integrations.vllm._checkpoints import Retention
+from tokenferry.integrations.vllm._layout import Layout
 from tokenferry.integrations.vllm._options import Options
 from tokenferry.integrations.vllm._pages import Pages
 from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
@@ -75,15 +77,28 @@ class Replay(Engine):
         self.caches = [
             make_caches(device, blocks, layout, dtype, *shape, kernel_tokens) for _ in range(ranks)
         ]
+        self._connect(Layout.uniform(PAGE), direct, role, options)
+
+    def _connect(self, layout, direct, role, options, interval=0):
+        ranks, blocks = len(self.caches), len(self.blocks.blocks)
         self.broadcasts = []
         self._inboxes = [deque() for _ in range(ranks)]
         parsed = Options.parse({"capacity": "16MiB", "chunk_tokens": CHUNK} | options)
+        if layout.recurrent:
+            parsed = parsed.for_recurrent(layout.block_tokens)
         self.workers = [
-            Worker(Pages(caches, blocks), "replay", PAGE, parsed, self._role(rank, ranks))
+            Worker(Pages(caches, blocks, layout), "replay", parsed, self._role(rank, ranks))
             for rank, caches in enumerate(self.caches)
         ]
-        restart = self.preempt if parsed.layerwise else None
-        setting = Setting(PAGE, CHUNK, ranks, restart=restart, **dict(role))
+        self.layerwise = parsed.layerwise
+        setting = Setting(
+            layout,
+            CHUNK,
+            ranks,
+            layerwise=self.layerwise,
+            retention=Retention(interval),
+            **dict(role),
+        )
         find = self.workers[0].find if direct else None
         self.scheduler = Scheduler(setting, self.blocks, Scopes(), find)
         self._block_count = blocks
@@ -170,7 +185,7 @@ def bits(cache):
 def _slots(cache, entry, state, seed):
     _, heads, kernel_tokens, content = cache.shape
     position = np.arange(entry.stop)
-    slot = np.array(entry.pages)[position // PAGE] * PAGE + position % PAGE
+    slot = np.array(entry.tables[0])[position // PAGE] * PAGE + position % PAGE
     values = (state[:, None] + seed + np.arange(heads * content)).astype(np.int16)
     block, row, values = (
         torch.from_numpy(array).to(cache.device)
