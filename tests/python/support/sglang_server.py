@@ -34,6 +34,23 @@ def mla():
     handlers.AttentionBackendRegistry.register("torch_native", lambda *_: absorbed)
 
 
+def windows():
+    from sglang.srt.layers.attention import torch_native_backend as native
+
+    def translating(attend):
+        def run(self, query, output, keys, values, slots, *rest, **named):
+            if named["sliding_window_size"] is not None:
+                own = self.runner_ids.ids_in(native.IdSpaceKind.SLIDING_WINDOW, slots.flatten())
+                slots = own.view(slots.shape)
+            return attend(self, query, output, keys, values, slots, *rest, **named)
+
+        return run
+
+    for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        backend = native.TorchNativeAttnBackend
+        setattr(backend, name, translating(getattr(backend, name)))
+
+
 def lora():
     import torch
 
@@ -47,8 +64,9 @@ def lora():
 
 
 def able_to_run(feature, folder):
-    """Variables under which SGLang runs "mla" or "lora" on a CPU. It would choose an attention
-    path that its CPU back end lacks, or pin memory, so this writes a plug-in into `folder`."""
+    """Variables under which SGLang runs "mla", "windows" or "lora" on a CPU, by a plug-in that
+    this writes into `folder`. Without it SGLang chooses an attention path that its CPU back end
+    lacks, reads windowed layers at the slots of the full ones, or pins memory."""
     (folder / "on_cpu.py").write_text(_PLUGIN)
     (info := folder / "on_cpu-0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: on_cpu\nVersion: 0\n")

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import sglang
@@ -69,25 +70,28 @@ class TokenferryLinker(UnifiedCacheLinker):
         check_settings(runtime_context)
         pool = params.token_to_kv_pool_allocator.get_kvcache()
         pages = Pages.of(pool, params.page_size, params.tree_slots)
+        options = replace(options, chunk_tokens=pages.chunk_tokens(options.chunk_tokens))
         self._identity, self._hooks = _of_this_process()
         model = self._identity.model(options.namespace, options.tiered)
 
         parallel = runtime_context.get_parallel()
         shard = parallel.attn_tp_rank, parallel.attn_tp_size
         keywords = options.for_store(params.page_size, shard, parallel.dp_rank or 0)
-        store = KVStore(pages.full, model=model, quotas=self._tenants.quotas, **keywords)
+        store = KVStore(
+            pages.layers, model=model, groups=pages.groups, quotas=self._tenants.quotas, **keywords
+        )
         try:
             self._tenants.require_keys(OPERATION, store)
         except BaseException:
             store.close()
             raise
 
-        self.pools = {PoolName.KV: pool}
+        self.pools = dict.fromkeys([PoolName.KV, PoolName.SWA][: len(pages.groups)], pool)
         self.forward_stream = forward_stream
         self._device = torch.get_device_module(pool.device)
         self._stream = self._device.Stream()
         self._transfers = Transfers(store, pages, keywords["chunk_tokens"], self._behind_model)
-        self.prefetch_async_lookup = options.remote is not None
+        self.prefetch_async_lookup = options.remote is not None or options.cache is not None
         self._lookups = ThreadPoolExecutor(4, "tokenferry-lookup")
         _log.info("tokenferry: shard %d of %d, %s, %s", *shard, model, options)
 
@@ -110,7 +114,7 @@ class TokenferryLinker(UnifiedCacheLinker):
         def submit(transfers: list[Any]) -> Future[bool] | None:
             assert isinstance(result, _Lengths)
             assert result.found is not None
-            return self._transfers.load(result.found, transfers[0].device_indices)
+            return self._transfers.load(result.found, [each.device_indices for each in transfers])
 
         return int(common.nonzero()[-1]), submit
 
@@ -119,7 +123,8 @@ class TokenferryLinker(UnifiedCacheLinker):
         if (prefix := self._prefix(hashes)) is None:
             self._transfers.skip_save()
         else:
-            self._transfers.save(prefix, len(transfers[0].keys), slots)
+            windows = [each.device_indices for each in transfers[1:]]
+            self._transfers.save(prefix, len(transfers[0].keys), [slots, *windows])
         return True
 
     def num_completed_offloads(self) -> int:

@@ -9,7 +9,7 @@ from tokenferry.integrations.sglang._options import OPERATION
 def check_settings(settings: Any) -> None:
     """`settings` is SGLang's `runtime_context`, which has the arguments as it has resolved them."""
     model, parallel = settings.process_model_config(), settings.get_parallel()
-    memory = settings.get_memory()
+    memory, features = settings.get_memory(), settings.get_exec().features
     speculation = settings.get_spec().speculative_algorithm
     linker = memory.unified_cache_external_linker_config
     reasons = {
@@ -27,6 +27,9 @@ def check_settings(settings: Any) -> None:
         ),
         "context parallelism or KV cache sharding, which spread a sequence over ranks": (
             parallel.attn_cp_size > 1 or parallel.dcp_size > 1 or parallel.enable_kv_cache_sharding
+        ),
+        "bounded replay of windowed layers, whose KV SGLang then does not keep": (
+            features.enable_encoder_swa_bounded_replay or features.enable_decoder_swa_bounded_replay
         ),
         "HiSparse, which keeps part of the KV off the device": memory.enable_hisparse,
         "unified memory, which moves pages on the device": memory.enable_unified_memory,

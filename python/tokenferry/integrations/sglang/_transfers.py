@@ -81,28 +81,33 @@ class Transfers:
         except Error as error:
             _log.warning("tokenferry: a lookup failed: %s", error)
             return None
-        return Found(hit, held, range(1, hit.tokens // self._pages.page_tokens - held + 1))
+        page = self._pages.page_tokens
+        # Without a window, a load may also stop within a chunk.
+        stops = hit.stops if len(self._pages.groups) > 1 else range(0, hit.tokens + 1, page)
+        return Found(hit, held, [stop // page - held for stop in stops if stop > held * page])
 
-    def load(self, found: Found, slots: torch.Tensor) -> Load | None:
-        """Fills `slots` with the pages behind those that SGLang holds."""
+    def load(self, found: Found, slots: Sequence[torch.Tensor]) -> Load | None:
+        """Fills each group's `slots` with the pages behind those that SGLang holds."""
         start = found.held * self._pages.page_tokens
+        stop = start + len(slots[0])
         try:
-            ids = np.pad(self._pages.ids(slots), (found.held, 0))
+            ids = self._pages.ids(slots, stop // self._pages.page_tokens)
             with found.hit as hit, self._behind_model():
-                load = Load(self._store.load(hit, ids, start=start, stop=start + len(slots)))
+                load = Load(self._store.load(hit, ids, start=start, stop=stop))
         except Error as error:
             _log.warning("tokenferry: a load failed: %s", error)
             return None
         self._loads = [*(each for each in self._loads if not each.done()), load]
         return load
 
-    def save(self, prefix: Prefix, new: int, slots: torch.Tensor) -> None:
-        """`slots` holds all of `prefix`, whose last `new` pages SGLang has not offered before."""
+    def save(self, prefix: Prefix, new: int, slots: Sequence[torch.Tensor]) -> None:
+        """SGLang has not offered the last `new` pages of `prefix` before. The first group's `slots`
+        hold all of its pages, and a windowed group's hold the last ones."""
         if len(prefix.hashes) % self._chunk_pages >= new:  # They complete no chunk.
             self.skip_save()
             return
         try:
-            ids = self._pages.ids(slots)
+            ids = self._pages.ids(slots, len(prefix.hashes))
             with self._behind_model():
                 self._saves.append(self._store.save(page_ids=ids, **self._named(prefix)))
         except AccessDenied:

@@ -44,12 +44,18 @@ class Rank:
         self.pool = pool()
         pages = Pages.of(self.pool, PAGE, FULL)
         self.store = KVStore(
-            pages.full, model="m", page_tokens=PAGE, chunk_tokens=CHUNK, capacity="1MiB", **options
+            pages.layers,
+            groups=pages.groups,
+            model="m",
+            page_tokens=PAGE,
+            chunk_tokens=CHUNK,
+            capacity="1MiB",
+            **options,
         )
         self.transfers = Transfers(self.store, pages, CHUNK, nullcontext)
 
     def save(self, prefix):
-        self.transfers.save(prefix, len(prefix.hashes), slots(range(len(prefix.hashes))))
+        self.transfers.save(prefix, len(prefix.hashes), [slots(range(len(prefix.hashes)))])
         assert self.transfers.pop_save()
 
     def longest(self, prefix):
@@ -66,7 +72,7 @@ def test_a_load_fills_only_the_pages_behind_those_that_sglang_holds():
     found = rank.transfers.find(prefix("abcdefghijk"), held=3)
     assert list(found.lengths) == [1, 2, 3, 4, 5]
     before = rank.kv(range(64))
-    load = rank.transfers.load(found, slots([40, 20, 30, 21]))
+    load = rank.transfers.load(found, [slots([40, 20, 30, 21])])
     assert not load.cancel()  # Or SGLang would reuse slots that are still being written.
     while not load.done():
         pass
@@ -74,6 +80,25 @@ def test_a_load_fills_only_the_pages_behind_those_that_sglang_holds():
     before[:, :, slots([40, 20, 30, 21])] = rank.kv(range(3, 7))
     assert torch.equal(rank.kv(range(64)), before)
     assert rank.store.stats()["leased_chunks"] == 0
+
+
+def test_a_windowed_model_resumes_only_where_its_window_was_offered():
+    both = pool("SWAKVPool", full_kv_pool=pool(), swa_kv_pool=pool())
+    tree_slots = [*FULL, Fields(family="window", window=2 * PAGE - 1, host_pool=None)]
+    pages = Pages.of(both, PAGE, tree_slots)
+    with pytest.raises(InvalidArgument, match="needs a --page-size of 16"):
+        pages.chunk_tokens(None)
+    sizes = {"page_tokens": PAGE, "chunk_tokens": PAGE, "capacity": "1MiB"}
+    store = KVStore(pages.layers, model="m", groups=pages.groups, **sizes)
+    transfers = Transfers(store, pages, PAGE, nullcontext)
+    for text, window in (("abc", []), ("abcde", [slots([9, 7])]), ("abcdef", [slots([8])])):
+        transfers.save(prefix(text), 1, [slots(range(len(text))), *window])
+        assert transfers.pop_save()
+    found = transfers.find(prefix("abcdefg"), held=1)
+    assert found.lengths == [4, 5]
+    assert transfers.load(found, [slots(range(20, 25)), slots([31, 30])]).result()
+    for own, source, target in ((both.full_kv_pool, 5, 24), (both.swa_kv_pool, 7, 31)):
+        assert torch.equal(own.v_buffer[:, slots([target])], own.v_buffer[:, slots([source])])
 
 
 def test_a_lookup_that_sglang_does_not_use_gives_its_lease_back():
@@ -96,8 +121,8 @@ def test_pages_tenants_and_weights_all_decide_a_hit():
 def test_a_chunk_that_spans_nodes_is_saved_with_the_last_and_each_offload_is_reported():
     rank = Rank()
     for text, new in (("abc", 3), ("abcde", 2), ("abcdef", 1)):
-        rank.transfers.save(prefix(text), new, slots(range(len(text))))
-    rank.transfers.save(prefix("wxyz"), 4, slots(range(4)) + 1)
+        rank.transfers.save(prefix(text), new, [slots(range(len(text)))])
+    rank.transfers.save(prefix("wxyz"), 4, [slots(range(4)) + 1])
     while rank.transfers.ended_saves() < 4:
         pass
     assert [rank.transfers.pop_save() for _ in range(4)] == [True, True, True, False]
@@ -109,7 +134,9 @@ def test_a_damaged_record_fails_its_load_and_is_not_found_again(caplog):
     rank = Rank()
     rank.save(prefix("abcd"))
     map_new_pool(before)[1000] ^= 1
-    assert not rank.transfers.load(rank.transfers.find(prefix("abcd"), 0), slots(range(4))).result()
+    assert not rank.transfers.load(
+        rank.transfers.find(prefix("abcd"), 0), [slots(range(4))]
+    ).result()
     assert "a load failed" in caplog.text
     assert rank.longest(prefix("abcd")) == 0
 
@@ -143,6 +170,7 @@ def test_the_salt_names_the_tenant_only_if_asked():
     [
         ({"layerwise": True}, "options must be among"),
         ({"disk": "kv"}, "needs key_file"),
+        ({"cache": "socket"}, "needs key_file"),
         ({"tenants": ["acme"]}, "tenants needs"),
         ({"tenant_from": "user"}, "tenant_from must be"),
         ({"tenant_from": "cache_salt", "tenants": "acme"}, "must be a list"),
@@ -182,6 +210,7 @@ class Settings:
     def __init__(self, **values):
         usual = {"attn_cp_size": 1, "dcp_size": 1, "unified_cache_external_linker_config": {}}
         usual |= {"load_format": "auto", "hf_config": Fields(to_dict=dict), "dllm": self}
+        usual["features"] = self
         vars(self).update(usual | {"attention_backends": tuple} | values)
 
     def __getattr__(self, name):

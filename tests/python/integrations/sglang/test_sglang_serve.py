@@ -10,6 +10,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,9 @@ pytestmark = pytest.mark.slow
 pytest.importorskip("openai")
 
 import redis_server  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from cache_server import CacheServer  # noqa: E402
 from in_process import run  # noqa: E402
 from paths import ROOT  # noqa: E402
 from PIL import Image  # noqa: E402
@@ -214,14 +218,26 @@ def test_mla_comes_back(tmp_path):
 
 
 def test_adapters_are_told_apart(llama, tmp_path):
-    adapter = vllm_models.adapter(tmp_path / "adapter", 1)
+    def write(seed):
+        """SGLang ignores an adapter's keys and values unless it also has queries."""
+        folder = vllm_models.adapter(tmp_path / "adapter", seed)
+        weights = load_file(folder / "adapter_model.safetensors")
+        for name in [name for name in weights if "k_proj" in name]:
+            shape = (8, 128) if "lora_A" in name else (128, 8)
+            weights[name.replace("k_proj", "q_proj")] = torch.zeros(shape)
+        save_file(weights, folder / "adapter_model.safetensors")
+        settings = folder / "adapter_config.json"
+        settings.write_text(settings.read_text().replace('"k_proj"', '"q_proj", "k_proj"'))
+        return folder
+
+    adapter = write(1)
     arguments = [*SMALL, "--lora-backend=torch_native", "--lora-paths", f"tuned={adapter}"]
     arguments += linker(PATIENT, capacity="64MiB")
     variables = able_to_run("lora", tmp_path)
     with Server(llama, tmp_path / "log", *arguments, environment=variables) as server:
         answers = [assert_restores(server, prompt(1), lora_path=name) for name in (None, "tuned")]
         server.call("/unload_lora_adapter", body={"lora_name": "tuned"})
-        vllm_models.adapter(adapter, 2)
+        write(2)
         server.call("/load_lora_adapter", body={"lora_name": "tuned", "lora_path": str(adapter)})
         answers.append(assert_restores(server, prompt(1), lora_path="tuned"))
     assert len({tuple(answer.logprobs) for answer in answers}) == 3
@@ -244,3 +260,42 @@ def test_images_are_told_apart(tmp_path):
             for colour in ("red", "blue")
         )
     assert red.logprobs != blue.logprobs
+
+
+def test_windowed_layers_resume_where_a_sequence_has_ended(tmp_path):
+    def cached(tokens):
+        """Checks the answer against transformers."""
+        answer = server.complete(tokens, count=4)
+        logits = reference(torch.tensor([tokens + answer.tokens])).logits[0, len(tokens) - 1 : -1]
+        wanted = logits.log_softmax(-1)[range(4), answer.tokens].tolist()
+        assert answer.logprobs == pytest.approx(wanted, abs=1e-3)
+        return answer.cached
+
+    model = vllm_models.windowed(tmp_path / "windowed")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model)
+    arguments = [*SMALL, *linker(PATIENT, capacity="64MiB")]
+    variables = able_to_run("windows", tmp_path)
+    with Server(model, tmp_path / "log", *arguments, environment=variables) as server:
+        start = prompt(1, 1000)
+        turn = [*start, *assert_restores(server, start, 992, count=40).tokens, 1, 2, 3]
+        overwrite(server)
+        assert cached(turn) == 1024
+        overwrite(server)
+        assert [cached(start), cached(turn)] == [992, 1040]  # The second adds less than a window.
+        overwrite(server)
+        assert cached([*start[:600], *prompt(2, 100)]) == 400  # The end of a step of the prefill.
+
+
+def test_a_restarted_server_reads_from_the_cache_server_and_outlives_it(llama, key_file, tmp_path):
+    with CacheServer("64MiB") as cache:
+        arguments = [*SMALL, *linker(PATIENT, cache=cache.socket, key_file=key_file)]
+        with Server(llama, tmp_path / "first", *arguments) as server:
+            own = {seed: own_hit(server, prompt(seed)) for seed in (1, 2)}
+            server.forget()
+            os.killpg(server.session, signal.SIGKILL)
+        with Server(llama, tmp_path / "second", *arguments) as server:
+            assert server.complete(prompt(1)) == own[1]
+            cache.stop()
+            missed = server.complete(prompt(2))
+    assert missed.cached == 0
+    assert_close(missed, own[2])
