@@ -157,7 +157,7 @@ class TokenferryLinker(UnifiedCacheLinker):
         """Reads SGLang's tree at once, on the scheduler's thread."""
         held = self._hooks.matched_hashes()
         prefix = self._prefix([*held, *transfers[0].keys])
-        return lambda: _Lengths(prefix and self._transfers.find(prefix, len(held)))
+        return lambda: _Lengths(self._transfers.find(prefix, len(held)) if prefix else None)
 
     def _prefix(self, hashes: list[str]) -> Prefix | None:
         if (request := self._hooks.request) is None:
