@@ -1,5 +1,6 @@
 """Answers a prompt from a restored context. Rank 0 runs the model, the others only its experts."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -132,27 +133,27 @@ class _Asker:
         # A first, short pass joins the ranks and loads the kernels, and shows the KV's size.
         probe = StoredCache(model, max_tokens=len(self.tokens[:_CHUNK_TOKENS]))
         _next_token(model, probe, self.tokens[:_CHUNK_TOKENS])
-        token_bytes = sum(b[:, :, 0].nbytes for layer in probe._layers for b in layer.buffers)
+        chunk_tokens = math.lcm(_CHUNK_TOKENS, *(r.group_size for r in probe._compressed.values()))
+        saved_bytes = _load_bytes(probe, len(self.context)) + _load_bytes(probe, chunk_tokens)
         steps.seconds = work.seconds = 0.0
 
         cold, restored, rest = (_Stopwatch(steps.device) for _ in range(3))
         with StoredCache(
             model,
             max_tokens=len(self.tokens) + self.max_new_tokens,
-            capacity=int(len(self.context) * token_bytes * 1.1)
-            + _CHUNK_TOKENS * token_bytes
-            + 2**20,
-            chunk_tokens=_CHUNK_TOKENS,
+            capacity=int(saved_bytes * 1.1) + 2**20,
+            chunk_tokens=chunk_tokens,
         ) as cache:
             step(f"Reading {len(self.tokens):,} tokens")
+            cache.restore(self.context)  # A miss, which tells it where a state will be wanted.
             with cold.running():
                 cold_token = _next_token(model, cache, self.tokens)
             step("Saving the context's KV, and dropping it")
             cache.save(self.context).wait()
             cache.reset()
-            for layer in cache._layers:
-                for buffer in layer.buffers:
-                    buffer.zero_()
+            for _, part in cache._parts():
+                for pages in part.pages():
+                    pages.zero_()
             step("Restoring it, and answering")
             with restored.running():
                 result.restored_tokens = cache.restore(self.tokens)
@@ -165,7 +166,7 @@ class _Asker:
 
         result.answer = self.tokenizer.decode(new, skip_special_tokens=True).strip()
         result.prompt_tokens = len(self.tokens)
-        result.restored_bytes = result.restored_tokens * token_bytes
+        result.restored_bytes = _load_bytes(cache, result.restored_tokens)
         result.cold_seconds, result.restored_seconds = cold.seconds, restored.seconds
         result.same_first_token = cold_token == new[0]
         exchange = steps.seconds - work.seconds
@@ -176,6 +177,10 @@ def _next_token(model: Any, cache: StoredCache, tokens: list[int]) -> int:
     for part in torch.tensor([tokens], device=model.device).split(_PREFILL_TOKENS, dim=1):
         logits = model(part, use_cache=True, logits_to_keep=1, **cache.as_argument(model)).logits
     return int(logits[0, -1].argmax())
+
+
+def _load_bytes(cache: StoredCache, tokens: int) -> int:
+    return sum(part.load_bytes(tokens) for _, part in cache._parts())
 
 
 def _instruction_set(device: torch.device) -> str | None:

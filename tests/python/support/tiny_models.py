@@ -75,6 +75,28 @@ def make_model(name):
     return model
 
 
+def make_sample_model():
+    """The windowed model of tests/data/stored-cache-v1. Its weights are from a formula, so that
+    they are the same with any release of PyTorch or transformers."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    config = transformers.Gemma3TextConfig(**(_COMMON | layers), head_dim=8, sliding_window=12)
+    return _with_formula_weights(transformers.Gemma3ForCausalLM(config))
+
+
+def make_hybrid_sample_model():
+    """Likewise for tests/data/stored-cache-groups-v1, with a convolution's state."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+    config = transformers.Lfm2Config(**(_COMMON | layers), block_auto_adjust_ff_dim=False)
+    return _with_formula_weights(transformers.Lfm2ForCausalLM(config))
+
+
+def _with_formula_weights(model):
+    for name, parameter in model.named_parameters():
+        steps = torch.arange(parameter.numel()) + sum(name.encode())
+        parameter.data = (steps * steps % 1009 / 1009 - 0.5).view_as(parameter)
+    return model.eval()
+
+
 def make_tokenizer():
     """A token a byte, and one control token."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -10,7 +10,6 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from ranks import run_ranks
 from tiny_models import CACHE, MOE, assert_same, greedy, make_model, prompt
 
@@ -262,15 +261,6 @@ def test_the_cache_refuses_what_it_cannot_hold():
     ]:
         with pytest.raises(InvalidArgument, match=words):
             call()
-    config = transformers.Lfm2Config(
-        vocab_size=9,
-        hidden_size=32,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        layer_types=["conv", "full_attention"],
-    )
-    with pytest.raises(InvalidArgument, match="only full or windowed attention"):
-        StoredCache(transformers.Lfm2ForCausalLM(config), max_tokens=8)
 
 
 @pytest.mark.usefixtures("kv_backend")
