@@ -90,7 +90,7 @@ class Transfer:
         return True
 
     def cancel(self) -> None:
-        """Stops early. A save that it stops stores nothing; a load leaves pages partly written."""
+        """Stops early. A save keeps whole chunks or none; a load leaves pages partly written."""
         self._native.cancel()
         self._note_end()
 
