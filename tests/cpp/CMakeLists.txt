@@ -21,6 +21,7 @@ add_executable(tokenferry_tests
   kv/cache/eviction_test.cpp
   kv/cache/index_test.cpp
   kv/cache/server_test.cpp
+  kv/client/groups_test.cpp
   kv/client/records_test.cpp
   kv/client/scheduling_test.cpp
   kv/client/store_test.cpp
