@@ -1,6 +1,6 @@
 """Hugging Face transformers: experts spread over ranks, and context kept in host memory."""
 
 from tokenferry.integrations.transformers._cache import StoredCache
-from tokenferry.integrations.transformers._spread import SpreadExperts, spread_experts
+from tokenferry.integrations.transformers._spread import SpreadExperts, load_spread, spread_experts
 
-__all__ = ["SpreadExperts", "StoredCache", "spread_experts"]
+__all__ = ["SpreadExperts", "StoredCache", "load_spread", "spread_experts"]

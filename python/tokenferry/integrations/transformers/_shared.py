@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_NAMES = ("shared_experts", "shared_expert", "shared_mlp")
+SHARED_NAMES = ("shared_experts", "shared_expert", "shared_mlp")
 
 
 class SharedExpert:
@@ -25,7 +25,7 @@ class SharedExpert:
     @staticmethod
     def of(model: nn.Module, experts: nn.Module) -> "SharedExpert | None":
         block = next((m for m in model.modules() if experts in m.children()), None)
-        for name in _NAMES:
+        for name in SHARED_NAMES:
             if block is not None and isinstance(module := getattr(block, name, None), nn.Module):
                 return SharedExpert(block, module)
         return None

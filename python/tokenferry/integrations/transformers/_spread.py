@@ -1,8 +1,11 @@
 """Runs a model's MoE layers through an ExpertGroup."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,14 +18,17 @@ from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import ExpertGroup
 from tokenferry.experts._batch import Batch
+from tokenferry.experts._choices import check_algorithm
 from tokenferry.experts._ranks import Ranks, position
-from tokenferry.integrations.transformers._experts import Experts
+from tokenferry.integrations.transformers._blocks import find_experts
+from tokenferry.integrations.transformers._experts import BaseExperts
 from tokenferry.integrations.transformers._keepalive import Keepalive
+from tokenferry.integrations.transformers._loading import load_own_experts
+from tokenferry.integrations.transformers._saving import save_whole
 from tokenferry.integrations.transformers._shared import SharedExpert
 
-# What configurations call the number of experts that a token chooses.
-_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 _LONGEST_KEEPALIVE_PERIOD = 10.0
+_FP8_BLOCK = 128
 
 
 def spread_experts(
@@ -33,61 +39,88 @@ def spread_experts(
     invariant: bool = False,
     algorithm: str = "auto",
     credentials: Credentials | None = None,
+    wire_dtype: torch.dtype | None = None,
 ) -> "SpreadExperts":
     """Leaves each rank only its own experts of a loaded MoE model.
 
     Every rank calls this on the same model. The model may be moved or cast afterwards, until its
-    first forward pass: one that is too large for a GPU is loaded on the CPU, spread, then moved.
-    From then on a forward pass is collective, each rank with inputs of its own; a rank without any
-    calls `serve()`. The other arguments are those of `ExpertGroup`.
+    first forward pass. From then on a forward pass is collective, each rank with inputs of its own;
+    a rank without any calls `serve()`. The other arguments are those of `ExpertGroup` and its
+    `dispatch`. For a model that one rank cannot hold, use `load_spread`.
     """
-    layers = Experts.find(typed("spread_experts", "model", model, nn.Module))
-    if not layers:
-        raise InvalidArgument(
-            "spread_experts: the model must have layers that use transformers' experts interface,"
-            f" and {type(model).__name__} has none"
-        )
-    if any(hasattr(layer.module, "_tokenferry_spread") for layer in layers):
+    operation = "spread_experts"
+    typed(operation, "model", model, nn.Module)
+    if any(hasattr(module, "_tokenferry_spread") for module in model.modules()):
         raise InvalidArgument("spread_experts: the model's experts are spread already")
-    config = layers[0].module.config
-    top_k = next((getattr(config, name) for name in _TOP_K_NAMES if hasattr(config, name)), None)
-    if not isinstance(top_k, int):
-        raise InvalidArgument(f"spread_experts: the model's config must have one of {_TOP_K_NAMES}")
+    layers = find_experts(operation, model)
+    for layer in layers:
+        layer.check_loaded()
+    _check_options(operation, group, timeout, algorithm, wire_dtype)
     rank, ranks = position(group)
-    make_group = partial(
-        ExpertGroup,
-        group,
-        top_k=top_k,
-        max_tokens=(2**31 - 1) // top_k,
-        timeout=timeout,
-        invariant=invariant,
-        algorithm=algorithm,
-        credentials=credentials,
-    )
-    spread = SpreadExperts(layers, top_k, make_group)
-    if ranks > 1:
-        # Making a group waits on the process group, whose own timeout may be the shorter.
-        patience = min(Ranks(group, torch.device("cpu"), t).timeout for t in (timeout, None))
-        if not patience > 0:
-            raise InvalidArgument(f"spread_experts: timeout must be positive, got {timeout}")
-        spread._keep_alive(group, min(patience / 4, _LONGEST_KEEPALIVE_PERIOD))
-    for index, layer in enumerate(layers):
+    for layer in layers:
         layer.keep(*_native.expert_run(layer.count, ranks, rank))
-        shared = SharedExpert.of(model, layer.module) if ranks > 1 else None
-        layer.module.forward = partial(spread._forward, index, shared)
-        layer.module._tokenferry_spread = True
-    return spread
+    options = {"invariant": invariant, "algorithm": algorithm, "credentials": credentials}
+    return SpreadExperts(model, layers, group, timeout, wire_dtype, options)
+
+
+def load_spread(
+    name: str | os.PathLike[str],
+    group: dist.ProcessGroup | None = None,
+    timeout: float | None = None,
+    *,
+    device: torch.device | str | int | None = None,
+    invariant: bool = False,
+    algorithm: str = "auto",
+    credentials: Credentials | None = None,
+    wire_dtype: torch.dtype | None = None,
+    auto_class: Any = None,
+    **from_pretrained_options: Any,
+) -> "SpreadExperts":
+    """Loads a MoE checkpoint so that each rank reads only its own experts. It is collective.
+
+    The result's `model` is as after `spread_experts`, which describes the other arguments. If any
+    rank cannot load its part, all ranks raise.
+
+    Args:
+        name: A Hugging Face name or a folder.
+        device: Where this rank's weights go. None is PyTorch's current accelerator, or the CPU.
+        auto_class: What loads the model. None is `AutoModelForCausalLM`.
+        from_pretrained_options: Such as `dtype`, `revision` and `trust_remote_code`.
+    """
+    _check_options("load_spread", group, timeout, algorithm, wire_dtype)
+    model, layers = load_own_experts(name, group, device, auto_class, from_pretrained_options)
+    options = {"invariant": invariant, "algorithm": algorithm, "credentials": credentials}
+    return SpreadExperts(model, layers, group, timeout, wire_dtype, options)
 
 
 class SpreadExperts(Closing):
-    """What `spread_experts` returns. Also a context manager."""
+    """What `spread_experts` and `load_spread` return. Also a context manager.
+
+    `model` is the model.
+    """
 
     def __init__(
-        self, layers: list[Experts], top_k: int, make_group: Callable[..., ExpertGroup]
+        self,
+        model: Any,
+        layers: list[BaseExperts],
+        group: dist.ProcessGroup | None,
+        timeout: float | None,
+        wire_dtype: torch.dtype | None,
+        options: dict[str, Any],
     ) -> None:
+        self.model = model
         self._layers = layers
-        self._top_k = top_k
-        self._make_group = make_group
+        self._process_group = group
+        self._top_k = layers[0].top_k
+        self._wire_dtype = wire_dtype
+        self._make_group = partial(
+            ExpertGroup,
+            group,
+            top_k=self._top_k,
+            max_tokens=(2**31 - 1) // self._top_k,
+            timeout=timeout,
+            **options,
+        )
         self._groups: dict[tuple[int, int, torch.dtype, torch.device], ExpertGroup] = {}
         self._closed = False
         self._next = 0  # The layer that the ranks run next.
@@ -96,6 +129,15 @@ class SpreadExperts(Closing):
         # For stopwatches. The exchange is what a step takes beyond the work in it.
         self._around_step: Callable[[], AbstractContextManager[object]] = nullcontext
         self._around_work: Callable[[], AbstractContextManager[object]] = nullcontext
+
+        several = position(group)[1] > 1
+        if several:
+            self._keep_alive(group, min(_patience(group, timeout) / 4, _LONGEST_KEEPALIVE_PERIOD))
+        for index, layer in enumerate(layers):
+            overlaps = several and layer.overlaps_shared_expert
+            shared = SharedExpert.of(model, layer.module) if overlaps else None
+            layer.install(partial(self._forward, index, shared))
+            layer.module._tokenferry_spread = True
 
     @torch.no_grad()
     def serve(self) -> None:
@@ -110,6 +152,15 @@ class SpreadExperts(Closing):
             while self._serve_step() or self._any_rank_goes_on(this_one=False):
                 pass
             self._serves += 1
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes an ordinary, whole checkpoint. It is collective, and all ranks must see `folder`.
+
+        Each rank writes its own experts. A checkpoint that is in `folder` already is replaced only
+        once the new one is complete.
+        """
+        with self._exchanging():
+            save_whole(self.model, self._layers, self._process_group, folder)
 
     def close(self) -> None:
         """Leaves the group. The model cannot run afterwards."""
@@ -129,7 +180,7 @@ class SpreadExperts(Closing):
 
     def _state(self) -> str:
         """The same on all ranks, once they have moved and cast their models."""
-        weights = (weight for layer in self._layers for weight in layer.module.parameters())
+        weights = (layer.weight for layer in self._layers)
         return f"{self._serves} {sorted({f'{w.dtype} {w.device.type}' for w in weights})}"
 
     @torch.no_grad()
@@ -193,7 +244,7 @@ class SpreadExperts(Closing):
             assert not isinstance(route, tuple)
             group_tokens += route.group_tokens
             with self._around_work():
-                return layer(batch)
+                return layer(_dequantised(batch, x.dtype))
 
         def meanwhile() -> None:
             assert shared is not None
@@ -201,7 +252,15 @@ class SpreadExperts(Closing):
                 shared.run_early()
 
         with self._around_step():
-            y = group.apply(x, ids, weights, experts, _meanwhile=meanwhile if shared else None)
+            y = group.apply(
+                x,
+                ids,
+                weights,
+                experts,
+                weighted=layer.weighted,
+                wire_dtype=self._wire_dtype,
+                _meanwhile=meanwhile if shared else None,
+            )
         if group_tokens == 0:
             return None
         if not _in_backward_pass():
@@ -216,7 +275,7 @@ class SpreadExperts(Closing):
             layer.weight.new_zeros(tokens, self._top_k),
         )
 
-    def _group_for(self, layer: Experts) -> ExpertGroup:
+    def _group_for(self, layer: BaseExperts) -> ExpertGroup:
         """Layers of one shape share a group, and so its buffers."""
         if self._closed:
             raise InvalidArgument("spread_experts: the group is closed")
@@ -231,6 +290,35 @@ class SpreadExperts(Closing):
                 num_experts=count, hidden=hidden, dtype=dtype, device=device
             )
         return self._groups[key]
+
+
+def _check_options(
+    operation: str,
+    group: dist.ProcessGroup | None,
+    timeout: float | None,
+    algorithm: str,
+    wire_dtype: torch.dtype | None,
+) -> None:
+    """Groups are made in the first forward pass, which is late to learn of a mistake."""
+    check_algorithm(algorithm)
+    if wire_dtype not in (None, torch.float8_e4m3fn):
+        raise InvalidArgument(
+            f"{operation}: wire_dtype must be None or torch.float8_e4m3fn, got {wire_dtype!r}"
+        )
+    if not _patience(group, timeout) > 0:
+        raise InvalidArgument(f"{operation}: timeout must be positive, got {timeout}")
+
+
+def _patience(group: dist.ProcessGroup | None, timeout: float | None) -> float:
+    """Making a group waits on the process group, whose own timeout may be the shorter."""
+    return min(Ranks(group, torch.device("cpu"), t).timeout for t in (timeout, None))
+
+
+def _dequantised(batch: Batch, dtype: torch.dtype) -> Batch:
+    if batch.scales is None:
+        return batch
+    scales = batch.scales.repeat_interleave(_FP8_BLOCK, dim=1)[:, : batch.x.shape[1]]
+    return replace(batch, x=(batch.x.float() * scales).to(dtype), scales=None)
 
 
 def _in_backward_pass() -> bool:
