@@ -1,6 +1,7 @@
-"""Turns a context file and a question into tokens."""
+"""Turns a context file and a conversation into tokens."""
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,13 @@ def read_context(path: Path, max_tokens: int) -> str:
     return text.strip()
 
 
-def tokenize(tokenizer: Any, context: str, question: str) -> tuple[list[int], list[int]]:
-    """The tokens up to the end of the context, which no question changes, and the rest."""
+def tokenize(
+    tokenizer: Any, context: str, question: str, earlier: Sequence[tuple[str, str]] = ()
+) -> tuple[list[int], list[int]]:
+    """The tokens up to the end of the context, which no question changes, and the rest.
+
+    `earlier` holds the questions and answers so far. The context opens the first question.
+    """
     if not utf8("run", "--prompt", question).strip():
         raise InvalidArgument("--prompt must not be empty")
 
@@ -40,13 +46,25 @@ def tokenize(tokenizer: Any, context: str, question: str) -> tuple[list[int], li
         )
         return ids
 
-    opening, closing = tokenizer.bos_token or "", "\n"
-    if tokenizer.chat_template:
-        chat = tokenizer.apply_chat_template(
-            [{"role": "user", "content": _MARKER}], tokenize=False, add_generation_prompt=True
-        )
-        opening, _, closing = chat.partition(_MARKER)
-    return (
-        encode(opening, from_user=False) + encode(context, from_user=True),
-        encode(f"\n\n{question}", from_user=True) + encode(closing, from_user=False),
-    )
+    questions = [*(asked for asked, _ in earlier), question]
+    opening, *closings = _frame(tokenizer, [answer for _, answer in earlier]).split(_MARKER)
+    if len(closings) != len(questions):
+        raise InvalidArgument("--model: its chat template must show each question once")
+    if context:
+        questions[0] = f"\n\n{questions[0]}"
+    rest = []
+    for asked, closing in zip(questions, closings, strict=True):
+        rest += encode(asked, from_user=True) + encode(closing, from_user=False)
+    return encode(opening, from_user=False) + encode(context, from_user=True), rest
+
+
+def _frame(tokenizer: Any, answers: list[str]) -> str:
+    """The conversation as the model reads it, with a marker for each question."""
+    answers = [answer.replace(_MARKER, "") for answer in answers]
+    if not tokenizer.chat_template:
+        turns = "".join(f"{_MARKER}\n{answer}\n\n" for answer in answers)
+        return f"{tokenizer.bos_token or ''}{turns}{_MARKER}\n"
+    messages = [{"role": "user", "content": _MARKER}]
+    for answer in answers:
+        messages += [{"role": "assistant", "content": answer}, messages[0]]
+    return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
