@@ -17,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
 from tokenferry.integrations.vllm import _patches, _support
 from tokenferry.integrations.vllm._checkpoints import Retention
@@ -174,6 +175,7 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
     # A worker's side.
 
     def register_kv_caches(self, kv_caches: Caches) -> None:
+        _support.check_layers(self._vllm_config, PrefillPrefixLMAttention)
         pages = Pages(kv_caches, self._kv_cache_config.num_blocks, self._layout)
         if hasattr(self, "_worker"):
             self._worker.rebind(pages)

@@ -88,7 +88,7 @@ def _group_of(name: str, caches: Caches, layout: Layout) -> int | None:
     raise InvalidArgument(f"{OPERATION}: cannot serve {name}, whose KV has no block table")
 
 
-def _paged(name: str, cache: object, blocks: int) -> tuple[torch.Tensor, ...]:
+def _paged(name: str, cache: Any, blocks: int) -> tuple[torch.Tensor, ...]:
     parts = cache if isinstance(cache, tuple | list) and cache else [cache]
     for part in parts:
         if not isinstance(part, torch.Tensor) or part.ndim < 2 or len(part) % blocks:

@@ -50,6 +50,15 @@ def check_layerwise(config: Any) -> None:
         )
 
 
+def check_layers(config: Any, bidirectional: type) -> None:
+    """After 0.32, a layer's specification no longer says that it attends to the whole prompt."""
+    for name, layer in config.compilation_config.static_forward_context.items():
+        if isinstance(layer, bidirectional):
+            raise InvalidArgument(
+                f"{OPERATION}: cannot serve {name}, whose tokens attend to later ones"
+            )
+
+
 def check_failure_policy(outer: Any) -> None:
     """Under `MultiConnector` vLLM reads the policy of the `outer` `KVTransferConfig`, which also
     governs the other connectors, and so is not this one's to change."""

@@ -194,6 +194,12 @@ def test_layerwise_loads_are_refused_under_an_unknown_scheduler():
         recover_by_preemption(object(), lambda damaged, restart: damaged)
 
 
+def test_a_layer_that_attends_to_the_whole_prompt_is_refused():
+    _support.check_layers(make_config(), bidirectional=torch.nn.Module)
+    with pytest.raises(InvalidArgument, match=r"cannot serve layers\.0, whose tokens attend"):
+        _support.check_layers(make_config(), bidirectional=Fields)
+
+
 def test_a_multi_connector_must_recompute_failed_loads():
     _support.check_failure_policy(Fields(kv_load_failure_policy="recompute"))
     with pytest.raises(InvalidArgument, match="under MultiConnector, a failed load would fail"):
