@@ -22,6 +22,7 @@ from tokenferry.experts._choices import check_algorithm
 from tokenferry.experts._ranks import Ranks, position
 from tokenferry.integrations.transformers._blocks import find_experts
 from tokenferry.integrations.transformers._experts import BaseExperts
+from tokenferry.integrations.transformers._guards import before_spreading, guard_experts
 from tokenferry.integrations.transformers._keepalive import Keepalive
 from tokenferry.integrations.transformers._loading import load_own_experts
 from tokenferry.integrations.transformers._saving import save_whole
@@ -53,6 +54,7 @@ def spread_experts(
     if any(hasattr(module, "_tokenferry_spread") for module in model.modules()):
         raise InvalidArgument("spread_experts: the model's experts are spread already")
     layers = find_experts(operation, model)
+    before_spreading(model, [layer.module for layer in layers], group)
     for layer in layers:
         layer.check_loaded()
     _check_options(operation, group, timeout, algorithm, wire_dtype)
@@ -132,6 +134,7 @@ class SpreadExperts(Closing):
 
         several = position(group)[1] > 1
         if several:
+            guard_experts(model, [layer.module for layer in layers], group)
             self._keep_alive(group, min(_patience(group, timeout) / 4, _LONGEST_KEEPALIVE_PERIOD))
         for index, layer in enumerate(layers):
             overlaps = several and layer.overlaps_shared_expert
