@@ -159,6 +159,39 @@ def show_model(found: dict[str, Any]) -> list[tuple[str, float, str]]:
     ]
 
 
+def measure_training(rank: int, options: argparse.Namespace) -> dict[str, Any]:
+    """Each case runs at its own rate, at which the baseline has about 35% in the exchange."""
+    from tokenferry.bench.training import MICRO_BATCH, PREFILL, STEP, TrainingBench
+
+    tokens, widths, mbit = options.model_tokens, Widths(layers=1), options.model_mbit or MBIT // 4
+    set_rate(mbit)
+    bench, results = TrainingBench(widths, torch.float32, RankStage(CPU)), {}
+    bench.baseline_share(PREFILL, tokens)  # FSDP gathers the weights.
+    for case in (PREFILL, MICRO_BATCH):
+        for _ in range(0 if options.model_mbit else 3):
+            found = bench.baseline_share(case, tokens)
+            if abs(found - 0.35) < 0.03:
+                break
+            set_rate(mbit := round(mbit * (found / (1 - found)) / (0.35 / 0.65)))
+        results[f"{case} at {mbit} Mbit/s"] = bench.measure(case, tokens, 2, lambda step: None)
+    if options.whole_step:
+        results[f"{STEP} at {mbit} Mbit/s"] = bench.measure(STEP, tokens, 2, lambda step: None)
+    return {"model": str(widths), "tokens": tokens, "results": results}
+
+
+def show_training(found: dict[str, Any]) -> list[tuple[str, float, str]]:
+    title = f"{found['model']}\n{found['tokens']:,} tokens a rank, float32, one rank a host"
+    bench_model.print_cases(title, found["results"])
+    print()
+    targets = []
+    for case, result in found["results"].items():
+        share = result.exchange_share["all_to_all"]
+        saved = 1 - result.timings["tokenferry"].median / result.timings["all_to_all"].median
+        target = "at least 0.2" if share >= 0.3 else "at least 0"
+        targets.append((f"{case}: time saved, with {share:.0%} in the exchange", saved, target))
+    return targets
+
+
 def measure_auto(rank: int, options: argparse.Namespace) -> dict[int, Any]:
     stage, cases = RankStage(CPU), {}
     for mbit in options.auto_mbit:
@@ -182,6 +215,7 @@ PARTS: dict[str, tuple[Callable[..., Any], Callable[[Any], list[tuple[str, float
     "bytes": (measure_bytes, show_bytes),
     "trip": (measure_trip, show_trip),
     "model": (measure_model, show_model),
+    "train": (measure_training, show_training),
     "auto": (measure_auto, show_auto),
 }
 
@@ -198,6 +232,9 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
     add("--model-tokens", default=1024, help="of a rank")
     add("--model-mbit", help="by default trials find the rate that gives a share of 35%%")
+    parser.add_argument(
+        "--whole-step", action="store_true", help="train: also with FSDP's reduction and the update"
+    )
     add("--auto-mbit", nargs="+", default=[500, 2000, 10000], help="link rates")
     add("--auto-tokens", nargs="+", default=tune.TOKENS, help="of a rank")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
@@ -216,8 +253,9 @@ def main() -> None:
         for part in options.parts or PARTS:
             print(f"Measuring {part} ...", file=sys.stderr)
             measure, show = PARTS[part]
+            hosts = [1, 1] if part == "train" else [2, 2]
             try:
-                figures[part] = run_ranks(4, measure, options, hosts=[2, 2])[0]
+                figures[part] = run_ranks(sum(hosts), measure, options, hosts=hosts)[0]
             except pytest.skip.Exception as reason:
                 sys.exit(f"bench-hosts: {reason}")
             targets += show(figures[part])

@@ -53,8 +53,7 @@ class Result:
     """The median over tokens of the distance between the two ways' logits, over their length."""
 
 
-def random_model(widths: Widths, dtype: torch.dtype, stage: RankStage) -> Any:
-    """Its experts take no memory until `ModelBench` has left each rank its own."""
+def model_config(widths: Widths) -> Qwen3MoeConfig:
     heads = max(1, widths.hidden // 512)
     config = Qwen3MoeConfig(
         vocab_size=widths.vocabulary,
@@ -68,6 +67,12 @@ def random_model(widths: Widths, dtype: torch.dtype, stage: RankStage) -> Any:
         norm_topk_prob=True,
     )
     config.head_dim = _HEAD
+    return config
+
+
+def random_model(widths: Widths, dtype: torch.dtype, stage: RankStage) -> Any:
+    """Its experts take no memory until `ModelBench` has left each rank its own."""
+    config = model_config(widths)
     with torch.device("meta"):
         model: Any = Qwen3MoeForCausalLM(config).eval()
     named = dict(model.named_parameters())
