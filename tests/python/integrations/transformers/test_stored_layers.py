@@ -94,7 +94,9 @@ def test_resume_points_outlive_the_cache_on_disk(device, model_type, tmp_path, k
         assert ask(model, cache, ids) == 0
         assert cache.flush()
         assert cache.stats()["disk_written_chunks"] >= 3
-    with stored(model, **options) as cache:
+    with torch.inference_mode():
+        cache = stored(model, **options)
+    with cache:
         assert ask(model, cache, ids) == 32
         assert ask(model, cache, answer(model, ids)[0]) == 48
 

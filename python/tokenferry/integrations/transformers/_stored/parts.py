@@ -196,7 +196,7 @@ class State:
         self.rule = Rule(chunk_tokens, state=True)
         states = states_of(layer)
         self._shapes = {name: state.shape for name, state in states.items()}
-        self._idle = [state.detach().reshape(1, -1).clone() for state in states.values()]
+        self._idle = _allocate([state.reshape(1, -1) for state in states.values()], 1)
         self.copies: dict[int, list[torch.Tensor]] = {}
         self._loaded: list[torch.Tensor] | None = None
 
