@@ -69,8 +69,8 @@ class Inputs:
         # Token types may make an image attend both ways. Gemma's mask looks them up by position.
         source = sys.modules[type(model.base_model).__module__]
         self._types_by_position = hasattr(source, "get_block_sequence_ids_for_mask")
-        names = inspect.signature(model.forward).parameters
-        self._takes_types = any(name.endswith("token_type_ids") for name in names)
+        parameters = inspect.signature(model.forward).parameters
+        self._takes_types = any(name.endswith("token_type_ids") for name in parameters)
 
     def media(self, tokens: Sequence[int | None]) -> list[int]:
         """The positions that stand for an image, a video or a sound."""
