@@ -5,7 +5,7 @@
     scripts/bench-spread.py decode    # tokens a second, beside "all_reduce"
 
 The model has Qwen3-30B-A3B's layers with random BF16 weights, in a temporary folder. It needs
-accelerate, and disk and memory for 1.2 GiB a layer.
+accelerate, and 1.2 GiB of disk for each layer, and about twice that of memory.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -175,7 +176,9 @@ def main() -> None:
     given = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="tokenferry-") as name:
         folder, memory = Path(name), given.what == "memory"
-        dense, experts = write_checkpoint(folder, given.layers or (4 if memory else 2))
+        with ProcessPoolExecutor(1) as writer:  # Its heap stays large, so it must end.
+            layers = given.layers or (4 if memory else 2)
+            dense, experts = writer.submit(write_checkpoint, folder, layers).result()
         print(f"Checkpoint: {dense / GIB:.2f} GiB dense, {experts / GIB:.2f} GiB of experts")
         for ranks in given.ranks or ([2, 4] if memory else [2]):
             if not memory:

@@ -1,6 +1,7 @@
 """A conversation about a context, in which the model reads no token twice if it can help it."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from transformers import TextStreamer
 
 from tokenferry import _native
-from tokenferry.errors import Error, IntegrityError, InvalidArgument
+from tokenferry.errors import IntegrityError, InvalidArgument
 from tokenferry.experts._ranks import position
 from tokenferry.integrations.transformers import StoredCache
 from tokenferry.run import prompting
@@ -69,9 +70,9 @@ def start(
             if reader.context:
                 step(f"Reading or restoring {len(context):,} tokens")
                 chat.read_context(context)
+                _flush(cache)  # Now, since a chat often ends with Ctrl-C.
             yield chat
-            if not cache.flush():
-                raise Error("--disk: some KV could not be written, so the next run will read again")
+            _flush(cache)
 
 
 class Chat:
@@ -137,6 +138,11 @@ class _Streamer(TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self._show(text)
+
+
+def _flush(cache: StoredCache) -> None:
+    if not cache.flush():
+        warnings.warn("--disk: some KV was lost, so the next run will read it again", stacklevel=1)
 
 
 def _check_fit(tokens: int, room: int) -> None:

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
+import published_models as published
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,9 +22,6 @@ from transformers import AutoModelForCausalLM
 from tokenferry import Error, InvalidArgument, PeerLost
 from tokenferry.integrations.transformers import load_spread, spread_experts
 from tokenferry.integrations.transformers._shards import Stored
-
-pytest.importorskip("transformers", "5.27", "the stand-ins are for this release's kernels")
-import published_models as published
 
 OWN_CODE = {"trust_remote_code": True}
 PLAIN = [*MOE, "llama4", "listed", "tied"]
@@ -186,14 +184,19 @@ def recipe(rank):
     assert_same(block(x), expected)
 
 
+def test_quantised_experts_stay_quantised(folder):
+    pytest.importorskip("accelerate")
+    pytest.importorskip("transformers", "5.27")  # The stand-ins are for its kernels.
+    launch(2, quantised, folder)
+
+
 def other_forms(rank, folder):
-    quantised(rank, folder)
     gradients(rank, folder)
     fp8_rows(rank, folder)
     recipe(rank)
 
 
-def test_quantised_listed_and_unknown_experts_and_fp8_rows(folder):
+def test_gradients_fp8_rows_and_the_recipe(folder):
     launch(2, other_forms, folder)
 
 
@@ -232,6 +235,8 @@ def faults(rank, folder):
             load_spread(own, device="cpu")
 
     with load_spread(source, device="cpu") as spread:
+        with pytest.raises(InvalidArgument, match="only this rank's experts"):
+            spread.model.save_pretrained(folder / "partial")
         with pytest.raises(Error, match="all ranks must name one folder"):
             spread.save_pretrained(folder / f"apart-{rank}")
         kept = (
