@@ -83,8 +83,8 @@ def gpt_oss(folder):
 
 
 def llama4(folder):
-    """Its first layer attends within runs of 512 tokens."""
-    settings = _TEXT | {"attention_chunk_size": 512, "no_rope_layers": [1, 0], "moe_layers": []}
+    """Its first layer attends within runs of 768 tokens."""
+    settings = _TEXT | {"attention_chunk_size": 768, "no_rope_layers": [1, 0], "moe_layers": []}
     settings |= {"head_dim": 32, "intermediate_size_mlp": 128, "interleave_moe_layer_step": 0}
     return _write(folder, transformers.Llama4ForCausalLM, **settings)
 
