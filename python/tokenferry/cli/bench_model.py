@@ -56,7 +56,7 @@ def model(
     """A MoE model's forward pass in transformers, with PyTorch's exchange and with tokenferry."""
     try:
         from tokenferry.bench import model as model_bench
-        from tokenferry.run import answering
+        from tokenferry.run import loading
     except ModuleNotFoundError as error:
         raise Error(
             f"bench model needs transformers: pip install transformers ({error})"
@@ -75,13 +75,12 @@ def model(
             f"--top-k must be at most --experts = {widths.experts}, got {widths.top_k}"
         )
     credentials = bench_hosts.credentials(certificate, key, ca, allow)
-    answering.transformers.logging.set_verbosity_error()
-    answering.transformers.logging.disable_progress_bar()
+    loading.quieten_transformers()
     with (
         launch.ranks(ranks, bench_hosts.default_ranks(device), device) as rank,
         output.progress(rank.index == 0) as step,
     ):
-        stage, kind = RankStage(rank.device), answering._dtype(dtype.value, rank.device)
+        stage, kind = RankStage(rank.device), loading.choose_dtype(dtype.value, rank.device)
         like = torch.bfloat16 if kind == "auto" else getattr(torch, kind)
         if train:
             results = _train(
@@ -93,7 +92,7 @@ def model(
                 made = model_bench.random_model(widths, like, stage)
             else:
                 step(f"Loading {model}")
-                made = answering._load(answering.AutoModelForCausalLM, model, dtype=kind)
+                made = loading.load(loading.AutoModelForCausalLM, model, dtype=kind)
             bench = model_bench.ModelBench(made, stage, algorithm.value, credentials)
             results, like = {"Forward pass": bench.measure(tokens, rounds, step)}, made.dtype
             bench.close()

@@ -84,7 +84,7 @@ def run(
         own = rank.device if named is None else _take(named, rank.index)
         longest = max_new_tokens or (64 if timed else 1024)
         job = loading.Job(
-            model, context, prompt, longest, max_tokens, dtype.value, trust_remote_code
+            model, context, prompt, longest, dtype.value, max_tokens, trust_remote_code
         )
         if not timed:
             with ExitStack() as stack:

@@ -29,19 +29,19 @@ class Job:
     context: Path | None
     prompt: str | None
     max_new_tokens: int
-    max_tokens: int | None
     dtype: str
-    trust_remote_code: bool
+    max_tokens: int | None = None
+    trust_remote_code: bool = False
 
 
 class Reader:
     """What rank 0 needs for text. It comes before the weights, so that a mistake shows at once."""
 
     def __init__(self, job: Job) -> None:
-        config = _load(AutoConfig, job).get_text_config()
+        config = load(AutoConfig, job.model, job.trust_remote_code).get_text_config()
         self.limit: int = getattr(config, "max_position_embeddings", None) or 2**20
         self.context = prompting.read_context(job.context, self.limit) if job.context else ""
-        self.tokenizer = _load(AutoTokenizer, job)
+        self.tokenizer = load(AutoTokenizer, job.model, job.trust_remote_code)
         self.limit = min(self.limit, job.max_tokens or self.limit)
 
 
@@ -53,9 +53,9 @@ def serving(
     # cuDNN's attention builds a plan for each new length, which takes longer than the attention.
     torch.backends.cuda.enable_cudnn_sdp(False)
     step(f"Loading {job.model}")
-    dtype = _dtype(job.dtype, device)
+    dtype = choose_dtype(job.dtype, device)
     try:
-        with _loading(job):
+        with _loading(job.model):
             spread = load_spread(
                 job.model, device=device, dtype=dtype, trust_remote_code=job.trust_remote_code
             )
@@ -65,7 +65,8 @@ def serving(
             raise InvalidArgument(problem) from None
         spread = None
     if spread is None:
-        yield _load(AutoModelForCausalLM, job, dtype=dtype).to(device), None
+        dense = load(AutoModelForCausalLM, job.model, job.trust_remote_code, dtype=dtype)
+        yield dense.to(device), None
         return
     yield spread.model, spread
     spread.serve()
@@ -74,7 +75,7 @@ def serving(
 
 def weights_name(job: Job) -> str:
     """Changes whenever one of the model's files does."""
-    with _loading(job):
+    with _loading(job.model):
         folder = Path(str(cached_file(job.model, CONFIG_NAME))).parent
     files = sorted(file.resolve() for file in folder.iterdir() if file.suffix in _MODEL_FILES)
     states = [(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
@@ -93,28 +94,32 @@ def end_tokens(model: Any) -> list[int]:
     return ends if isinstance(ends, list) else [ends]
 
 
-def _dtype(choice: str, device: torch.device) -> str:
+def choose_dtype(choice: str, device: torch.device) -> str:
     # Without AVX-512, PyTorch's 16-bit matrix products are many times slower than FP32 ones.
     slow = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
     return "float32" if choice == "auto" and slow else choice
 
 
-def _load(kind: Any, job: Job, **options: Any) -> Any:
-    with _loading(job), importing_model_code() if job.trust_remote_code else nullcontext():
-        return kind.from_pretrained(job.model, trust_remote_code=job.trust_remote_code, **options)
+def load(kind: Any, name: str, trust_remote_code: bool = False, **options: Any) -> Any:
+    with _loading(name), importing_model_code() if trust_remote_code else nullcontext():
+        return kind.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+
+
+def quieten_transformers() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
 
 @contextmanager
-def _loading(job: Job) -> Iterator[None]:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+def _loading(name: str) -> Iterator[None]:
+    quieten_transformers()
     try:
         yield
     except NoExperts:
         raise
     except Exception as error:  # The hub, the parsers and the weight readers share no base class.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        if "trust_remote_code" in str(error) and not job.trust_remote_code:
-            cause = "it has code of its own; read that, and pass --trust-remote-code to run it"
+        if "trust_remote_code=True" in str(error):
+            cause = "it has code of its own; to trust that, pass --trust-remote-code to run"
         cause = cause.removeprefix("load_spread: ")
-        raise Error(f"--model: cannot load {job.model}: {cause}") from error
+        raise Error(f"--model: cannot load {name}: {cause}") from error
