@@ -113,6 +113,12 @@ class SharedCache::Entries : public std::enable_shared_from_this<Entries> {
 SharedCache::SharedCache(SharedCacheOptions options)
     : options_(std::move(options)), entries_(std::make_shared<Entries>(releases_)) {
   check_socket_path("KVStore", options_.socket);
+  // It is used again and again, and the program may change its folder.
+  std::error_code ignored;
+  if (const std::string whole = std::filesystem::absolute(options_.socket, ignored);
+      !whole.empty() && whole.size() <= kMostSocketPathBytes) {
+    options_.socket = whole;
+  }
   require_range("KVStore", "the bytes of model", std::ssize(options_.model), 1,
                 protocol::kMostModelBytes);
   if (options_.largest_chunk > 0)

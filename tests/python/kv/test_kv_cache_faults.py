@@ -349,6 +349,7 @@ def soak(path, number, key_file, end, moved):
                 with moved.get_lock():
                     moved.value += chunks
                 engine.save(tokens, tenant=tenant)
+                time.sleep(choose.expovariate(3))
                 if time.monotonic() > end:
                     return
 

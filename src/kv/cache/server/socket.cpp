@@ -49,12 +49,12 @@ const std::string& checked_for_serving(const std::string& path) {
 }  // namespace
 
 void check_socket_path(const char* operation, const std::string& path) {
-  if (!path.empty() && path.size() < sizeof(sockaddr_un::sun_path) &&
+  if (!path.empty() && path.size() <= kMostSocketPathBytes &&
       path.find('\0') == std::string::npos) {
     return;
   }
-  refuse(operation, "the path of the cache's socket must have 1 to ",
-         sizeof(sockaddr_un::sun_path) - 1, " bytes, got '", path, "'");
+  refuse(operation, "the path of the cache's socket must have 1 to ", kMostSocketPathBytes,
+         " bytes, got '", path, "'");
 }
 
 std::unique_ptr<Socket> Socket::connect(const std::string& path, Seconds period, const Idle& idle) {

@@ -52,6 +52,7 @@ class Socket {
   Message buffer_;
 };
 
+inline constexpr std::size_t kMostSocketPathBytes = 107;
 /// Refuses a path that no socket can have.
 void check_socket_path(const char* operation, const std::string& path);
 
