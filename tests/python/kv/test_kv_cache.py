@@ -11,13 +11,14 @@ import struct
 import subprocess
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from cache_server import CacheServer, Relay, receive, send
-from in_process import refusal, run
-from paths import SUPPORT
+from in_process import answer, refusal, run
+from paths import DATA, SUPPORT
 from redis_server import Server, free_ports, wait_until
 from tiered import CHUNK, Engine, prompt
 
@@ -187,6 +188,43 @@ def test_the_disk_takes_chunks_of_any_size_past_the_pool_and_keeps_them(key_file
             engine.store.close()
     with pytest.raises(InvalidArgument, match="written by a cache server"):
         Engine(disk=tmp_path, seal=False)
+
+
+@pytest.mark.parametrize("labels", [None, b"\xff 1 2\n" * 3])
+def test_the_stored_sample_opens_with_or_without_its_labels(tmp_path, labels):
+    folder = shutil.copytree(DATA / "disk-server-v1", tmp_path / "kv")
+    if labels:
+        (folder / "tokenferry-labels").write_bytes(labels)
+    kinds = {"sealed": {"key_file": DATA / "keys-v1.txt"}, "plain": {"seal": False}}
+    with CacheServer(disk=folder) as server:
+        assert {model for model, _ in held(server, "disk")} == ({None} if labels else {*kinds})
+        for model, kind in kinds.items():
+            with Engine(cache=server.socket, model=model, **kind) as engine:
+                assert engine.restore(prompt(0, 3)) == 2
+        assert {model for model, _ in held(server, "disk")} == {*kinds}
+
+
+def test_threads_and_slices_after_a_change_of_folder(server, join, monkeypatch):
+    def work(number):
+        scope = {"first": 32 * number, "tenant": f"t{number}"}
+        for seed in range(5):
+            engine.save(prompt(seed, 12), **scope)
+            assert engine.restore(prompt(seed, 12), **scope) == 12
+
+    monkeypatch.chdir(server.socket.parent)
+    quotas = {f"t{number}": Quota(rate="100GB") for number in range(2)}
+    with join(cache="socket", quotas=quotas, short_loads_pass=True) as engine:
+        monkeypatch.undo()
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(work, range(4)))
+
+
+def test_bench_cache():
+    options = ["--size", "1MiB", "--noise", "--seconds", "0", "--device", "cpu", "--json"]
+    figures = answer("bench", "cache", *options)
+    for case in (*figures["restores"].values(), figures["lookup"]):
+        assert min(case["own"]["median"], case["server"]["median"]) > 0
+    assert len(figures["restores"]) == 2
 
 
 def test_a_server_and_a_store_of_its_own_share_a_remote_tier(key_file, tmp_path):
