@@ -14,7 +14,7 @@ namespace tokenferry::python {
 void bind_cache_server(nanobind::module_& module) {
   namespace nb = nanobind;
   using namespace nb::literals;
-  using Holding = kv::protocol::Holding;
+  using kv::protocol::Holding;
   using Report = kv::protocol::Report::Reply;
   const auto bytes_of = [](std::string Holding::* text) {
     return

@@ -245,7 +245,7 @@ protocol::Chunks SharedCache::chunks_of(const Prompt& prompt) {
     series.given.erase(std::ranges::lower_bound(series.given, count), series.given.end());
   const auto salt = std::bit_cast<std::array<std::byte, 8>>(salt_.load());
   for (Key& key : chunks.keys)  // Behind the series, and before the label.
-    std::transform(salt.begin(), salt.end(), &key[2], &key[2], std::bit_xor());
+    for (std::size_t i = 0; i < salt.size(); ++i) key[2 + i] ^= salt[i];
   return chunks;
 }
 

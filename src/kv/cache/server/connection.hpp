@@ -47,7 +47,7 @@ class Connection {
   std::shared_ptr<const device::SharedMemory> map_memory();
 
   template <class Call>
-  typename Call::Reply call(const Call& call) {
+  Call::Reply call(const Call& call) {
     auto socket = borrow();
     try {
       auto reply = exchange(*socket, call, timeout_);
@@ -70,7 +70,7 @@ class Connection {
 
  private:
   template <class Call>
-  typename Call::Reply exchange(Socket& socket, const Call& call, Seconds patience) {
+  Call::Reply exchange(Socket& socket, const Call& call, Seconds patience) {
     require_standing();
     const auto released = releases_->pending();
     const auto idle = idle_for(patience);

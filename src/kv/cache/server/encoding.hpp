@@ -119,7 +119,7 @@ class Decoder {
 
   template <class Value>
   Value next() {
-    Value value{};
+    Value value{};  // NOLINT(misc-const-correctness): `get` fills it.
     get(value);
     return value;
   }
@@ -137,7 +137,7 @@ class Decoder {
     if constexpr (AnyBytes<Value>) {
       std::memcpy(&value, take(sizeof value), sizeof value);
     } else if constexpr (ListOrText<Value>) {
-      using Item = typename Value::value_type;
+      using Item = std::remove_reference_t<decltype(value[0])>;
       const std::size_t count = next<std::uint32_t>();
       if constexpr (AnyBytes<Item>) {
         const std::byte* items = take(count * sizeof(Item));

@@ -23,7 +23,8 @@ std::optional<std::string> from_hex(std::string_view text) {
   std::string bytes;
   for (; text.size() >= 2; text.remove_prefix(2)) {
     std::uint8_t byte = 0;
-    if (std::from_chars(text.data(), &text[1] + 1, byte, 16).ptr != &text[1] + 1) break;
+    const std::array digits{text[0], text[1]};
+    if (std::from_chars(digits.begin(), digits.end(), byte, 16).ptr != digits.end()) break;
     bytes.push_back(static_cast<char>(byte));
   }
   return text.empty() ? std::optional(bytes) : std::nullopt;
@@ -54,12 +55,12 @@ std::optional<Labels::Meaning> meaning_of(const std::string& line) {
 
 Labels::Labels(std::optional<std::filesystem::path> file, Census census, KVStoreOptions::Log log)
     : file_(std::move(file)), census_(std::move(census)), log_(std::move(log)) {
-  if (file_) read_file();
+  if (file_) read_file(*file_);
   prune();
 }
 
-void Labels::read_file() {
-  std::ifstream file(*file_);
+void Labels::read_file(const std::filesystem::path& path) {
+  std::ifstream file(path);
   for (std::string line; std::getline(file, line) && !file.eof();) {  // The last may be cut short.
     if (const auto meaning = meaning_of(line))
       meanings_[label_of(meaning->digest)] = std::make_shared<Meaning>(*meaning);

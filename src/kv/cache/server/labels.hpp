@@ -44,7 +44,7 @@ class Labels {
  private:
   std::shared_ptr<Meaning> find(const Key& digest, const std::string& model,
                                 const protocol::Chunks& chunks);
-  void read_file();
+  void read_file(const std::filesystem::path& path);
   /// Forgets the labels that no chunk and no lease has.
   void prune();
   void write_all();

@@ -19,7 +19,7 @@ Seconds patience_of(std::uint32_t microseconds) {
 }  // namespace
 
 /// Keeps its label's meaning for as long as a tier may write it.
-struct LabelledPrompt : Prompt {
+struct Session::LabelledPrompt : Prompt {
   std::shared_ptr<const Labels::Meaning> meaning;
 };
 

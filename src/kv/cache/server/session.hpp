@@ -52,6 +52,7 @@ class Session {
   bool end(bool with_writes);
 
  private:
+  struct LabelledPrompt;
   struct Entry;
   struct Driven;
 

@@ -41,7 +41,7 @@ void bear_failure(const Socket::Idle& idle) {
   idle();
 }
 
-const std::string& checked_for_serving(const std::string& path) {
+std::string checked_for_serving(const std::string& path) {
   check_socket_path(kServe, path);
   return path;
 }
