@@ -307,11 +307,11 @@ void Index::count_label(const Chunk& chunk, int sign) {
 Usages Index::census() {
   const std::scoped_lock lock(mutex_);
   if (usages_) return *usages_;
-  usages_.emplace();
+  const Usages& all = usages_.emplace();
   for (const Chunk& chunk : chunks_) {
     if (!chunk.dropped) count_label(chunk, 1);
   }
-  return *usages_;
+  return all;
 }
 
 ChunkCounts Index::counts() const {

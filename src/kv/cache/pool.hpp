@@ -41,7 +41,7 @@ struct Pool {
   Pool(std::shared_ptr<const device::SharedMemory> shared, std::int64_t largest_chunk,
        bool with_spare, std::int64_t lead_bytes)
       : capacity(shared->handle().bytes),
-        spare_bytes(with_spare && largest_chunk > 0 ? spare_bytes_for(capacity, largest_chunk) : 0),
+        spare_bytes(with_spare ? spare_bytes_for(capacity, largest_chunk) : 0),
         spares_at(capacity + lead_bytes),
         memory(std::move(shared)) {
     if (largest_chunk > 0)
@@ -50,8 +50,9 @@ struct Pool {
 
   /// A quarter of the pool and at most 64 MiB, but at least one chunk.
   static std::int64_t spare_bytes_for(std::int64_t capacity, std::int64_t largest_chunk) {
-    const std::int64_t chunks = std::min(capacity / 4, std::int64_t{64} << 20) / largest_chunk;
-    return std::max<std::int64_t>(1, chunks) * largest_chunk;
+    const std::int64_t most = std::min(capacity / 4, std::int64_t{64} << 20);
+    return largest_chunk < 1 || largest_chunk > most ? largest_chunk
+                                                     : most - (most % largest_chunk);
   }
 
   [[nodiscard]] Extent spare(int number) const {

@@ -93,9 +93,7 @@ bool Job::move(SharedMover& shared, const Pass& pass, bool last) {
       if (!await_item(items[item])) break;
       require_pages(item);
       const std::size_t layer = layer_of(item);
-      if (item == 0 || layer != layer_of(item - 1)) moved = backend_->make_event();
-      // A pass may follow the last, to zero the pages of a read whose server has gone.
-      if (std::cmp_greater_equal(layer, queued_layers_)) layer_ends_[layer] = moved;
+      if (item == 0 || layer != layer_of(item - 1)) moved = new_layer_end(layer);
       mover.move(item, moved, cancelled_);
       if (cancelled_) break;
       if (!last || (item + 1 < items.size() && layer == layer_of(item + 1))) continue;
@@ -119,6 +117,13 @@ bool Job::move(SharedMover& shared, const Pass& pass, bool last) {
   }
   for (std::size_t i = 0; i < layers.size(); ++i) pass.batches[i].add_to(account_, layers[i]);
   return item == items.size();
+}
+
+device::Event Job::new_layer_end(std::size_t layer) {
+  auto end = backend_->make_event();
+  // A pass may follow the last, to zero the pages of a read whose server has gone.
+  if (std::cmp_greater_equal(layer, queued_layers_)) layer_ends_[layer] = end;
+  return end;
 }
 
 bool Job::await_from_body(const std::function<bool(Seconds)>& reached, const char* awaited) {

@@ -72,6 +72,8 @@ class Job {
   PageCheck pages_in_place;
 
  private:
+  /// The event that `wait_layer` will wait for, unless the layer is finished already.
+  device::Event new_layer_end(std::size_t layer);
   /// Ends the job if it has not started. The caller holds the mutex.
   void withdraw();
   void await(std::unique_lock<std::mutex>& lock, const char* operation,
