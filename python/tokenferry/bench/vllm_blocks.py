@@ -43,6 +43,7 @@ class Block:
     ref_cnt: int = 0
     key: int | None = None
     is_null: bool = False
+    block_hash_num_tokens: int | None = None
 
 
 class Blocks:

@@ -192,6 +192,8 @@ void Match::find_stops() {
   credit(last);
   // Two prompts share the chains up to there, so what is saved there next is worth keeping.
   if (prefix_.held > last) credit(prefix_.held);
+  // So is the end of the prompt, though the saves of its answer will go past it.
+  if (const auto end = std::ssize(access_.prompt->keys); end > prefix_.held) credit(end);
 }
 
 void Match::narrow_stops(std::size_t first_series, std::size_t end_series) {

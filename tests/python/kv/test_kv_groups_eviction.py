@@ -86,6 +86,18 @@ def test_what_is_saved_at_a_shared_prefix_stays(limited):
         assert engine.stops(second) == [5, 10]
 
 
+def test_the_end_of_a_prompt_stays_though_its_answer_goes_past_it(limited):
+    """Six sequences take 96 chunks with the ends of their prompts and of their answers."""
+    with limited(120) as engine:
+        for seed in range(6):
+            tokens = prompt(seed, 10)
+            assert engine.stops(tokens[: 4 * CHUNK]) == []
+            for chunks in range(4, 11, 2):
+                engine.save(tokens[: chunks * CHUNK], chunks)
+            engine.settle()
+        assert [engine.restore(prompt(seed, 10)[: 5 * CHUNK]) for seed in range(6)] == [4] * 6
+
+
 def test_the_stops_of_old_turns_go_while_the_conversation_stays(limited):
     tokens = prompt(0, 30)
     with limited(45) as engine:

@@ -97,6 +97,10 @@ class Checkpoints:
         for group in self._layout.groups:
             for entry in () if group.full else group.saved(position):
                 block = tables[group.table][entry]
+                if group.state and block.is_null:
+                    # With EAGLE, a state that is written inside a step lies one entry further on.
+                    later = tables[group.table][entry + 1 : entry + 2]
+                    block = next((b for b in later if b.block_hash_num_tokens == position), block)
                 offered = (group.table, block.block_id, position) in offers
                 if group.state and (block.is_null or not (exact or offered)):
                     return

@@ -1,4 +1,4 @@
-"""The two places that reach past vLLM's connector interface, which has no call for either."""
+"""Replaces two of vLLM's methods, since its connector interface has no call for either need."""
 
 import inspect
 import time

@@ -86,8 +86,8 @@ class Saves:
         short, self._short = self._short, False
         for save_id, held in self._held.items():
             if held.cancelled or not (self._frees_blocks(held) if short else held.alone):
-                continue
-            if held.alone_since is None:
+                held.alone_since = None
+            elif held.alone_since is None:
                 held.alone_since = now
             elif now - held.alone_since >= (PATIENCE_WHEN_SHORT if short else PATIENCE):
                 held.cancelled = True

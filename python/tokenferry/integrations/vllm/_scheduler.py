@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenferry.integrations.vllm._checkpoints import Checkpoints, Offer, Retention
+from tokenferry.integrations.vllm._checkpoints import Blocks, Checkpoints, Offer, Retention
 from tokenferry.integrations.vllm._damage import disown, disown_all
 from tokenferry.integrations.vllm._holds import Holds
 from tokenferry.integrations.vllm._layout import Layout
@@ -98,6 +98,8 @@ class Scheduler:
         waits for them outside the batch."""
         if (tracked := self._tracked.get(request.request_id)) is None:
             return 0, False
+        if request.request_id in self._loading:  # It was restarted under a layerwise load.
+            return None, False
         tracked.local = local
         # As after a hit in vLLM's own cache, the block with the last token is computed.
         block = self._setting.layout.block_tokens
@@ -254,23 +256,31 @@ class Scheduler:
     def _save(self, tracked: _Tracked, end: int) -> None:
         groups = self._setting.layout.groups
         tables = self._manager.get_blocks(tracked.request.request_id).blocks
-        passing = tracked.checkpoints.blocks(end) if tracked.checkpoints else {}
-        pages = [
-            _ids(tables[group.table][: end // group.page_tokens])
-            if group.full
-            else [passing.get((group.table, n), -1) for n in range(end // group.page_tokens)]
-            for group in groups
-        ]
-        if passing or any(group.full for group in groups):
-            prefix = self._prefix(tracked, end)
+        prefix = self._prefix(tracked, end)
+
+        def start(passing: Blocks) -> None:
+            pages = [
+                _ids(tables[group.table][: end // group.page_tokens])
+                if group.full
+                else [passing.get((group.table, n), -1) for n in range(end // group.page_tokens)]
+                for group in groups
+            ]
             self._saves.start(tracked.request, prefix, pages, list(passing.values()))
+
+        # Apart, since a shortage of blocks may cancel a running request's windows and states.
+        if end > tracked.stored and any(group.full for group in groups):
+            start({})
+        if tracked.checkpoints is not None and (passing := tracked.checkpoints.blocks(end)):
+            start(passing)
         if tracked.checkpoints is not None:
             tracked.checkpoints.drop(end)
         tracked.stored = max(tracked.stored, end)
 
     def _whole_prefix(self, name: str) -> Prefix:
         tracked = self._tracked[name]
-        return self._prefix(tracked, self._chunked(tracked.request.num_tokens))
+        # The store keeps a window or state at the end of a lookup, so end where one is of use.
+        tokens = tracked.request.num_tokens - (not self._setting.layout.full)
+        return self._prefix(tracked, self._chunked(tokens))
 
     def _prefix(self, tracked: _Tracked, end: int) -> Prefix:
         if end > len(tracked.tokens):

@@ -1,6 +1,8 @@
 """The connector's logic under a replay of vLLM's hybrid manager."""
 
 import random
+from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
@@ -8,7 +10,12 @@ from pools import map_new_pool, pools
 from vllm_hybrid_replay import HybridReplay
 from vllm_replay import CHUNK, PAGE, Delayed, expected, prompt
 
+from tokenferry.bench.vllm_blocks import Block
 from tokenferry.integrations.vllm import _saves
+from tokenferry.integrations.vllm._checkpoints import Retention
+from tokenferry.integrations.vllm._layout import Group, Layout
+from tokenferry.integrations.vllm._messages import Found, Report
+from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
 
 WINDOWED, RECURRENT, MIXED = ("window", "full"), ("state", "full"), ("state", "short", "full")
 MODELS = pytest.mark.parametrize("kinds", [WINDOWED, RECURRENT], ids="+".join)
@@ -146,6 +153,62 @@ def test_a_request_that_needs_the_blocks_of_its_own_save_is_not_preempted(replay
     engine.step_until(request.is_finished)
     assert (request.num_preemptions, request.output) == (0, expected(prompt(1), 3 * CHUNK))
     assert saves.cancelled
+
+
+def test_a_shortage_cancels_a_running_requests_windows_but_not_its_full_layers():
+    layout = Layout((Group(0, 16), Group(1, 16, window=16)), 16)
+    tables = [[Block(n) for n in range(start, start + 5)] for start in (0, 5)]
+    scheduler, request = bare_scheduler(layout, tables, Found())
+    scheduler.match(request, 0)
+    scheduler.admit(request, 0)
+    scheduler.plan({"r": 70}, {})
+    request.num_computed_tokens = 70
+    full, window = scheduler.plan({}, {}).saves.items()
+    assert (full[1].pages, window[1].pages[1]) == ([[0, 1, 2, 3], [-1] * 4], [-1, -1, -1, 8])
+    scheduler._holds.frees_any = bool
+    cancelled = []
+    while not cancelled:
+        assert scheduler.hurry()
+        cancelled = scheduler.plan({}, {}).cancelled_saves
+    assert cancelled == [window[0]]
+
+
+def test_a_restarted_request_waits_for_the_end_of_its_earlier_load():
+    tables = [[Block(n) for n in range(5)]]
+    scheduler, request = bare_scheduler(Layout.uniform(16), tables, Found(64), layerwise=True)
+    scheduler.admit(request, scheduler.match(request, 0)[0])
+    assert scheduler.match(request, 0) == (None, False)
+    scheduler.update(Report(loaded=["r"]))
+    assert scheduler.match(request, 0) == (64, False)
+
+
+@pytest.mark.parametrize(("hashed", "saved"), [(48, [[-1, -1, 7]]), (None, [])])
+def test_an_offered_state_one_entry_further_on_counts_while_vllm_caches_it(hashed, saved):
+    """That is where EAGLE leaves it. Without its hash, the block has been freed and used again."""
+    layout = Layout((Group(0, 16, state=True),), 16)
+    table = [*[Block(99, is_null=True)] * 3, Block(7, block_hash_num_tokens=hashed), Block(8)]
+    scheduler, request = bare_scheduler(layout, [table], Found(), retention=Retention(0, False))
+    scheduler.match(request, 0)
+    scheduler.plan({"r": 70}, {"r": [(0, 7, 48)]})
+    request.num_computed_tokens = 70
+    assert [save.pages[0][:3] for save in scheduler.plan({}, {}).saves.values()] == saved
+
+
+def bare_scheduler(layout, tables, found, **setting):
+    """With one request of 70 tokens, whose blocks never change."""
+    manager = Mock(get_blocks=lambda name: Mock(blocks=tables), block_pool=MagicMock())
+    scopes = Mock(extra=lambda request: {})
+    scheduler = Scheduler(Setting(layout, 16, **setting), manager, scopes, lambda *_: found)
+    request = SimpleNamespace(
+        request_id="r",
+        num_tokens=70,
+        all_token_ids=range(70),
+        is_finished=lambda: False,
+        **dict.fromkeys(["num_computed_tokens", "num_in_flight_tokens", "num_preemptions"], 0),
+        shared_prefix_boundary=0,
+    )
+    scheduler.add(request)
+    return scheduler, request
 
 
 @pytest.mark.parametrize(
