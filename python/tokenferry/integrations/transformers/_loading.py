@@ -162,7 +162,8 @@ class _Loader:
             parents = (target[: dot.start()] for dot in re.finditer(r"\.", target))
             layer = next((layers[parent] for parent in parents if parent in layers), None)
             if layer is None or target not in whole:
-                own[key] = tensor
+                shared = isinstance(tensor, Stored) and self._device.type == "cpu"
+                own[key] = replace(tensor, mapped=True) if shared else tensor
             elif isinstance(layer, ListedExperts):
                 if int(target.removeprefix(layer.name).split(".")[1]) in layer.own:
                     own[key] = tensor

@@ -4,9 +4,12 @@ The safetensors library maps a whole file, which counts against a process's memo
 writes a file only from tensors that one process holds whole.
 """
 
+import ctypes
 import json
 import math
+import mmap
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +24,12 @@ _TYPES: dict[str, torch.dtype] = {**str_to_torch_dtype, "F8_E8M0": torch.float8_
 TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 _LONGEST_HEADER = 100_000_000  # The format's limit.
 
+# Python's own mmap keeps a descriptor open for each mapping, and a model has thousands of tensors.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -30,6 +39,8 @@ class Stored:
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    mapped: bool = False
+    """A read maps the tensor copy-on-write, so that the ranks of a host share its pages."""
 
     @property
     def nbytes(self) -> int:
@@ -47,6 +58,8 @@ class Stored:
         return replace(self, offset=self.offset + skipped, shape=(length, *self.shape[1:]))
 
     def __getitem__(self, index: Any) -> torch.Tensor:
+        if self.mapped and self.nbytes and self.offset % self.dtype.itemsize == 0:
+            return self._map()[index]
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.offset)
@@ -60,6 +73,20 @@ class Stored:
         with os.fdopen(os.open(self.path, os.O_WRONLY), "wb") as file:
             file.seek(self.offset)
             file.write(_bytes(tensor.cpu().contiguous()))
+
+    def _map(self) -> torch.Tensor:
+        lead = self.offset % mmap.PAGESIZE
+        length, access = lead + self.nbytes, mmap.PROT_READ | mmap.PROT_WRITE
+        with self.path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size < self.offset + self.nbytes:
+                raise Error(f"the shard {self.path} is cut short")
+            start = self.offset - lead
+            address = _libc.mmap(None, length, access, mmap.MAP_PRIVATE, file.fileno(), start)
+        if address == -1:
+            raise Error(f"cannot map the shard {self.path}: {os.strerror(ctypes.get_errno())}")
+        memory = (ctypes.c_char * self.nbytes).from_address(address + lead)
+        weakref.finalize(memory, _libc.munmap, address, length).atexit = False
+        return torch.frombuffer(memory, dtype=self.dtype).view(self.shape)
 
 
 def open_shard(path: Path) -> Mapping[str, Stored | torch.Tensor]:

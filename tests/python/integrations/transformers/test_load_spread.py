@@ -1,5 +1,6 @@
 """Loading and saving with spread experts, against stock transformers."""
 
+import gc
 import os
 import re
 import shutil
@@ -297,6 +298,20 @@ def test_a_save_that_stops_anywhere_leaves_the_old_model_or_the_new_or_none(tmp_
         seen.append(model.config.rms_norm_eps)
         assert_same_tensors(model.state_dict(), states[seen[-1]])
     assert list(dict.fromkeys(seen)) == [old.config.rms_norm_eps, None, 0.5]
+
+
+def test_mapped_weights_can_be_changed_and_saved_over_their_own_files(folder, tmp_path):
+    own, plain = shutil.copytree(folder / "mixtral", tmp_path / "own"), stock(folder / "mixtral")
+    with load_spread(own, device="cpu") as spread:
+        spread.model.lm_head.weight.data += 1
+        assert_same_tensors(published.read_tensors(own), published.read_tensors(folder / "mixtral"))
+        spread.save_pretrained(own)
+        plain.lm_head.weight.data += 1
+        for model in (spread.model, stock(own)):
+            assert_same_tensors(model.state_dict(), plain.state_dict())
+    del spread, model
+    gc.collect()
+    assert str(own) not in Path("/proc/self/maps").read_text()
 
 
 def test_refuses_what_it_cannot_load_or_run(folder):
