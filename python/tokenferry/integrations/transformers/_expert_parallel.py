@@ -111,10 +111,12 @@ class ExpertParallel:
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         group = self._groups.get(self._count, x, ids.shape[1])
+        # Each further part would make another gradient of all the experts' weights, and add it.
+        apply = partial(group.apply, experts=experts, parts=1 if torch.is_grad_enabled() else None)
         if self._tp_mesh.size() == 1:
-            return group.apply(x, ids, weights, experts)
+            return apply(x, ids, weights)
         # Tensor-parallel ranks hold the same tokens, so each sends only its slice of them.
-        y = group.apply(self._slice(x), self._slice(ids), self._slice(weights), experts)
+        y = apply(self._slice(x), self._slice(ids), self._slice(weights))
         slices = DTensor.from_local(
             y, self._tp_mesh, [Shard(0)], shape=x.shape, stride=(x.shape[1], 1)
         )

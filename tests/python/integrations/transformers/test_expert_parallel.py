@@ -81,6 +81,11 @@ def train_only_experts(model):
         weight.requires_grad_(".experts." in name)
 
 
+def route_to_one_rank(model):
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(lambda _, inputs, out: (*out[:2], out[2] % 4))
+
+
 def reentrant(model):
     model.gradient_checkpointing_enable({"use_reentrant": True})
 
@@ -113,7 +118,7 @@ def benchmark():
         assert all(0 < share < 1 for share in result.exchange_share.values())
         assert result.difference < 1e-5
     with (
-        mock.patch.object(ExpertGroup, "apply", lambda self, x, *rest: x * 1),
+        mock.patch.object(ExpertGroup, "apply", lambda self, x, *rest, **named: x * 1),
         pytest.raises(Error, match="the two ways differ"),
     ):
         bench.measure(CASES[0], 16, 1, lambda step: None)
@@ -144,7 +149,7 @@ def on_four_ranks(rank, saved, output):
         {"fsdp_size": 2, "dp_replicate_size": 2, "ep_size": 2},
     ):
         same_history(saved / "qwen3_moe", output, layout)
-    same_gradients(saved / "mixtral", 2, fsdp_size=4, ep_size=2)
+    same_gradients(saved / "qwen3_moe", 5, route_to_one_rank, fsdp_size=4, ep_size=2)
     for ep_size in (2, 4):  # On CPUs, accelerate refuses tensor parallelism under Trainer.
         same_gradients(saved / "qwen3_moe", 11, reentrant, fsdp_size=2, tp_size=2, ep_size=ep_size)
 
