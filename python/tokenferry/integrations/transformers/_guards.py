@@ -138,7 +138,7 @@ def _install_hooks() -> None:
 
 def _on_wrap(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """Runs whenever a module gets a child. DDP gets its own before it broadcasts any weight."""
-    if name in _ADAPTED and any(child in guard.module.modules() for guard in _guards):
+    if name in _ADAPTED and any(child is one for g in _guards for one in g.module.modules()):
         raise refusal(_ADAPTER)
     if name == "module" and isinstance(parent, DistributedDataParallel) and child is not None:
         _hide_from_ddp(parent, child)
