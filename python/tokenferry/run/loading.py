@@ -68,9 +68,17 @@ def serving(
         dense = load(AutoModelForCausalLM, job.model, job.trust_remote_code, dtype=dtype)
         yield dense.to(device), None
         return
+    if position(None)[0] > 0:
+        _free_dense_weights(spread)
     yield spread.model, spread
     spread.serve()
     spread.close()  # Not after a failure, which this rank must report before the others lose it.
+
+
+def _free_dense_weights(spread: SpreadExperts) -> None:
+    experts = {weight for layer in spread._layers for weight in layer.module.parameters()}
+    for weight in set(spread.model.parameters()) - experts:
+        weight.data = weight.data.new_empty(0)
 
 
 def weights_name(job: Job) -> str:
