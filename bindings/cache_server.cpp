@@ -1,13 +1,16 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "areas.hpp"
+#include "core/interrupt.hpp"
 #include "kv/cache/server/connection.hpp"
 #include "kv/cache/server/server.hpp"
 #include "kv/cache/tiers/remote_queue.hpp"
+#include "kv/client/drop.hpp"
 
 namespace tokenferry::python {
 
@@ -27,7 +30,7 @@ void bind_cache_server(nanobind::module_& module) {
           [](kv::Server* self, const nb::bytes& socket, unsigned mode, std::int64_t capacity,
              const std::optional<nb::bytes>& disk, std::optional<std::int64_t> disk_capacity,
              std::shared_ptr<kv::RemoteQueue> remote, std::map<std::string, std::int64_t> quotas,
-             int numa_node, double client_timeout) {
+             std::map<std::string, std::int64_t> reserved, int numa_node, double client_timeout) {
             kv::ServerOptions options{text_of(socket),
                                       static_cast<std::filesystem::perms>(mode),
                                       capacity,
@@ -37,11 +40,12 @@ void bind_cache_server(nanobind::module_& module) {
                                       std::move(quotas),
                                       numa_node,
                                       Seconds(client_timeout)};
+            options.reserved = std::move(reserved);
             const nb::gil_scoped_release released;
             new (self) kv::Server(std::move(options));
           },
           "socket"_a, "mode"_a, "capacity"_a, "disk"_a.none(), "disk_capacity"_a.none(),
-          "remote"_a.none(), "quotas"_a, "numa_node"_a, "client_timeout"_a)
+          "remote"_a.none(), "quotas"_a, "reserved"_a, "numa_node"_a, "client_timeout"_a)
       .def("report", &kv::Server::report, nb::call_guard<nb::gil_scoped_release>())
       .def("close", &kv::Server::close, nb::call_guard<nb::gil_scoped_release>());
 
@@ -84,6 +88,28 @@ void bind_cache_server(nanobind::module_& module) {
         return kv::ask_for_report("cache stats", path);
       },
       "socket"_a);
+
+  module.def(
+      "cache_drop",
+      [](const std::optional<nb::bytes>& socket, const std::optional<nb::bytes>& disk,
+         std::shared_ptr<kv::RemoteQueue> remote, const nb::bytes& tenant,
+         const std::optional<nb::bytes>& key_file, bool unattributed) {
+        const auto text = [](const std::optional<nb::bytes>& bytes) {
+          return bytes ? std::optional(text_of(*bytes)) : std::nullopt;
+        };
+        const kv::DropTarget target{text(socket), text(disk), std::move(remote)};
+        const InterruptScope scope([] {
+          const nb::gil_scoped_acquire gil;
+          if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        });
+        const auto all = without_gil([&, name = text_of(tenant), keys = text(key_file)] {
+          return kv::drop_without_store(target, name, keys, unattributed);
+        });
+        const std::string shortfall = kv::shortfall_of(all, "--unattributed");
+        return std::pair(kv::counts_of(all), nb::bytes(shortfall.data(), shortfall.size()));
+      },
+      "socket"_a.none(), "disk"_a.none(), "remote"_a.none(), "tenant"_a, "key_file"_a.none(),
+      "unattributed"_a);
 }
 
 }  // namespace tokenferry::python

@@ -16,6 +16,7 @@
 #include "device_requests.hpp"
 #include "integers.hpp"
 #include "kv/cache/tiers/remote_queue.hpp"
+#include "kv/client/drop.hpp"
 #include "kv/client/shared_cache.hpp"
 #include "kv/client/store.hpp"
 #include "kv/client/torch/hardware.hpp"
@@ -187,6 +188,17 @@ class Store {
     return OwnedHit(waiting([&] { return store_->lookup(token_values.values(), scope); }));
   }
 
+  std::int64_t pin(nb::handle tokens, double seconds, const nb::bytes& tenant, const Extra& extra) {
+    const Integers token_values("pin", "tokens", tokens);
+    const KeyScope scope = scope_of(tenant, extra);
+    return waiting([&] { return store_->pin(token_values.values(), Seconds(seconds), scope); });
+  }
+
+  std::map<std::string, std::int64_t> drop(const nb::bytes& tenant, bool unattributed) {
+    const std::string name = text_of(tenant);
+    return kv::counts_of(waiting([&] { return store_->drop(name, unattributed); }));
+  }
+
   DeviceTransfer load(const OwnedHit& hit, const std::vector<nb::handle>& page_ids,
                       std::int64_t start, std::optional<std::int64_t> stop, nb::handle ready,
                       std::vector<std::int64_t> group_starts) {
@@ -303,8 +315,10 @@ void bind_kv(nb::module_& module) {
       .def(
           "set_quota",
           [](Options& self, const nb::bytes& tenant, std::optional<std::int64_t> pool,
-             std::optional<std::int64_t> rate) { self.quotas[text_of(tenant)] = {pool, rate}; },
-          "tenant"_a, "pool"_a.none(), "rate"_a.none())
+             std::optional<std::int64_t> rate, std::optional<std::int64_t> reserved) {
+            self.quotas[text_of(tenant)] = {pool, rate, reserved};
+          },
+          "tenant"_a, "pool"_a.none(), "rate"_a.none(), "reserved"_a.none())
       .def(
           "set_disk", [](Options& self, const nb::bytes& path) { self.disk = text_of(path); },
           "path"_a)
@@ -331,6 +345,8 @@ void bind_kv(nb::module_& module) {
       .def("save", &Store::save, "tokens"_a, "page_ids"_a, "tenant"_a, "extra"_a,
            "ready"_a.none() = nb::none())
       .def("lookup", &Store::lookup, "tokens"_a, "tenant"_a, "extra"_a)
+      .def("pin", &Store::pin, "tokens"_a, "seconds"_a, "tenant"_a, "extra"_a)
+      .def("drop", &Store::drop, "tenant"_a, "unattributed"_a)
       .def("load", &Store::load, "hit"_a, "page_ids"_a, "start"_a, "stop"_a.none(),
            "ready"_a.none(), "group_starts"_a)
       .def("rebind", &Store::rebind, "pages"_a)

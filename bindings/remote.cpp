@@ -16,10 +16,13 @@ void bind_remote(nb::module_& module) {
   nb::enum_<Request::Kind>(module, "RemoteKind")
       .value("read", Request::Kind::read)
       .value("write", Request::Kind::write)
-      .value("erase", Request::Kind::erase);
+      .value("erase", Request::Kind::erase)
+      .value("list", Request::Kind::list)
+      .value("measure", Request::Kind::measure);
 
   nb::class_<Request>(module, "RemoteRequest")
       .def_ro("kind", &Request::kind)
+      .def_ro("renews", &Request::renews)
       .def("items",
            [](const Request& self) {
              std::vector<std::tuple<std::string, std::int64_t, std::int64_t>> items;
@@ -52,6 +55,7 @@ void bind_remote(nb::module_& module) {
       .def("awaited", &Request::awaited)
       .def("fail", &Request::fail, "cause"_a, kNoGil);
 
+  module.def("remote_root", [] { return kv::kRemoteRoot; });
   module.def("remote_prefix", kv::remote_prefix, "sealed"_a);
 
   nb::class_<RemoteQueue>(module, "RemoteQueue")

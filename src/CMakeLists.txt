@@ -43,8 +43,10 @@ add_library(tokenferry_engine OBJECT
   fabric/network/wire.cpp
   kv/cache/cache.cpp
   kv/cache/eviction.cpp
+  kv/cache/fences.cpp
   kv/cache/index.cpp
   kv/cache/index_loose.cpp
+  kv/cache/index_tenants.cpp
   kv/cache/match.cpp
   kv/cache/prompt_write.cpp
   kv/cache/read.cpp
@@ -71,6 +73,7 @@ add_library(tokenferry_engine OBJECT
   kv/client/chunk_keys.cpp
   kv/client/cpu/coder.cpp
   kv/client/cpu/mover.cpp
+  kv/client/drop.cpp
   kv/client/groups.cpp
   kv/client/job.cpp
   kv/client/kv_store.cpp
@@ -79,6 +82,7 @@ add_library(tokenferry_engine OBJECT
   kv/client/scheduler.cpp
   kv/client/shared_cache.cpp
   kv/client/store.cpp
+  kv/client/store_keys.cpp
   kv/client/torch/hardware.cpp
   kv/client/torch/mover.cpp
   kv/client/transfers.cpp

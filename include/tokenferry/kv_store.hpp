@@ -41,6 +41,8 @@ using GroupPageIds = std::vector<std::span<const std::int32_t>>;
 struct Quota {
   std::optional<std::int64_t> pool{};  ///< Bytes, beyond which its own oldest chunks make room.
   std::optional<std::int64_t> rate{};  ///< Bytes of KV a second, in saves and loads together.
+  /// Bytes of the pool. While it holds no more, no other tenant's save evicts its chunks.
+  std::optional<std::int64_t> reserved{};
 };
 
 struct KVStoreOptions {
@@ -96,6 +98,12 @@ struct TierStats {
   std::int64_t unwritten_chunks = 0;  ///< For a fault, or for lack of room.
   std::int64_t loaded_chunks = 0;
   std::int64_t errors = 0;
+};
+
+/// What `drop` has erased in the pool or in a tier.
+struct Erased {
+  std::int64_t chunks = 0;
+  std::int64_t bytes = 0;
 };
 
 struct KVStoreStats {
@@ -176,6 +184,11 @@ class KVStore {
   /// The longest cached prefix, in whole chunks. A miss is a hit of no tokens.
   Hit lookup(std::span<const std::int32_t> tokens, const KeyScope& scope = {});
 
+  /// Keeps the prefix that the pool holds from eviction for a time, of at most an hour. Returns the
+  /// tokens pinned, which are fewer once pins have taken their half of the pool.
+  std::int64_t pin(std::span<const std::int32_t> tokens, std::chrono::duration<double> time,
+                   const KeyScope& scope = {});
+
   /// Restores layer by layer. `page_ids` is as in `save`; only those from start to stop are read.
   Transfer load(const Hit& hit, std::span<const std::int32_t> page_ids,
                 const LoadOptions& options = {});
@@ -190,7 +203,12 @@ class KVStore {
   void rebind(const Pages& pages);
   /// Waits for all transfers, then forgets everything, on disk too. Earlier hits cannot be loaded.
   /// A cache server keeps its chunks for others, and this store no longer shares any.
+  /// It reads `key_file` again, so a tenant that has been revoked there is refused from then on.
   void reset();
+  /// Waits for all transfers, then erases a tenant in every tier, and says how much in each. Throws
+  /// Error if any of its KV may stay. Release 0.1.0 did not store a chunk's tenant: with
+  /// `unattributed` all of its chunks go too.
+  std::map<std::string, Erased> drop(const std::string& tenant, bool unattributed = false);
   [[nodiscard]] KVStoreStats stats() const;
   /// Waits for all transfers, flushes and frees the pool.
   void close();

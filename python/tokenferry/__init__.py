@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from tokenferry.experts._batch import Batch, Handle
     from tokenferry.experts._group import ExpertGroup
     from tokenferry.kv._groups import LayerGroup
-    from tokenferry.kv._store import KVStore, Quota
+    from tokenferry.kv._quotas import Quota
+    from tokenferry.kv._store import KVStore
     from tokenferry.kv._transfer import Hit, Transfer
 else:
     # These import PyTorch, which takes seconds, and the planner does without it.

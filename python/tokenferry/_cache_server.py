@@ -41,6 +41,7 @@ def serving(
     disk_capacity: int | None,
     remote: str | None,
     quotas: Mapping[str, int],
+    reserved: Mapping[str, int],
     numa_node: int,
     client_timeout: float,
     metrics: tuple[str, int] | None,
@@ -67,6 +68,7 @@ def serving(
                 disk_capacity,
                 None if client is None else client.queue,
                 dict(quotas),
+                dict(reserved),
                 numa_node,
                 client_timeout,
             )

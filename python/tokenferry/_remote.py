@@ -24,6 +24,7 @@ except ImportError:
 _OPERATION = "KVStore: remote"
 _TIMEOUT = 2.0
 _READ_BYTES = 1 << 20
+_LISTED = 256  # Names in one request.
 # Every value gets an expiry, since the `volatile-` policies evict no others.
 _DEFAULT_TTL = 365 * 24 * 3600
 # Some proxies hang up on a command that they lack, so a connection sends no HELLO and no CLIENT.
@@ -177,16 +178,35 @@ class Remote:
         if request.kind == _native.RemoteKind.erase:
             _raise_first(self._send([("UNLINK", name) for name, _, _ in request.items()]))
             return []
+        if request.kind == _native.RemoteKind.list:
+            return [self._list(request.items()[0][0])]
+        if request.kind == _native.RemoteKind.measure:
+            sizes = self._send([("STRLEN", name) for name, _, _ in request.items()])
+            return [b"0" if "WRONGTYPE" in str(n) else b"%d" % _raise_first([n])[0] for n in sizes]
         data, ttl = request.data().data, self._ttl or _DEFAULT_TTL
         writes = [("SET", name, data[at : at + n], "EX", ttl) for name, at, n in request.items()]
         if not all(_raise_first(self._send(writes, request.size()))):
             raise redis.InvalidResponse("the server did not confirm a write")
         return []
 
+    def _list(self, position: str) -> bytes:
+        """A position is the number of a cluster's node, and its cursor."""
+        client = self._client_for(0, self._cluster) if position else self.client()
+        nodes: list[Any] = [client]
+        if isinstance(client, redis.RedisCluster):
+            primaries = sorted(client.get_primaries(), key=lambda node: node.name)
+            nodes = [client.get_redis_connection(node) for node in primaries]
+        number, cursor = map(int, (position or "0 0").split())
+        root = _native.remote_root()
+        cursor, names = nodes[number].scan(cursor, match=f"{root}*", count=_LISTED)
+        number += cursor == 0
+        following = b"%d %d" % (number, cursor) if number < len(nodes) else b""
+        return b"\n".join([following, *(n for n in set(names) if re.fullmatch(rb"[\w:]+", n))])
+
     def _read(self, request: _native.RemoteRequest) -> list[bytes]:
         items = request.items()
         commands: list[_Command] = [("GETRANGE", name, at, at + n - 1) for name, at, n in items]
-        if self._ttl is not None:
+        if self._ttl is not None and request.renews:
             # A lookup and a save both start with a value's first bytes, and then rely on the rest.
             # A read-only server refuses this, and still serves hits.
             commands += [("EXPIRE", name, self._ttl) for name, at, _ in items if at == 0]

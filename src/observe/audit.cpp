@@ -103,6 +103,12 @@ void Audit::record_event(const Written& written, Time time) {
 
 void Audit::record_event(const Reset& /*reset*/, Time time) { enter(entry_of("reset", time)); }
 
+void Audit::record_event(const Dropped& dropped, Time time) {
+  auto entry = entry_of("drop", time).add("tenant", keys_.pseudonym(dropped.tenant));
+  for (const auto& [name, count] : dropped.counts) entry.add(name, count);
+  enter(entry.add("complete", dropped.complete));
+}
+
 void Audit::record_event(const Lookup& lookup, Time time) {
   auto entry = entry_of("lookup", time).add("tenant", keys_.pseudonym(lookup.tenant));
   enter(entry.add("token_count", lookup.tokens).add("hit_count", lookup.hit_tokens));

@@ -54,6 +54,7 @@ class Audit final : public Sink {
   void record_event(const Transfer& transfer, Time time);
   void record_event(const Written& written, Time time);
   void record_event(const Reset& reset, Time time);
+  void record_event(const Dropped& dropped, Time time);
   void record_event(const Lookup& lookup, Time time);
   void record_event(const Refusal& refusal, Time time);
   void record_event(const KeyEvent& key, Time time);

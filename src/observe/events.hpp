@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -120,6 +121,13 @@ struct Written {
 /// A store has forgotten everything.
 struct Reset {};
 
+/// A tenant has been erased.
+struct Dropped {
+  std::string tenant;
+  std::map<std::string, std::int64_t> counts;
+  bool complete = false;
+};
+
 struct Lookup {
   std::string tenant;
   Interval call{};
@@ -153,8 +161,8 @@ struct Alert {
 };
 
 struct Event {
-  std::variant<Joined, Left, Handshake, ExpertCall, Transfer, Written, Reset, Lookup, Wait, Refusal,
-               KeyEvent, Alert>
+  std::variant<Joined, Left, Handshake, ExpertCall, Transfer, Written, Reset, Dropped, Lookup, Wait,
+               Refusal, KeyEvent, Alert>
       body;
   std::shared_ptr<device::Backend> backend{};  ///< That of the stamps.
   Time time = Clock::now();

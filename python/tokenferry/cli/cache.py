@@ -6,19 +6,20 @@ import re
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import tokenferry
 from tokenferry import _native
-from tokenferry._arguments import size
+from tokenferry._arguments import size, utf8
 from tokenferry._text import printable
 from tokenferry.cli import output
-from tokenferry.errors import InvalidArgument
+from tokenferry.errors import Error, InvalidArgument
 
-app = typer.Typer(help="Run and inspect the KV cache that the engines of a host share.")
+app = typer.Typer(help="Run, inspect and erase the KV cache that the engines of a host share.")
 
 _Socket = Annotated[Path, typer.Option(help="The path of the server's Unix socket.")]
 _COLUMNS = {
@@ -51,6 +52,10 @@ def serve(
         list[str] | None,
         typer.Option(help="PSEUDONYM=SIZE: what a tenant may take of the pool. Once for each."),
     ] = None,
+    reserve: Annotated[
+        list[str] | None,
+        typer.Option(help="PSEUDONYM=SIZE: what others cannot evict of a tenant. Once for each."),
+    ] = None,
     numa_node: Annotated[
         int | None, typer.Option(help="Where to put the pool.", min=0, max=1023)
     ] = None,
@@ -78,7 +83,8 @@ def serve(
                 None if disk_capacity is None else size(operation, "--disk-capacity", disk_capacity)
             ),
             remote=remote,
-            quotas=dict(map(_quota, quota or [])),
+            quotas=dict(_share("--quota", text) for text in quota or []),
+            reserved=dict(_share("--reserve", text) for text in reserve or []),
             numa_node=-1 if numa_node is None else numa_node,
             client_timeout=client_timeout,
             metrics=None if metrics_port is None else (metrics_address, metrics_port),
@@ -108,11 +114,11 @@ def _signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _quota(text: str) -> tuple[str, int]:
+def _share(option: str, text: str) -> tuple[str, int]:
     tenant, equals, amount = printable(text).rpartition("=")
     if not equals:
-        raise InvalidArgument(f"cache serve: --quota must be PSEUDONYM=SIZE, got {text!r}")
-    return tenant, size("cache serve", "--quota", amount)
+        raise InvalidArgument(f"cache serve: {option} must be PSEUDONYM=SIZE, got {text!r}")
+    return tenant, size("cache serve", option, amount)
 
 
 @app.command()
@@ -138,6 +144,72 @@ def stats(socket: _Socket, json: output.JsonFlag = False) -> None:
     ]
     if rows:
         output.print_table("Held", ("Tier", "Model", "Tenant", "Chunks", "Stored"), rows)
+
+
+@app.command()
+def drop(
+    tenant: Annotated[str, typer.Option(help="Its exact name. It may have been revoked.")],
+    key_file: Annotated[Path | None, typer.Option(help="Any key file of the ring.")] = None,
+    keyless: Annotated[
+        bool, typer.Option("--no-key-file", help="For stores that have no key file.")
+    ] = False,
+    socket: Annotated[Path | None, typer.Option(help="Of a running server.")] = None,
+    disk: Annotated[Path | None, typer.Option(help="A stopped store's or server's.")] = None,
+    remote: Annotated[str | None, typer.Option(help="The URL of a Valkey or Redis server.")] = None,
+    unattributed: Annotated[
+        bool, typer.Option("--unattributed", help="Also erase all chunks that name no tenant.")
+    ] = False,
+    audit_log: Annotated[
+        Path | None,
+        typer.Option(help="Record it in this audit log.", envvar="TOKENFERRY_AUDIT_LOG"),
+    ] = None,
+    json: output.JsonFlag = False,
+) -> None:
+    """Erase a tenant's KV in every tier of a server, or in the tiers of a stopped store."""
+    operation = "cache drop"
+    if socket is None and remote is None:
+        remote = os.environ.get("TOKENFERRY_CACHE_REMOTE") or None
+    if (socket is None) == (disk is None and remote is None):
+        raise InvalidArgument(f"{operation}: give either --socket, or --disk, --remote or both")
+    if (key_file is None) != keyless:
+        raise InvalidArgument(f"{operation}: give either --key-file or --no-key-file")
+    name = utf8(operation, "--tenant", tenant)
+    logging.basicConfig(format="tokenferry: %(message)s")
+    with ExitStack() as stack:
+        if audit_log is not None:  # First, so that nothing is erased if it cannot be written.
+            stack.enter_context(tokenferry.observe(audit_log=audit_log, key_file=key_file))
+        client = None
+        if remote is not None:
+            from tokenferry._remote import Remote  # Its client is optional.
+
+            client = Remote(remote)
+            stack.callback(client.close)
+            client.start()
+        counts, shortfall = _native.cache_drop(
+            _encoded(socket),
+            _encoded(disk),
+            None if client is None else client.queue,
+            name,
+            _encoded(key_file),
+            unattributed,
+        )
+        if json:
+            output.print_json(counts | {"complete": not shortfall})
+        else:
+            columns = ("chunks", "bytes")
+            rows = [
+                (tier, *(_cell(f"_{column}", counts[f"{tier}_{column}"]) for column in columns))
+                for tier in ("pool", "disk", "remote")
+                if f"{tier}_chunks" in counts
+            ]
+            output.print_table("Erased", ("Tier", "Chunks", "Stored"), rows)
+    if shortfall:
+        cause = shortfall.decode(errors="replace")
+        raise Error(f"{operation}: some of the tenant's KV may stay: {cause}")
+
+
+def _encoded(path: Path | None) -> bytes | None:
+    return None if path is None else os.fsencode(path)
 
 
 def _cell(name: str, value: int) -> str:

@@ -148,5 +148,6 @@ def _quoted(tenants: Sequence[str]) -> str:
 def _changed(verb: str, tenants: Sequence[str] | None) -> None:
     print(f"{verb} {_quoted(tenants) if tenants else 'all tenants'}.")
     print(
-        "Issue the workers' files again and restart their stores: until then they use the old keys."
+        "Issue the workers' files again and reset or restart their stores: until then they"
+        " use the old keys."
     )

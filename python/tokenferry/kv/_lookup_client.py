@@ -45,6 +45,11 @@ class LookupClient(Closing):
         the store's own can be loaded."""
         return self._store.lookup(tokens, tenant=tenant, extra=extra)
 
+    def pin(
+        self, tokens: _Integers, seconds: float, *, tenant: str = "default", extra: _Extra = b""
+    ) -> int:
+        return self._store.pin(tokens, seconds, tenant=tenant, extra=extra)
+
     def stats(self) -> dict[str, int]:
         return self._store.stats()
 

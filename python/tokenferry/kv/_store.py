@@ -5,9 +5,9 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from itertools import count
 from multiprocessing.util import Finalize
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -24,6 +24,7 @@ from tokenferry._observe.environment import observe_if_asked
 from tokenferry.errors import AccessDenied, Error, InvalidArgument
 from tokenferry.kv._groups import LayerGroup, add_groups, ids_by_group
 from tokenferry.kv._pages import Layers, PageBinding, Snapshot
+from tokenferry.kv._quotas import Quota, set_quotas
 from tokenferry.kv._sequences import integers
 from tokenferry.kv._torch.backend import TorchBackend
 from tokenferry.kv._transfer import Hit, Transfer
@@ -36,16 +37,6 @@ _Pages: TypeAlias = Sequence[torch.Tensor | Sequence[torch.Tensor]]
 _Extra: TypeAlias = bytes | Mapping[int, bytes]
 
 _numbers = count()
-
-
-@dataclass(frozen=True)
-class Quota:
-    """What one tenant may take of a store. Each is bytes, or text such as "8GiB"."""
-
-    pool: int | str | None = None
-    """Of the host pool. Beyond it the tenant's own least recently used chunks make room."""
-    rate: int | str | None = None
-    """Of KV a second, in saves and loads together. Beyond it the tenant's transfers wait."""
 
 
 class KVStore(Closing):
@@ -129,7 +120,7 @@ class KVStore(Closing):
         if disk_capacity is not None:
             options.disk_capacity = size(operation, "disk_capacity", disk_capacity)
         if quotas is not None:
-            _set_quotas(options, quotas)
+            set_quotas(options, quotas)
         self._grouped = groups is not None
         if groups is not None:
             add_groups(options, groups)
@@ -231,6 +222,26 @@ class KVStore(Closing):
         self._log()
         return Hit(found)
 
+    def pin(
+        self, tokens: _Integers, seconds: float, *, tenant: str = "default", extra: _Extra = b""
+    ) -> int:
+        """Keeps the prefix of `tokens` that the pool holds from eviction for `seconds`, at most
+        3600, and returns the tokens pinned. Other arguments are as in `save`.
+
+        Wait for the save first. Pins take at most half of the pool, so it may pin less, or nothing.
+        With `cache`, a pin outlives this store.
+        """
+        if isinstance(seconds, bool) or not isinstance(seconds, Real):
+            raise InvalidArgument(f"pin: seconds must be a number, got {type(seconds).__name__}")
+        pinned = self._native.pin(
+            integers("pin", "tokens", tokens),
+            float(min(max(seconds, -1e300), 1e300)),
+            utf8("pin", "tenant", tenant),
+            _positioned("pin", extra),
+        )
+        self._log()
+        return pinned
+
     def load(
         self,
         hit: Hit,
@@ -281,10 +292,30 @@ class KVStore(Closing):
     def reset(self) -> None:
         """Waits for all transfers, then forgets everything, on disk too. Earlier hits cannot be
         loaded. A remote tier or a cache server keeps its chunks for others; this store no longer
-        shares any."""
+        shares any.
+
+        It also reads `key_file` again, so a tenant that is revoked there is refused from then on.
+        """
         self._pages.stop_if_moved()
         try:
             self._native.reset()
+        finally:
+            _log_faults(self._native)
+
+    def drop(self, tenant: str, *, unattributed: bool = False) -> dict[str, int]:
+        """Waits for all transfers, then erases a tenant's KV in the pool and the lower tiers. The
+        tenant needs no keys. Returns the `pool_chunks` and `pool_bytes` erased, and the same for
+        `disk` and `remote`. Raises `Error` if any of that KV may stay.
+
+        Args:
+            tenant: Its earlier hits cannot be loaded, and its pins end.
+            unattributed: Also erases all chunks that release 0.1.0 stored, which name no tenant.
+        """
+        self._pages.stop_if_moved()
+        try:
+            return self._native.drop(
+                utf8("drop", "tenant", tenant), typed("drop", "unattributed", unattributed, bool)
+            )
         finally:
             self._log()
 
@@ -319,18 +350,6 @@ class KVStore(Closing):
     def _log(self) -> None:
         if self._tiered:
             _log_faults(self._native)
-
-
-def _set_quotas(options: _native.KVStoreOptions, quotas: Mapping[str, Quota]) -> None:
-    if not isinstance(quotas, Mapping):
-        raise InvalidArgument(f"KVStore: quotas must be a dict, got {type(quotas).__name__}")
-    for tenant, given in quotas.items():
-        quota = typed("KVStore", "each of quotas", given, Quota)
-        pool, rate = (
-            None if value is None else size("KVStore", f"a quota's {name}", value)
-            for name, value in (("pool", quota.pool), ("rate", quota.rate))
-        )
-        options.set_quota(utf8("KVStore", "a tenant in quotas", tenant), pool, rate)
 
 
 def _connect(url: str, options: _native.KVStoreOptions) -> "Remote":

@@ -65,19 +65,27 @@ class Cache {
   /// Hears, from a tier's thread, what the tier has taken of a write.
   using OnWritten = std::function<void(const char* tier, std::int64_t chunks, std::int64_t bytes)>;
 
+  static constexpr Seconds kLongestPin{3600};
+
   virtual ~Cache() = default;
 
-  // Any thread may call the next three.
+  // Any thread may call the next five.
   /// It may wait for the network.
   virtual Prefix lookup(std::shared_ptr<const Prompt> prompt) = 0;
   /// Opens a read of chunks that a lookup has found. Null if the lookup is another cache's, or from
-  /// before `clear`. It never waits: the lower tiers start with the first `next`. A client with
-  /// several reads takes each to its last step before it starts the next, and finishes them in
-  /// order.
+  /// before `clear` or `drop`. It never waits: the lower tiers start with the first `next`. A
+  /// client with several reads takes each to its last step before it starts the next, and finishes
+  /// them in order.
   virtual LeaseHandle open_read(LeaseId lookup, std::size_t series, std::int64_t first,
                                 std::int64_t end) = 0;
-  /// Opens a write, in all series, of the chunks that the pool or a lower tier lacks.
+  /// Opens a write, in all series, of the chunks that the pool or a lower tier lacks. Null if its
+  /// save was begun before the end of a `drop` of its tenant.
   virtual LeaseHandle open_write(std::shared_ptr<const Prompt> prompt, OnWritten on_written) = 0;
+  /// As `Index::pin`, in the pool.
+  virtual std::int64_t pin(std::shared_ptr<const Prompt> prompt, Seconds time) = 0;
+  /// Erases a tenant in the pool and in each tier. Its reads under way end first, and its writes
+  /// end early. Meanwhile its lookups miss.
+  virtual Erasures drop(const DropOrder& order) = 0;
 
   // One thread at a time drives a read or a write with the next five.
   /// Commits the step before, and gives the next, if it is ready within `patience`.
@@ -125,7 +133,14 @@ struct CacheOptions {
   std::map<std::string, std::int64_t> quotas{};  ///< Bytes of the pool, by tenant.
   /// Each opens one lower tier, the fastest first.
   std::vector<std::function<std::unique_ptr<Tier>()>> tiers{};
+  std::map<std::string, std::int64_t> reserved{};  ///< As `quotas`.
+  /// How long a drop waits for its tenant's transfers. By default `timeout`.
+  std::optional<Seconds> drop_patience{};
 };
+
+/// Refuses reserved shares that exceed their quotas, or together the pool.
+void check_reserved(const char* operation, const CacheOptions& options);
+void check_pin_time(Seconds time);
 
 std::unique_ptr<OwnCache> open_cache(const CacheOptions& options);
 

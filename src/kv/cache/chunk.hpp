@@ -1,7 +1,10 @@
 #pragma once
 
+#include <charconv>
+#include <chrono>
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -54,6 +57,28 @@ struct Series {
   std::vector<std::int64_t> given{};  ///< The loose chunks that a write's client has, ascending.
 };
 
+/// A tenant as the audit log names it. 0 stands for one that is not known.
+using Pseudonym = std::uint64_t;
+
+/// From its 16 hexadecimal digits, and back.
+inline Pseudonym pseudonym_of(std::string_view text) {
+  Pseudonym pseudonym = 0;
+  std::from_chars(text.begin(), text.end(), pseudonym, 16);
+  return pseudonym;
+}
+
+inline std::string digits_of(Pseudonym pseudonym) {
+  std::string text(16, '0');
+  for (auto digit = text.rbegin(); pseudonym != 0; pseudonym /= 16)
+    *digit++ = "0123456789abcdef"[pseudonym % 16];
+  return text;
+}
+
+/// Nanoseconds by the one clock that all containers of a host share.
+inline std::int64_t wall_time() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 struct Pool;
 
 struct Prompt {
@@ -61,6 +86,8 @@ struct Prompt {
   std::vector<Series> series;  ///< The chains come first.
   std::string tenant;
   std::uint32_t newest_key = 0;  ///< The client cannot open what a higher key id has sealed.
+  Pseudonym pseudonym = 0;
+  std::int64_t begun = 0;  ///< The `wall_time` at which its save was called, or 0.
   // The next two are set by a server.
   std::vector<Key> names{};      ///< The client's keys, of which `keys` are labelled copies.
   std::shared_ptr<Pool> pool{};  ///< With the client's spare buffers.
@@ -96,6 +123,21 @@ struct Usage {
   std::int64_t bytes = 0;
 };
 using Usages = std::unordered_map<Label, Usage>;
+
+/// Whose chunks are to be erased.
+struct DropOrder {
+  Pseudonym tenant = 0;
+  bool unattributed = false;  ///< Also those that do not name their tenant.
+};
+
+/// What a drop has done in the pool or in one tier.
+struct Erasure {
+  std::int64_t chunks = 0;
+  std::int64_t bytes = 0;
+  std::int64_t unattributed = 0;  ///< Chunks that stay, and that may be the tenant's.
+  std::string failure{};          ///< Why some of the tenant's bytes may stay.
+};
+using Erasures = std::map<std::string, Erasure>;
 
 struct ChunkCounts {
   std::int64_t chunks = 0;

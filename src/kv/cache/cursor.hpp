@@ -11,7 +11,7 @@ struct Access {
   Pool& pool;
   Tiers& tiers;
   std::shared_ptr<Index> index;
-  Index::Share* share;  ///< The tenant's, if it has a quota.
+  Index::Share* share;  ///< The tenant's, if it has a quota or a reserved share.
   std::shared_ptr<const Sequence> sequence;
 
   /// More of its chunks than this never fit the pool, however well they pack.

@@ -60,43 +60,37 @@ void Index::lease(Chunk& chunk) {
 
 void Index::release(std::span<Chunk* const> chunks) {
   const std::scoped_lock lock(mutex_);
-  for (auto left = chunks.size(); left > 0; --left) {
-    Chunk& chunk = *chunks[left - 1];
-    if (--chunk.leases > 0) continue;
-    --counts_.leased;
-    if (chunk.loose) {
-      chunk.dropped ? erase(chunk) : set_queued(chunk, true);
-      continue;
-    }
-    if (Share* share = chunk.share)
-      share->idle_.splice(share->idle_.end(), share->leased_, chunk.in_share);
-    chunk.dropped ? erase(chunk) : eviction_.release(chunk);
-  }
+  for (auto left = chunks.size(); left > 0; --left) release_one(*chunks[left - 1]);
 }
 
-Index::Share* Index::make_share(std::int64_t bytes) {
-  const std::scoped_lock lock(mutex_);
-  return &shares_.emplace_back(bytes);
+void Index::release_one(Chunk& chunk) {
+  if (--chunk.leases > 0) return;
+  --counts_.leased;
+  if (chunk.share != nullptr && !chunk.loose)
+    chunk.share->idle_.splice(chunk.share->idle_.end(), chunk.share->leased_, chunk.in_share);
+  if (chunk.dropped) {
+    erase(chunk);
+  } else if (chunk.loose) {
+    set_queued(chunk, true);
+  } else if (Share::reserves(chunk.share)) {
+    eviction_.tick();
+  } else {
+    eviction_.release(chunk);
+  }
 }
 
 std::optional<Extent> Index::reserve(std::int64_t bytes, Share* share) {
   const std::scoped_lock lock(mutex_);
   if (bytes > room_.bytes) return std::nullopt;
-  while (share != nullptr && share->left_ < bytes) {
-    Chunk* oldest = share->idle_.empty() ? nullptr : share->idle_.front();
-    Chunk* loose = loose_victim(share->loose_, oldest);
-    if (loose == nullptr && oldest == nullptr) return std::nullopt;
-    if (loose == nullptr) eviction_.remove(*oldest);
-    evict(loose == nullptr ? *oldest : *loose);
+  end_pins();
+  while (share != nullptr && share->bytes_ - share->taken_ < bytes) {
+    Chunk* victim = share_victim(*share);
+    if (victim == nullptr) return std::nullopt;
+    evict_from_share(*victim);
   }
   auto room = space_.take(bytes);
-  for (; !room; room = space_.take(bytes)) {
-    Chunk* victim = loose_victim(loose_, static_cast<const Chunk*>(eviction_.oldest()));
-    if (victim == nullptr) victim = static_cast<Chunk*>(eviction_.evict());
-    if (victim == nullptr) break;
-    evict(*victim);
-  }
-  if (room && share != nullptr) share->left_ -= room->bytes;
+  while (!room && make_room(share, bytes)) room = space_.take(bytes);
+  if (room && share != nullptr) share->taken_ += room->bytes;
   return room;
 }
 
@@ -106,7 +100,8 @@ Extent Index::reserve_rest() {
 }
 
 void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks,
-                   std::span<const std::int64_t> tags, Share* share, std::int64_t raw_bytes) {
+                   std::span<const std::int64_t> tags, Share* share, std::int64_t raw_bytes,
+                   Pseudonym tenant) {
   const std::scoped_lock lock(mutex_);
   counts_.refused += std::ssize(keys) - std::ssize(chunks);
   for (std::size_t i = 0; i < chunks.size(); ++i) {
@@ -129,6 +124,7 @@ void Index::insert(Lease& prefix, std::span<const Key> keys, std::vector<Records
     chunk.share = share;
     chunk.loose = prefix.loose_;
     chunk.raw_bytes = raw_bytes;
+    chunk.tenant = tenant;
     if (share != nullptr && !chunk.loose)
       chunk.in_share = share->idle_.insert(share->idle_.end(), &chunk);
     prefix.chunks_.push_back(&chunk);
@@ -250,7 +246,7 @@ void Index::give_back(const Records& records, Share* share) {
 
 void Index::free_room(const Records& records, Share* share) {
   for (const Extent extent : records) space_.give_back(extent);
-  if (share != nullptr) share->left_ += bytes_of(records);
+  if (share != nullptr) share->taken_ -= bytes_of(records);
 }
 
 void Index::drop(const Lease& lease, std::int64_t chunk) {
@@ -314,8 +310,9 @@ Usages Index::census() {
   return all;
 }
 
-ChunkCounts Index::counts() const {
+ChunkCounts Index::counts() {
   const std::scoped_lock lock(mutex_);
+  end_pins();
   ChunkCounts counts = counts_;
   counts.chunks = by_key_.size();
   return counts;

@@ -9,9 +9,11 @@
 #include <optional>
 #include <set>
 #include <span>
+#include <tuple>
 #include <unordered_set>
 #include <vector>
 
+#include "core/deadline.hpp"
 #include "kv/cache/eviction.hpp"
 #include "kv/cache/key_table.hpp"
 #include "kv/cache/sequence.hpp"
@@ -33,7 +35,7 @@ inline Use transfer_of(const Sequence& sequence) {
 ///
 /// A lease always covers a whole prefix, and `Eviction` takes only a chunk that is not leased and
 /// that nothing follows: no chunk outlives its prefix. Loose chunks are outside `Eviction`, and
-/// index_loose.cpp says when they go.
+/// index_loose.cpp says when they go. index_tenants.cpp has shares, pins and the drop of a tenant.
 class Index : public std::enable_shared_from_this<Index> {
  public:
   /// A chunk that an earlier process left.
@@ -54,10 +56,11 @@ class Index : public std::enable_shared_from_this<Index> {
   explicit Index(std::int64_t capacity) : Index(Extent{0, capacity}) {}
   explicit Index(Extent room, Forgotten forgotten = {});
 
-  /// A part of the room that some chunks may not exceed. They follow no others, nor others them.
+  /// A part of the room for some chunks. They follow no others, nor others them.
   class Share;
-  /// It lasts as long as the index.
-  Share* make_share(std::int64_t bytes);
+  /// Its chunks take at most `bytes`. While they take no more than `reserved`, they make room for
+  /// no others. It lasts as long as the index.
+  Share* make_share(std::int64_t bytes, std::int64_t reserved = 0);
 
   /// Leases the longest prefix of `keys` that is held.
   std::shared_ptr<Lease> find(std::span<const Key> keys, Use use);
@@ -80,12 +83,26 @@ class Index : public std::enable_shared_from_this<Index> {
   /// A chunk that another caller has added meanwhile is leased instead. `tags` may be empty.
   void insert(Lease& prefix, std::span<const Key> keys, std::vector<Records> chunks,
               std::span<const std::int64_t> tags = {}, Share* share = nullptr,
-              std::int64_t raw_bytes = 0);
+              std::int64_t raw_bytes = 0, Pseudonym tenant = 0);
   void give_back(const Records& records, Share* share = nullptr);
 
   /// Forgets a chunk of `lease` and all that follow it in any sequence. Their room is freed once no
   /// lease has them.
   void drop(const Lease& lease, std::int64_t chunk);
+
+  /// Leases, for that long, what a restore needs at the last stop that is held and that the pins'
+  /// part of the room can take. Returns that stop.
+  std::int64_t pin(const Prompt& prompt, Share* share, Seconds time);
+
+  /// Finds the tenants of restored chunks, outside the lock. `read` may give 0.
+  void attribute(const std::function<Pseudonym(const Records&)>& read);
+  /// Forgets and unpins a tenant's chunks, and counts them. Returns the room that leases still
+  /// keep from being free.
+  Records drop_tenant(const DropOrder& order, Erasure& erasure);
+  /// Calls `visit`, while no caller can take them, with the first free bytes from `offset` on: at
+  /// most `most`. Returns their end, or nothing if there are none.
+  std::optional<std::int64_t> visit_free(std::int64_t offset, std::int64_t most,
+                                         const std::function<void(Extent)>& visit);
 
   /// Fills an empty index. It leaves out what lies outside its room, what overlaps or repeats
   /// another chunk, and all that follow those.
@@ -95,12 +112,16 @@ class Index : public std::enable_shared_from_this<Index> {
   /// The standing of a chunk of `lease`, as `survey` would give it.
   [[nodiscard]] std::uint64_t standing(const Lease& lease, std::int64_t chunk) const;
 
-  [[nodiscard]] ChunkCounts counts() const;
+  ChunkCounts counts();
   /// For an index whose keys have labels. The first call counts, and starts to keep count.
   Usages census();
 
  private:
   friend class Lease;
+
+  struct Chunk;
+  /// Pins sort by their end, and then from the end of a sequence back.
+  using Pin = std::tuple<Deadline::Clock::time_point, std::int64_t, Chunk*>;
 
   struct Chunk : Eviction::Entry {
     Key key;
@@ -120,6 +141,8 @@ class Index : public std::enable_shared_from_this<Index> {
     std::uint16_t series = 0;
     std::uint64_t used = 0;  // By `Eviction::now`.
     std::int64_t raw_bytes = 0;
+    Pseudonym tenant = 0;
+    const Pin* pin = nullptr;  // Its entry in `pins_`.
     Records records;
     std::int64_t tag = 0;
     std::list<Chunk>::iterator self;
@@ -143,6 +166,7 @@ class Index : public std::enable_shared_from_this<Index> {
   Chunk& make(const Key& key, Chunk* before, Records records, std::int64_t tag);
   void lease(Chunk& chunk);
   void release(std::span<Chunk* const> chunks);
+  void release_one(Chunk& chunk);
   void evict(Chunk& chunk);
   void forget(Chunk& chunk);
   void erase(Chunk& chunk);
@@ -163,6 +187,16 @@ class Index : public std::enable_shared_from_this<Index> {
   /// Makes the chunk loose, if `standing` is a loose chunk's.
   static bool restore_loose(Chunk& chunk, std::uint64_t standing);
 
+  // In index_tenants.cpp.
+  /// Evicts one chunk, for a record of that share. False if none can go.
+  bool make_room(Share* share, std::int64_t bytes);
+  Chunk* share_victim(Share& share);
+  void evict_from_share(Chunk& chunk);
+  [[nodiscard]] std::int64_t room_to_pin(const Share* share) const;
+  void pin_one(Chunk& chunk, std::int64_t number, Deadline::Clock::time_point until);
+  void unpin(Chunk& chunk);
+  void end_pins();
+
   mutable std::mutex mutex_;
   Extent room_;
   Forgotten forgotten_;
@@ -174,6 +208,9 @@ class Index : public std::enable_shared_from_this<Index> {
   ChunkCounts counts_;
   std::optional<Usages> usages_;
   std::list<Share> shares_;
+  std::vector<Share*> reserving_;
+  std::set<Pin> pins_;
+  std::int64_t pinned_bytes_ = 0;
   LooseQueue loose_{room_.bytes};
   std::unordered_set<std::uint64_t> wanted_;  // Names of loose chunks that lookups have lacked,
   std::deque<std::uint64_t> wanted_order_;    // oldest first.
@@ -181,13 +218,21 @@ class Index : public std::enable_shared_from_this<Index> {
 
 class Index::Share {
  public:
-  explicit Share(std::int64_t bytes) : left_(bytes), loose_{bytes} {}
+  Share(std::int64_t bytes, std::int64_t reserved)
+      : bytes_(bytes), reserved_(reserved), loose_{reserved > 0 ? reserved : bytes} {}
 
-  [[nodiscard]] std::int64_t bytes() const { return loose_.room; }
+  [[nodiscard]] std::int64_t bytes() const { return bytes_; }
 
  private:
   friend class Index;
-  std::int64_t left_;
+
+  /// Such a share's chunks are no victims of `Eviction`, nor in the index's queue of loose chunks.
+  static bool reserves(const Share* share) { return share != nullptr && share->reserved_ > 0; }
+
+  std::int64_t bytes_;
+  std::int64_t reserved_;
+  std::int64_t taken_ = 0;
+  std::int64_t pinned_ = 0;
   // A lease is released from its end, so nothing follows the first of these.
   std::list<Chunk*> idle_;
   std::list<Chunk*> leased_;

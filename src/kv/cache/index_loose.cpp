@@ -114,7 +114,7 @@ void Index::make_chain_start(Chunk& chunk) {
     auto& list = chunk.leases == 0 ? share->idle_ : share->leased_;
     chunk.in_share = list.insert(list.end(), &chunk);
   }
-  if (chunk.leases == 0) eviction_.release(chunk);
+  if (chunk.leases == 0 && !Share::reserves(chunk.share)) eviction_.release(chunk);
 }
 
 Index::LooseQueue::Order& Index::LooseQueue::order_for(const Chunk& chunk) {
@@ -124,7 +124,8 @@ Index::LooseQueue::Order& Index::LooseQueue::order_for(const Chunk& chunk) {
 
 void Index::set_queued(Chunk& chunk, bool queued) {
   if (std::exchange(chunk.queued, queued) == queued) return;
-  for (LooseQueue* queue : {&loose_, chunk.share == nullptr ? nullptr : &chunk.share->loose_}) {
+  for (LooseQueue* queue : {Share::reserves(chunk.share) ? nullptr : &loose_,
+                            chunk.share == nullptr ? nullptr : &chunk.share->loose_}) {
     if (queue == nullptr) continue;
     LooseQueue::Order& order = queue->order_for(chunk);
     if (queued) {

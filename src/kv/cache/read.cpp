@@ -152,7 +152,7 @@ class Read final : public Cursor {
       part->stop();
       part->room.shrink(end);
       if (prefix_->size() == part->room.first())
-        part->room.commit(*prefix_, keys(part->room.end()), access_.sequence->format);
+        part->room.commit(*prefix_, keys(part->room.end()), *access_.sequence);
     }
   }
 

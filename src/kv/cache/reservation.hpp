@@ -46,9 +46,9 @@ class Reservation {
   }
 
   /// Adds the chunks to the index, behind `prefix`. Further `keys` count as skipped.
-  void commit(Lease& prefix, std::span<const Key> keys, const ChunkFormat& format) {
+  void commit(Lease& prefix, std::span<const Key> keys, const Sequence& sequence) {
     room_.index.insert(prefix, keys.subspan(first_), std::exchange(records_, {}), {}, room_.share,
-                       format.raw_bytes);
+                       sequence.format.raw_bytes, sequence.pseudonym());
   }
 
  private:

@@ -41,6 +41,7 @@ struct Sequence {
   [[nodiscard]] Key name(std::int64_t chunk) const {
     return prompt ? stored_name(*prompt, series, loose() ? chunks[chunk] : chunk) : keys[chunk];
   }
+  [[nodiscard]] Pseudonym pseudonym() const { return prompt ? prompt->pseudonym : 0; }
   [[nodiscard]] bool loose() const { return rating.has_value(); }
 };
 

@@ -37,6 +37,16 @@ void Space::give_back(Extent extent) {
   add(extent);
 }
 
+std::optional<Extent> Space::gap_from(std::int64_t offset) const {
+  const auto next = by_offset_.upper_bound(offset);
+  if (next != by_offset_.begin()) {
+    const auto [start, bytes] = *std::prev(next);
+    if (start + bytes > offset) return Extent{offset, start + bytes - offset};
+  }
+  if (next == by_offset_.end()) return std::nullopt;
+  return Extent{next->first, next->second};
+}
+
 void Space::add(Extent gap) {
   if (gap.bytes == 0) return;
   by_offset_.emplace(gap.offset, gap.bytes);

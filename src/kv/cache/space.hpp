@@ -20,6 +20,8 @@ class Space {
   /// The gap that ends at `end`, or an extent of no bytes.
   Extent take_before(std::int64_t end);
   void give_back(Extent extent);
+  /// The first free bytes from `offset` on, as far as they are consecutive.
+  [[nodiscard]] std::optional<Extent> gap_from(std::int64_t offset) const;
 
  private:
   using Gaps = std::map<std::int64_t, std::int64_t>;

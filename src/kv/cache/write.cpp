@@ -79,7 +79,7 @@ class Write final : public Cursor {
 
   void commit() {
     const auto lease = spare_ ? std::shared_ptr<Lease>(spare_, spare_->chunks.get()) : prefix_;
-    std::exchange(room_, nullptr)->commit(*lease, access_.sequence->keys, access_.sequence->format);
+    std::exchange(room_, nullptr)->commit(*lease, access_.sequence->keys, *access_.sequence);
     if (const auto& rating = access_.sequence->rating) access_.index->rate(*rating);
     const PooledChunks source{access_.pool, access_.sequence, lease, spare_ ? next_ : 0};
     spare_.reset();

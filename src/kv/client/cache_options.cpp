@@ -4,7 +4,6 @@
 
 #include "kv/cache/tiers/disk.hpp"
 #include "kv/cache/tiers/remote.hpp"
-#include "observe/audit_line.hpp"
 
 namespace tokenferry::kv {
 
@@ -25,7 +24,9 @@ CacheOptions own_cache_options(const KVStoreOptions& options, std::span<const Se
                      options.timeout};
   for (const auto& [tenant, quota] : options.quotas) {
     if (quota.pool) cache.quotas[tenant] = *quota.pool;
+    if (quota.reserved) cache.reserved[tenant] = *quota.reserved;
   }
+  check_reserved("KVStore", cache);
   if (options.disk) {
     DiskOptions disk{*options.disk,
                      {{}, options.seal ? 1U : 0U, options.seal ? ring.generation() : 0},
@@ -46,16 +47,16 @@ CacheOptions own_cache_options(const KVStoreOptions& options, std::span<const Se
 }
 
 SharedCacheOptions shared_cache_options(const KVStoreOptions& options,
-                                        std::span<const Series> series, const record::KeyRing& ring,
-                                        bool remote) {
+                                        std::span<const Series> series, bool remote) {
   const char* operation = "KVStore";
   if (options.disk || remote)
     refuse(operation,
            "a store with cache has no tiers of its own; give disk and remote to the server");
   for (const auto& [tenant, quota] : options.quotas) {
-    if (quota.pool)
+    if (quota.pool || quota.reserved)
       refuse(operation,
-             "a store with cache has no pool of its own; give a quota's pool to the server");
+             "a store with cache has no pool of its own; give a quota's pool to the server, "
+             "and its reserved bytes too");
   }
   if (options.seal && !options.key_file) {
     refuse(operation,
@@ -70,9 +71,6 @@ SharedCacheOptions shared_cache_options(const KVStoreOptions& options,
                            .log = options.log};
   for (const Series& one : series)
     cache.largest_chunk = std::max(cache.largest_chunk, one.format.largest);
-  cache.pseudonym = [keys = observe::AuditKeys(ring)](const std::string& tenant) {
-    return keys.pseudonym(tenant);
-  };
   return cache;
 }
 

@@ -14,7 +14,6 @@ CacheOptions own_cache_options(const KVStoreOptions& options, std::span<const Se
                                const std::shared_ptr<RemoteQueue>& remote, int numa_node);
 /// For a server's. It refuses what is the server's to decide, and leaves `pin` to the caller.
 SharedCacheOptions shared_cache_options(const KVStoreOptions& options,
-                                        std::span<const Series> series, const record::KeyRing& ring,
-                                        bool remote);
+                                        std::span<const Series> series, bool remote);
 
 }  // namespace tokenferry::kv

@@ -54,6 +54,18 @@ Transfer KVStore::load_groups(const Hit& hit, const GroupPageIds& page_ids,
   return store_->load_groups(hit, page_ids, options);
 }
 
+std::int64_t KVStore::pin(std::span<const std::int32_t> tokens, std::chrono::duration<double> time,
+                          const KeyScope& scope) {
+  return store_->pin(tokens, time, scope);
+}
+
+std::map<std::string, Erased> KVStore::drop(const std::string& tenant, bool unattributed) {
+  std::map<std::string, Erased> all;
+  for (const auto& [tier, one] : store_->drop(tenant, unattributed))
+    all[tier] = {one.chunks, one.bytes};
+  return all;
+}
+
 bool KVStore::flush() { return store_->flush(); }
 void KVStore::rebind(const Pages& pages) { store_->rebind(pages); }
 void KVStore::reset() { store_->reset(); }

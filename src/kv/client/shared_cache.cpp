@@ -239,7 +239,7 @@ protocol::Chunks SharedCache::chunks_of(const Prompt& prompt) {
                                protocol::kMostRecords / protocol::layers_of(prompt.series)});
   protocol::Chunks chunks{{prompt.keys.begin(), prompt.keys.begin() + count},
                           prompt.series,
-                          options_.pseudonym(prompt.tenant),
+                          digits_of(prompt.pseudonym),
                           prompt.newest_key};
   for (Series& series : chunks.series)
     series.given.erase(std::ranges::lower_bound(series.given, count), series.given.end());
@@ -284,6 +284,16 @@ LeaseHandle SharedCache::open_write(std::shared_ptr<const Prompt> prompt,
       .kind = Entry::Kind::write, .prompt = std::move(prompt), .origin = current(), .end = end}));
 }
 
+std::int64_t SharedCache::pin(std::shared_ptr<const Prompt> prompt, Seconds time) {
+  check_pin_time(time);
+  const protocol::Pin call{chunks_of(*prompt),
+                           std::chrono::ceil<std::chrono::microseconds>(time).count()};
+  const auto check = [&](std::int64_t pinned) {
+    protocol::check_pinned(pinned, std::ssize(call.chunks.keys));
+  };
+  return ask(current().get(), call, check).value_or(0);
+}
+
 const PinnedPool& SharedCache::bind(std::span<const LeaseHandle> leases) {
   const auto server = transfer(*leases.front())->origin.lock();
   for (const LeaseHandle& lease : leases) {
@@ -294,7 +304,8 @@ const PinnedPool& SharedCache::bind(std::span<const LeaseHandle> leases) {
     entry->failed =
         lookup ? !ask(server.get(),
                       protocol::OpenRead{*lease, *lookup, entry->series, entry->first, entry->end})
-               : !ask(server.get(), protocol::OpenWrite{*lease, chunks_of(*entry->prompt)});
+               : !ask(server.get(),
+                      protocol::OpenWrite{*lease, chunks_of(*entry->prompt), entry->prompt->begun});
   }
   return server ? *server->pool : *blank_;
 }

@@ -13,7 +13,6 @@ struct SharedCacheOptions {
   std::int64_t largest_chunk = 0;  ///< 0 for a client that only looks up.
   Seconds timeout{};
   KVStoreOptions::Log log{};
-  std::function<std::string(const std::string& tenant)> pseudonym{};
   std::function<std::unique_ptr<PinnedPool>(std::shared_ptr<const device::SharedMemory>)> pin{};
 };
 
@@ -52,6 +51,11 @@ class SharedCache final : public Cache {
                         std::int64_t end) override;
   /// The server's tiers do not report to its clients.
   LeaseHandle open_write(std::shared_ptr<const Prompt> prompt, OnWritten on_written) override;
+  std::int64_t pin(std::shared_ptr<const Prompt> prompt, Seconds time) override;
+  /// Throws Error unless a server answers.
+  Erasures drop(const DropOrder& order) override {
+    return ask_to_drop("drop", options_.socket, order);
+  }
   std::optional<Step> next(LeaseId lease, Seconds patience) override;
   bool arrived(LeaseId lease, std::size_t layer, Seconds patience) override;
   std::vector<Extent> allocate(LeaseId lease, std::int64_t first,

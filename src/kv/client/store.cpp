@@ -7,6 +7,7 @@
 
 #include "core/check.hpp"
 #include "kv/client/cache_options.hpp"
+#include "kv/client/drop.hpp"
 #include "observe/hooks.hpp"
 
 namespace tokenferry::kv {
@@ -43,16 +44,6 @@ KVStoreOptions checked(KVStoreOptions options, std::size_t layers, bool remote) 
   return options;
 }
 
-record::KeyRing ring_for(const KVStoreOptions& options, bool tiered) {
-  if (!options.key_file) return tiered ? record::KeyRing::blank() : record::KeyRing::random();
-  auto ring = record::KeyRing::read("KVStore", *options.key_file);
-  if (ring.role() == KeyRole::auditor) {
-    throw AccessDenied(
-        concat("KVStore: key_file ", *options.key_file, " is an auditor's, which opens no KV"));
-  }
-  return ring;
-}
-
 /// The chunks that one pass may have.
 std::int64_t most_chunks(std::span<const Series> series, std::int64_t capacity,
                          Direction direction) {
@@ -76,7 +67,7 @@ Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardwar
       layout_("KVStore", pages, 1, options_.pack),
       groups_("KVStore", pages, options_),
       series_(groups_.describe(options_.seal)),
-      ring_(ring_for(options_, options_.disk || remote || options_.cache)),
+      secrets_(options_, options_.disk || remote || options_.cache),
       keys_(options_, layout_),
       backend_(hardware.open_backend(layout_.device)),
       device_name_(hardware.device_name.empty() ? to_string(layout_.device) : hardware.device_name),
@@ -86,8 +77,8 @@ Store::Store(const Pages& pages, KVStoreOptions options, const Hardware& hardwar
   open_cache(hardware, remote);
   if (hardware.make_mover) make_movers(hardware, options_.disk || remote || options_.cache);
   if (observe::on() && options_.key_file)
-    observe::post(
-        {observe::KeyEvent{"use", std::nullopt, record::to_hex(ring_.id()).substr(0, 16)}});
+    observe::post({observe::KeyEvent{"use", std::nullopt,
+                                     record::to_hex(secrets_.ring()->id()).substr(0, 16)}});
 } catch (const Error&) {
   observe::post_refusal("KVStore", nullptr, "its key file");  // A path may name a tenant.
   throw;
@@ -98,13 +89,13 @@ void Store::open_cache(const Hardware& hardware, const std::shared_ptr<RemoteQue
     return std::make_unique<PinnedPool>(*backend_, std::move(memory), bytes);
   };
   if (!options_.cache) {
-    auto own =
-        kv::open_cache(own_cache_options(options_, series_, ring_, remote, backend_->numa_node()));
+    auto own = kv::open_cache(
+        own_cache_options(options_, series_, *secrets_.ring(), remote, backend_->numa_node()));
     pool_ = pin(own->memory());
     cache_ = std::move(own);
     return;
   }
-  auto options = shared_cache_options(options_, series_, ring_, remote != nullptr);
+  auto options = shared_cache_options(options_, series_, remote != nullptr);
   options.pin = pin;
   if (!hardware.make_mover) options.largest_chunk = 0;
   auto shared = std::make_unique<SharedCache>(std::move(options));
@@ -130,15 +121,15 @@ void Store::make_movers(const Hardware& hardware, bool tiered) {
 std::shared_ptr<Prompt> Store::prompt_of(const char* operation, const record::TenantKeys& keys,
                                          std::span<const std::int32_t> tokens,
                                          const KeyScope& scope) const {
-  return std::make_shared<Prompt>(Prompt{keys_.of(operation, keys.naming, tokens, scope), series_,
-                                         scope.tenant,
-                                         options_.seal ? keys.sealing.rbegin()->first : 0});
+  return std::make_shared<Prompt>(
+      Prompt{keys_.of(operation, keys.naming, tokens, scope), series_, scope.tenant,
+             options_.seal ? keys.sealing.rbegin()->first : 0, secrets_.pseudonym(scope.tenant)});
 }
 
 record::TenantKeys Store::admit(const char* operation, const std::string& tenant) const {
   observe::admit(operation);
   try {
-    return ring_.of(operation, tenant);
+    return secrets_.ring()->of(operation, tenant);
   } catch (const AccessDenied&) {
     observe::post_refusal(operation, &tenant);
     throw;
@@ -147,8 +138,10 @@ record::TenantKeys Store::admit(const char* operation, const std::string& tenant
 
 Transfer Store::save_groups(std::span<const std::int32_t> tokens, const GroupPageIds& page_ids,
                             const KeyScope& scope, Stream stream) {
+  const std::int64_t begun = wall_time();
   auto tenant = admit("save", scope.tenant);
   const auto prompt = prompt_of("save", tenant, tokens, scope);
+  prompt->begun = begun;
   const auto lock = enter("save");
   auto pages = groups_.to_save(page_ids, *prompt);
   // The job opens the write. A tenant's saves run one at a time, so each sees all that the earlier
@@ -160,6 +153,10 @@ Transfer Store::save_groups(std::span<const std::int32_t> tokens, const GroupPag
       if (observe::on()) observe::post({observe::Written{prompt->tenant, tier, count, bytes}});
     };
     const LeaseHandle write = cache_->open_write(prompt, on_written);
+    if (!write) {  // Its tenant has been dropped.
+      job.mark_all_layers_queued();
+      return;
+    }
     saved_chunks_ +=
         run_save(context(job, saver_, tenant, *prompt, {&write, 1}), job, *write, pages);
   };
@@ -208,6 +205,12 @@ Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {
   return hit;
 }
 
+std::int64_t Store::pin(std::span<const std::int32_t> tokens, Seconds time, const KeyScope& scope) {
+  const auto prompt = prompt_of("pin", admit("pin", scope.tenant), tokens, scope);
+  enter("pin").unlock();
+  return cache_->pin(prompt, time) * options_.chunk_tokens;
+}
+
 Transfer Store::load_groups(const Hit& hit, const GroupPageIds& page_ids,
                             const LoadOptions& options) {
   const auto lock = enter("load");
@@ -233,7 +236,8 @@ Transfer Store::load_groups(const Hit& hit, const GroupPageIds& page_ids,
     const std::size_t series = reads.size();
     const std::int64_t count = list.chunks(groups_.series()[series].layout.chunk_pages);
     reads.push_back(cache_->open_read(*prefix.lease, series, first, first + count));
-    if (!reads.back()) refuse("load", "the hit is from another store, or from before reset");
+    if (!reads.back())
+      refuse("load", "the hit is from another store, or from before reset or drop");
     chunks += count;
   }
   auto body = [this, &mover = pooled ? loader_ : tier_loader_,
@@ -286,6 +290,19 @@ void Store::reset() {
   saved_chunks_ = lookup_tokens_ = hit_tokens_ = 0;
   if (observe::on()) observe::post({observe::Reset{}});
   cache_->clear("reset");
+  secrets_.reload("reset");
+}
+
+// It holds no lock, so that other tenants go on.
+Erasures Store::drop(const std::string& tenant, bool unattributed) {
+  observe::admit("drop");
+  enter("drop").unlock();
+  scheduler_.finish_all("drop");
+  auto all = cache_->drop({secrets_.pseudonym(tenant), unattributed});
+  audit_drop(tenant, all);
+  if (const auto shortfall = shortfall_of(all, "the argument unattributed"); !shortfall.empty())
+    throw Error(concat("drop: some of the tenant's KV may stay: ", shortfall));
+  return all;
 }
 
 KVStoreStats Store::stats() {

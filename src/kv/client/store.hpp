@@ -8,6 +8,7 @@
 #include "core/interrupt.hpp"
 #include "kv/client/chunk_keys.hpp"
 #include "kv/client/scheduler.hpp"
+#include "kv/client/store_keys.hpp"
 #include "tokenferry/kv_store.hpp"
 
 namespace tokenferry::kv {
@@ -56,6 +57,8 @@ class Store {
     return load_groups(hit, GroupPageIds{page_ids}, options);
   }
   Transfer load_groups(const Hit& hit, const GroupPageIds& page_ids, const LoadOptions& options);
+  std::int64_t pin(std::span<const std::int32_t> tokens, Seconds time, const KeyScope& scope);
+  Erasures drop(const std::string& tenant, bool unattributed);
   bool flush();
   /// `in_place` is for a caller whose framework may free the pages under a queued transfer.
   void rebind(const Pages& pages, PageCheck in_place = {});
@@ -95,7 +98,7 @@ class Store {
   Groups groups_;
   PageCheck pages_in_place_;
   std::vector<Series> series_;
-  record::KeyRing ring_;
+  StoreKeys secrets_;
   ChunkKeys keys_;
   std::shared_ptr<device::Backend> backend_;
   std::string device_name_;

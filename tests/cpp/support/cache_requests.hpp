@@ -20,6 +20,9 @@ class CacheRequests {
     while (!script_.empty()) call(sessions_[below(8) == 0 ? 1 : 0]);
     for (kv::Session& session : sessions_) session.end(true);
     cache_->flush("test");
+    if (cache_->stats().pool.leased != 0) {  // Pins outlast their sessions.
+      for (const auto& held : labels_.holdings()) cache_->drop({kv::pseudonym_of(held.tenant)});
+    }
     if (cache_->stats().pool.leased != 0 || served_.reserved_bytes != 0)
       throw Error("the sessions have ended, and something is still held");
   }
@@ -33,6 +36,8 @@ class CacheRequests {
     options.capacity = kCapacity;
     options.timeout = Seconds(60);
     options.quotas = {{std::string(16, '1'), kCapacity / 8}};
+    options.reserved = {{std::string(16, '0'), kCapacity / 4}};
+    options.drop_patience = Seconds(0);
     return kv::open_cache(options);
   }
 
@@ -99,7 +104,14 @@ class CacheRequests {
     if (choice == 1) ask(session, kv::protocol::Report{});
     if (choice == 2) ask(session, kv::protocol::Flush{});
     if (choice == 3) ask(session, kv::protocol::Next{leases_ - below(8), 0});
+    if (choice == 4 && below(4) == 0) pin(session);
+    if (choice == 5 && below(16) == 0)
+      ask(session, kv::protocol::Drop{std::string(about(16) & 31, '1'), below(2) == 0});
     if (choice > 3) choice % 2 == 0 ? write(session) : read(session);
+  }
+
+  void pin(kv::Session& session) {
+    ask(session, kv::protocol::Pin{chunks(), about(below(2) == 0 ? 1 : 60'000'000)});
   }
 
   std::optional<kv::Step> step_of(kv::Session& session, kv::LeaseId lease) {
@@ -150,7 +162,8 @@ class CacheRequests {
       if (const auto reply = protocol::decode_reply<protocol::Next::Reply>(kv::Decoder(bytes)))
         protocol::TransferBounds{prompt, series, 0, 2, kCapacity}.check(*reply);
     };
-    const std::array<std::function<void()>, 7> parsers{
+    const std::array<std::function<void()>, 8> parsers{
+        [&] { protocol::check_erasures(protocol::decode_reply<kv::Erasures>(kv::Decoder(bytes))); },
         [&] { sessions_[0].answer(bytes); },
         [&] {
           kv::Decoder message(bytes);

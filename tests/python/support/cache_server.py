@@ -17,7 +17,7 @@ from in_process import run
 # The calls, by docs/reference/formats.md.
 CALLS = (
     *("ping", "lookup", "open_read", "open_write", "next", "arrived", "allocate", "shrink"),
-    *("finish", "flush", "reset_counts", "stats", "report"),
+    *("finish", "flush", "reset_counts", "stats", "report", "pin", "drop"),
 )
 
 

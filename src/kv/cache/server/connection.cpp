@@ -118,17 +118,35 @@ void Connection::require_standing() const {
   if (given_up_ || stop_) throw Disconnected("the connection has ended");
 }
 
-protocol::Report::Reply ask_for_report(const char* operation, const std::string& path) try {
+namespace {
+
+template <class Ask>
+auto ask_once(const char* operation, const std::string& path, Seconds timeout, const Ask& ask) try {
   check_socket_path(operation, path);
   const std::atomic<bool> never = false;
-  Connection connection(path, {}, Seconds(30), std::make_shared<Releases>(), never);
-  return connection.call(protocol::Report{});
+  Connection connection(path, {}, timeout, std::make_shared<Releases>(), never);
+  return ask(connection);
 } catch (const InvalidArgument&) {
   throw;
 } catch (const AccessDenied& error) {
   throw AccessDenied(concat(operation, ": ", path, ": ", error.what()));
 } catch (const Error& error) {
   throw Error(concat(operation, ": no answer from a server at ", path, ": ", error.what()));
+}
+
+}  // namespace
+
+protocol::Report::Reply ask_for_report(const char* operation, const std::string& path) {
+  return ask_once(operation, path, Seconds(30),
+                  [](Connection& server) { return server.call(protocol::Report{}); });
+}
+
+Erasures ask_to_drop(const char* operation, const std::string& path, const DropOrder& order) {
+  return ask_once(operation, path, std::chrono::hours(1), [&](Connection& server) {
+    auto all = server.call(protocol::Drop{digits_of(order.tenant), order.unattributed});
+    protocol::check_erasures(all);
+    return all;
+  });
 }
 
 }  // namespace tokenferry::kv

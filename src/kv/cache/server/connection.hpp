@@ -103,5 +103,7 @@ class Connection {
 
 /// Asks the server at `path` what it holds. `operation` starts the message of an error.
 protocol::Report::Reply ask_for_report(const char* operation, const std::string& path);
+/// Has that server erase a tenant.
+Erasures ask_to_drop(const char* operation, const std::string& path, const DropOrder& order);
 
 }  // namespace tokenferry::kv

@@ -99,6 +99,21 @@ void check_found(const LookUp::Reply& found, std::int64_t chunks) {
   }
 }
 
+void check_pinned(std::int64_t pinned, std::int64_t chunks) {
+  if (pinned < 0 || pinned > chunks)
+    throw Disconnected("the server pinned chunks that were not asked for");
+}
+
+void check_erasures(const Erasures& erasures) {
+  const auto sound = [](const auto& entry) {
+    const auto& [tier, one] = entry;
+    return (tier == "pool" || tier == "disk" || tier == "remote") && one.chunks >= 0 &&
+           one.bytes >= 0 && one.unattributed >= 0;
+  };
+  if (!erasures.contains("pool") || !std::ranges::all_of(erasures, sound))
+    throw Disconnected("the server's account of a drop cannot be right");
+}
+
 void TransferBounds::check(const Step& step) const {
   if (step.kind == Step::Kind::end && step.first == 0 && step.end == 0) return;
   if (step.kind >= Step::Kind::end || step.series >= prompt.series.size() ||

@@ -23,6 +23,8 @@ template <>
 inline constexpr int kMembers<Cache::Outcome> = 3;
 template <>
 inline constexpr int kMembers<Cache::Stats> = 2;
+template <>
+inline constexpr int kMembers<Erasure> = 4;
 
 namespace protocol {
 
@@ -114,10 +116,11 @@ struct OpenRead {
 };
 
 struct OpenWrite {
-  static constexpr int kMembers = 2;
+  static constexpr int kMembers = 3;
   using Reply = Nothing;
   LeaseId lease;
   Chunks chunks;
+  std::int64_t begun = 0;  ///< As in `Prompt`.
 };
 
 struct Next {
@@ -194,10 +197,25 @@ struct Report : Nothing {
   };
 };
 
+/// The pin outlasts the session.
+struct Pin {
+  static constexpr int kMembers = 2;
+  using Reply = std::int64_t;
+  Chunks chunks;
+  std::int64_t microseconds;
+};
+
+struct Drop {
+  static constexpr int kMembers = 2;
+  using Reply = Erasures;
+  std::string tenant;  ///< The pseudonym.
+  bool unattributed = false;
+};
+
 /// A request is the leases that the client has let go, the call's place in this list as one byte,
 /// and the call.
 using Call = std::variant<Ping, LookUp, OpenRead, OpenWrite, Next, Arrived, Allocate, Shrink,
-                          Finish, Flush, ResetCounts, Stats, Report>;
+                          Finish, Flush, ResetCounts, Stats, Report, Pin, Drop>;
 
 template <class One, std::size_t kPlace = 0>
 consteval std::uint8_t number_of() {
@@ -249,6 +267,8 @@ bool allows(const ChunkFormat& format, std::size_t layer, std::int64_t bytes);
 // The rest is for a client. It throws Disconnected for any reply that would take a transfer outside
 // its chunks, its buffers or the memory that it has mapped.
 void check_found(const LookUp::Reply& found, std::int64_t chunks);
+void check_pinned(std::int64_t pinned, std::int64_t chunks);
+void check_erasures(const Erasures& erasures);
 
 struct TransferBounds {
   const Prompt& prompt;

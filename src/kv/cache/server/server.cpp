@@ -25,7 +25,9 @@ ServerOptions checked(ServerOptions options) {
   if (options.disk_capacity && !options.disk) refuse(operation, "a disk capacity needs a disk");
   if (options.disk && options.disk->empty())
     refuse(operation, "the disk must name a folder, got an empty path");
-  for (const auto& [tenant, bytes] : options.quotas) {
+  auto shares = options.reserved;
+  for (const auto& [tenant, bytes] : options.quotas) shares[tenant] = bytes;
+  for (const auto& [tenant, bytes] : shares) {
     if (!protocol::is_pseudonym(tenant)) {
       refuse(operation, "a quota's tenant must be a pseudonym, as `tokenferry audit pseudonym` ",
              "prints it, got '", tenant, "'");
@@ -42,6 +44,10 @@ ServerOptions checked(ServerOptions options) {
 
 CacheOptions cache_of(const ServerOptions& options) {
   CacheOptions cache{options.capacity, 0, options.numa_node, options.timeout, options.quotas};
+  cache.reserved = options.reserved;
+  check_reserved("cache serve", cache);
+  // By then a silent client has lost its loads.
+  cache.drop_patience = options.client_timeout + Seconds(1);
   if (options.disk) {
     const DiskOptions disk{*options.disk, Catalog::kServer, options.disk_capacity, 1, kDiskBlock};
     cache.tiers.emplace_back(std::bind_front(open_disk, disk, options.log));
@@ -69,7 +75,8 @@ Server::Server(ServerOptions options)
       cache_(open_cache(cache_of(options_))),
       labels_(
           labels_file(options_), [this] { return cache_->census(); }, options_.log),
-      served_{*cache_, labels_, options_.capacity, largest_on_disk(options_), options_.timeout} {
+      served_{*cache_,          labels_,     options_.capacity, largest_on_disk(options_),
+              options_.timeout, options_.log} {
   listener_.listen(options_.mode);
   acceptor_ = std::thread([this] { accept_all(); });
 }

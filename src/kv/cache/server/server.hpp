@@ -22,6 +22,7 @@ struct ServerOptions {
   Seconds client_timeout{10};
   Seconds timeout = std::chrono::minutes(10);  ///< For the tiers' writes.
   KVStoreOptions::Log log{};
+  std::map<std::string, std::int64_t> reserved{};  ///< As `quotas`.
 };
 
 /// Serves a cache to the processes of a host, with a thread for each connection.

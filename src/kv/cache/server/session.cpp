@@ -104,7 +104,9 @@ Session::Answer Session::answer(std::span<const std::byte> message) {
   release(request.released);
   const auto answer = [&]<class Call>(Call& call) {
     Answer given{Encoder::of(protocol::Status::done, serve(call))};
-    if constexpr (requires { call.chunks; } || requires { call.lookup; }) given.opened = call.lease;
+    if constexpr (requires { call.lease; } &&
+                  (requires { call.chunks; } || requires { call.lookup; }))
+      given.opened = call.lease;
     return given;
   };
   try {
@@ -134,6 +136,7 @@ protocol::Nothing Session::serve(const protocol::OpenRead& call) {
   entry->prompt = lookup->prompt;
   // The cache refuses chunks that the lookup has not found.
   entry->lease = served_.cache.open_read(*lookup->lease, call.series, call.first, call.end);
+  if (!entry->lease) refuse(kCall, "a hit is from before its tenant was dropped");
   entry->series = call.series;
   entry->end = call.end - (entry->prompt->series[call.series].reach > 0 ? call.first : 0);
   add(call.lease, std::move(entry));
@@ -141,10 +144,12 @@ protocol::Nothing Session::serve(const protocol::OpenRead& call) {
 }
 
 protocol::Nothing Session::serve(protocol::OpenWrite& call) {
-  auto entry = entry_for(std::move(call.chunks));
+  auto entry = entry_for(std::move(call.chunks), call.begun);
   begin_transfer(*entry);
   entry->kind = Entry::Kind::write;
   entry->lease = served_.cache.open_write(entry->prompt, {});
+  if (!entry->lease)
+    refuse(kCall, "a save began before this server did, or before the end of its tenant's drop");
   add(call.lease, std::move(entry));
   return {};
 }
@@ -260,7 +265,25 @@ protocol::Report::Reply Session::serve(const protocol::Report& /*call*/) {
   return served_.report();
 }
 
-std::shared_ptr<Session::Entry> Session::entry_for(protocol::Chunks chunks) {
+std::int64_t Session::serve(protocol::Pin& call) {
+  return served_.cache.pin(entry_for(std::move(call.chunks))->prompt,
+                           std::chrono::microseconds(call.microseconds));
+}
+
+Erasures Session::serve(const protocol::Drop& call) {
+  if (!protocol::is_pseudonym(call.tenant))
+    refuse(kCall, "a tenant must be given as a pseudonym of 16 hexadecimal digits");
+  auto all = served_.cache.drop({pseudonym_of(call.tenant), call.unattributed});
+  std::string line = concat("dropped tenant ", call.tenant);
+  for (const auto& [tier, one] : all) {
+    const bool whole = one.failure.empty() && one.unattributed == 0;
+    line += concat("; ", tier, ": ", one.chunks, " chunks", whole ? "" : ", incomplete");
+  }
+  served_.log(line);
+  return all;
+}
+
+std::shared_ptr<Session::Entry> Session::entry_for(protocol::Chunks chunks, std::int64_t begun) {
   protocol::check_chunks(chunks);
   if (model_.empty()) refuse(kCall, "a client that names no model has no chunks");
   for (const Series& series : chunks.series) {
@@ -274,6 +297,8 @@ std::shared_ptr<Session::Entry> Session::entry_for(protocol::Chunks chunks) {
     prompt->keys.push_back(Labels::labelled(key, *prompt->meaning));
   prompt->names = std::move(chunks.keys);
   prompt->series = std::move(chunks.series);
+  prompt->pseudonym = pseudonym_of(chunks.tenant);
+  prompt->begun = begun;
   prompt->tenant = std::move(chunks.tenant);
   prompt->newest_key = chunks.newest_key;
   prompt->pool = pool_;

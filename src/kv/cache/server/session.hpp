@@ -15,6 +15,7 @@ struct Served {
   std::int64_t capacity;
   std::int64_t largest_chunk;  ///< That the tiers can hold.
   Seconds timeout;
+  KVStoreOptions::Log log = [](const std::string& /*line*/) {};
   std::atomic<std::int64_t> clients = 0;
   std::atomic<std::int64_t> reserved_bytes = 0;
 };
@@ -69,9 +70,11 @@ class Session {
   protocol::Nothing serve(const protocol::ResetCounts& call);
   Cache::Stats serve(const protocol::Stats& call);
   protocol::Report::Reply serve(const protocol::Report& call);
+  std::int64_t serve(protocol::Pin& call);
+  Erasures serve(const protocol::Drop& call);
 
   /// An entry with the client's chunks under the server's keys, and no lease yet.
-  std::shared_ptr<Entry> entry_for(protocol::Chunks chunks);
+  std::shared_ptr<Entry> entry_for(protocol::Chunks chunks, std::int64_t begun = 0);
   void begin_transfer(const Entry& entry);
   void add(LeaseId lease, std::shared_ptr<Entry> entry);
   std::shared_ptr<Entry> find(LeaseId lease);

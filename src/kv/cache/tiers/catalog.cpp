@@ -68,12 +68,30 @@ Catalog::Catalog(const std::filesystem::path& folder, const Owner& owner)
       file_(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, kOwnerOnly)) {
   if (!file_.valid()) fail_system(errno, "KVStore: disk: cannot open ", path_.string());
   if (!lock_.held()) {
-    throw Error(concat("KVStore: disk ", folder.string(),
+    throw InUse(concat("KVStore: disk ", folder.string(),
                        " is in use by another store; give each its own folder"));
   }
   folder_ = FileDescriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   change_time_ = change_time(file_);
   check_owner();
+}
+
+std::optional<Catalog::Owner> Catalog::owner_in(const std::filesystem::path& folder) {
+  const auto path = path_in(folder);
+  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file.valid()) fail_system(errno, "cannot open ", path.string());
+  CatalogHeader header{};
+  if (read_at(file, path, 0, std::as_writable_bytes(std::span(&header, 1))) == 0)
+    return std::nullopt;
+  if (header.magic != kCatalogMagic || header.check != header_check(header))
+    throw Error(concat("the header of ", path.string(), " is damaged"));
+  return header.owner;
+}
+
+void Catalog::raise_generation(std::uint32_t generation) {
+  const std::scoped_lock lock(mutex_);
+  owner_.generation = generation;
+  header_current_ = false;
 }
 
 bool Catalog::in_place() {

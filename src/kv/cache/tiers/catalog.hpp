@@ -20,6 +20,11 @@ class Catalog {
  public:
   static constexpr std::int64_t kSlotBytes = 64;
 
+  class InUse : public Error {
+   public:
+    using Error::Error;
+  };
+
   /// Under what the folder's chunks were saved.
   struct Owner {
     std::array<std::byte, 24> ring;  ///< The start of the key ring's id.
@@ -38,6 +43,10 @@ class Catalog {
   static std::filesystem::path path_in(const std::filesystem::path& folder) {
     return folder / "tokenferry-index";
   }
+  /// As the header says. Throws Error if that is damaged.
+  static std::optional<Owner> owner_in(const std::filesystem::path& folder);
+  /// For a store that has read a later key file.
+  void raise_generation(std::uint32_t generation);
   /// Whether the path still leads to the file that is locked, and no other store's index has been
   /// copied over it. Only then is the folder this store's.
   [[nodiscard]] bool in_place();

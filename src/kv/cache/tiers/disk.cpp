@@ -93,6 +93,24 @@ class DiskFolder {
     catalog_.sync();
   }
 
+  /// Evicted chunks have left their bytes in the free room, so all of that is wiped too. A load
+  /// from wiped room fails its check.
+  void drop(const DropOrder& order, Erasure& erasure) {
+    index_->attribute([this](const Records& stored) {
+      const auto block = buffer_.of(kDiskBlock);
+      files_.read(stored.front().offset, block);
+      return stored_chunk::tenant_of(block);
+    });
+    buffer_ = {};
+    Records wiped = index_->drop_tenant(order, erasure);
+    wiped.insert(wiped.end(), unavailable_.begin(), unavailable_.end());
+    for (std::optional<std::int64_t> offset = 0; offset;)
+      offset = index_->visit_free(*offset, INT64_MAX, [&](Extent gap) { wiped.push_back(gap); });
+    catalog_.sweep();
+    for (const Extent extent : wiped) files_.wipe(extent);
+    sync();
+  }
+
   void clear() {
     unavailable_.clear();
     {
@@ -157,7 +175,8 @@ class DiskFolder {
       index_->give_back({*room});
       throw;
     }
-    index_->insert(prefix, {&key, 1}, {{*room}}, {&slot, 1});
+    index_->insert(prefix, {&key, 1}, {{*room}}, {&slot, 1}, nullptr, 0,
+                   source.sequence->pseudonym());
     ++tier_.written;
     tier_.written_bytes += bytes;
     catalog_.write_standing(slot, index_->standing(prefix, chunk));
@@ -244,7 +263,17 @@ class Disk final : public Tier {
       require_vacant();
       open();
     }
+    if (const auto& prompt = source.sequence->prompt;
+        prompt && options_.owner.sealed == 1 && prompt->newest_key > options_.owner.generation) {
+      folder_->catalog().raise_generation(options_.owner.generation = prompt->newest_key);
+    }
     folder_->write(source, held);
+  }
+
+  void drop(const DropOrder& order, Erasure& erasure) override {
+    if (closed_) throw Error("the store is closed");
+    check_folder();
+    folder_ ? folder_->drop(order, erasure) : require_vacant();
   }
 
   void sync() override {

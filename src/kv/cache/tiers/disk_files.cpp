@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "core/new_file.hpp"
+#include "device/host_memory.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -111,6 +112,29 @@ void DiskFiles::read(std::int64_t offset, std::span<std::byte> bytes) {
       throw Error(concat(path.string(), " has been cut short"));
     offset += std::ssize(part);
     bytes = bytes.subspan(part.size());
+  }
+}
+
+void DiskFiles::wipe(Extent extent) {
+  constexpr std::int64_t kZeroBytes = 2 << 20;
+  std::unique_lock lock(mutex_);
+  const auto files = files_;
+  lock.unlock();
+  for (const auto& [number, file] : files) {
+    const std::int64_t own = extent.offset - (number * file_bytes_);
+    if (own >= file_bytes_ || own + extent.bytes <= 0) continue;
+    const auto path = path_of(number);
+    const auto descriptor = open_file(number, 0);
+    // A write that failed may have left more than `file.bytes`.
+    const std::int64_t size = std::max(file.bytes, size_in_place(*descriptor, path));
+    const std::int64_t first = std::max<std::int64_t>(own, 0);
+    const std::int64_t end = std::min(own + extent.bytes, round_up(size, kDiskBlock));
+    const int punch = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    if (first >= end || fallocate(descriptor->get(), punch, first, end - first) == 0) continue;
+    if (errno != EOPNOTSUPP) fail_writing(errno, path);
+    const auto zeros = device::map_private(kZeroBytes);
+    for (auto at = first; at < end; at += kZeroBytes)
+      write_at(*descriptor, path, at, std::span(zeros.get(), std::min(kZeroBytes, end - at)));
   }
 }
 

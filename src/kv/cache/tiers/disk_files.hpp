@@ -36,6 +36,8 @@ class DiskFiles {
 
   void write(std::int64_t offset, std::span<const std::byte> bytes);
   void read(std::int64_t offset, std::span<std::byte> bytes);
+  /// Makes it read as zeros, and frees its blocks where the file system can. No file grows.
+  void wipe(Extent extent);
   void sync();
   /// Frees all from `end` on.
   void cut(std::int64_t end);

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <iterator>
-#include <set>
+#include <map>
+#include <sstream>
 #include <utility>
 
 #include "kv/cache/tiers/remote_breaker.hpp"
@@ -18,13 +19,14 @@ std::shared_ptr<RemoteRequest> request_to(Kind kind) {
   return request;
 }
 
-/// Values that are damaged, until this store has written them again. A server may refuse to erase.
+/// Values that are damaged, and that the server has not erased. Another store may write one again,
+/// so it is shunned only until it is seen to be gone, and never for long.
 class Shunned {
  public:
   void add(const std::string& name) {
     const std::scoped_lock lock(mutex_);
     if (names_.size() >= kMost) names_.clear();
-    names_.insert(name);
+    names_.insert_or_assign(name, Deadline(kLongest));
   }
   void remove(const std::string& name) {
     const std::scoped_lock lock(mutex_);
@@ -32,13 +34,15 @@ class Shunned {
   }
   bool has(const std::string& name) {
     const std::scoped_lock lock(mutex_);
-    return names_.contains(name);
+    const auto found = names_.find(name);
+    return found != names_.end() && !found->second.passed();
   }
 
  private:
   static constexpr std::size_t kMost = 1 << 16;
+  static constexpr Seconds kLongest{60};
   std::mutex mutex_;
-  std::set<std::string> names_;
+  std::map<std::string, Deadline> names_;
 };
 
 /// What a remote tier and its holdings share.
@@ -72,8 +76,14 @@ class RemoteHolding final : public Holding {
 
   void drop(std::span<const std::int64_t> chunks) const override {
     if (unreached_ > 0) return;  // The values may be sound, and other machines may want them.
+    // A value that the server has evicted is not damaged, and another store may soon write it.
+    const auto probe = request_to(Kind::read);
+    for (const std::int64_t chunk : chunks) probe->items.push_back({names_[chunk - first_], 0, 1});
     const auto request = request_to(Kind::erase);
-    for (const std::int64_t chunk : chunks) request->items.push_back({names_[chunk - first_]});
+    const auto note = [&](std::size_t index, ByteView bytes) {
+      if (!bytes.empty()) request->items.push_back({probe->items[index].name});
+    };
+    if (!server_.breaker.run(probe, note) || request->items.empty()) return;
     for (const auto& item : request->items) server_.shunned.add(item.name);
     if (!server_.breaker.run(request)) return;
     for (const auto& item : request->items) server_.shunned.remove(item.name);
@@ -91,6 +101,7 @@ class Remote final : public Tier {
  public:
   Remote(const std::shared_ptr<RemoteQueue>& queue, const KVStoreOptions::Log& log)
       : Tier({.name = "remote", .readers = RemoteQueue::kReaders, .sheds = true}, log),
+        queue_(queue),
         server_{{queue, *this, remote_prefix(queue->sealed)}} {}
 
   std::shared_ptr<const Holding> find(const Sequence& sequence, std::int64_t from) override {
@@ -168,6 +179,34 @@ class Remote final : public Tier {
     generation_ = record::to_hex(record::random_key()).substr(0, 16) + ":";
   }
 
+  /// A value's name does not say whose it is, so this reads the start of every value.
+  void drop(const DropOrder& order, Erasure& erasure) override {
+    buffer_.reset();
+    std::string position;
+    do {
+      std::istringstream lines(fetch(Kind::list, {{position}}).front());
+      std::getline(lines, position);
+      std::vector<RemoteRequest::Item> listed;
+      for (std::string name; std::getline(lines, name);)
+        listed.push_back({name, 0, stored_chunk::kNamingBytes});
+      const auto starts = fetch(Kind::read, listed);
+      std::vector<RemoteRequest::Item> chosen;
+      for (std::size_t i = 0; i < listed.size(); ++i) {
+        if (starts[i].empty()) continue;
+        const Pseudonym tenant = stored_chunk::tenant_of(std::as_bytes(std::span(starts[i])));
+        if (tenant == order.tenant || (tenant == 0 && order.unattributed)) {
+          chosen.push_back({listed[i].name});
+        } else if (tenant == 0) {
+          ++erasure.unattributed;
+        }
+      }
+      const auto sizes = fetch(Kind::measure, chosen);
+      fetch(Kind::erase, chosen);
+      erasure.chunks += std::ssize(chosen);
+      for (const std::string& size : sizes) erasure.bytes += std::stoll(size);
+    } while (!position.empty());
+  }
+
   void close() override { server_.breaker.close(); }
 
  private:
@@ -181,6 +220,20 @@ class Remote final : public Tier {
     std::optional<stored_chunk::Table> table{};  ///< Empty if it is missing or damaged.
     std::uint32_t newest_key = 0;
   };
+
+  /// What the server gives for each item. It is asked even while it is held to be down.
+  std::vector<std::string> fetch(Kind kind, std::vector<RemoteRequest::Item> items) {
+    std::vector<std::string> replies(items.size());
+    const auto request = request_to(kind);
+    request->items = std::move(items);
+    request->renews = false;
+    const auto keep = [&](std::size_t index, ByteView bytes) {
+      replies[index].assign(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+    };
+    if (!replies.empty() && !queue_->run(request, keep, [] { return false; }))
+      throw Error("the store is closed");
+    return replies;
+  }
 
   static bool take(Value& value, RemoteHolding& holding) {
     // Another machine may have rotated its keys before this one.
@@ -230,6 +283,7 @@ class Remote final : public Tier {
         value.table =
             stored_chunk::read_table(*sought[first].format, sought[first].name, value.bytes);
         if (!value.table && !value.bytes.empty()) fault("the server holds a value that is damaged");
+        if (value.bytes.empty()) server_.shunned.remove(value.name);
         if (server_.shunned.has(value.name)) value.table.reset();
         if (!visit(first++, value)) return true;
       }
@@ -237,6 +291,7 @@ class Remote final : public Tier {
     return true;
   }
 
+  std::shared_ptr<RemoteQueue> queue_;
   Server server_;
   std::mutex mutex_;
   std::string generation_;

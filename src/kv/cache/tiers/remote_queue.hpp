@@ -5,6 +5,8 @@
 
 namespace tokenferry::kv {
 
+inline constexpr const char* kRemoteRoot = "tokenferry:1:";
+
 class RemoteTimeout : public Error {
  public:
   using Error::Error;
@@ -13,7 +15,10 @@ class RemoteTimeout : public Error {
 /// One round trip to a key-value server, on a value of each name.
 class RemoteRequest : public QueuedRequest {
  public:
-  enum class Kind : std::uint8_t { read, write, erase };
+  /// `list` asks for some more of the names under `kRemoteRoot`. Its one item is named by the
+  /// position, which is empty at the start. It gives lines: the next position, which is empty at
+  /// the end, and then a name each. `measure` gives each value's size in decimal digits.
+  enum class Kind : std::uint8_t { read, write, erase, list, measure };
   struct Item {
     std::string name;
     /// Of the part of the value to read, or of the part of `data` to write.
@@ -24,6 +29,7 @@ class RemoteRequest : public QueuedRequest {
   Kind kind = Kind::read;
   std::vector<Item> items;
   std::shared_ptr<std::byte[]> data;
+  bool renews = true;  ///< Whether reading a value's start renews its time to live.
 
   /// For the client: what a read gave for each item.
   void finish(std::span<const ByteView> values);

@@ -14,9 +14,12 @@ struct Head {
   std::uint32_t version;
   std::uint32_t key_id;
 };
-static_assert(sizeof(Head) == 16 && sizeof(Line) == 16);
+static_assert(sizeof(Head) == 16);
 
-constexpr std::uint32_t kVersion = 1;
+constexpr std::uint32_t kVersion = 2;
+constexpr std::size_t kLineBytes = 16;
+/// From version 2 on, the tenant takes the end of the first line.
+constexpr std::size_t kTenantAt = kNamingBytes - sizeof(Pseudonym);
 
 template <class Sum>
 Sum sum_of(const Key& key, ByteView bytes) {
@@ -28,7 +31,7 @@ Sum sum_of(const Key& key, ByteView bytes) {
 }  // namespace
 
 std::int64_t table_bytes(const ChunkFormat& format) {
-  return static_cast<std::int64_t>(sizeof(Head) + (format.records.size() * sizeof(Line)));
+  return static_cast<std::int64_t>(sizeof(Head) + (format.records.size() * kLineBytes));
 }
 
 std::int64_t bytes_of(const PooledChunks& source, std::int64_t chunk) {
@@ -49,9 +52,11 @@ void write(const PooledChunks& source, std::int64_t chunk, std::byte* to) {
     head.key_id = std::max(head.key_id, header.key_id);
     Line line{static_cast<std::uint32_t>(extent.bytes), {}};
     if (!source.sequence->format.sealed) line.sum = sum_of<decltype(line.sum)>(key, bytes);
-    std::memcpy(next_line, &line, sizeof line);
-    next_line += sizeof line;
+    std::memcpy(next_line, &line, kLineBytes);
+    next_line += kLineBytes;
   }
+  const Pseudonym tenant = source.sequence->pseudonym();
+  std::memcpy(to + kTenantAt, &tenant, sizeof tenant);
   std::memcpy(to, &head, sizeof head);
   head.check = sum_of<std::uint64_t>(key, {to + sizeof head.check, next_line});
   std::memcpy(to, &head, sizeof head);
@@ -61,12 +66,18 @@ std::optional<Table> read_table(const ChunkFormat& format, const Key& key, ByteV
   if (std::ssize(table) != table_bytes(format)) return std::nullopt;
   Head head{};
   std::memcpy(&head, table.data(), sizeof head);
-  if (head.version != kVersion ||
+  if (head.version < 1 || head.version > kVersion ||
       head.check != sum_of<std::uint64_t>(key, table.subspan(sizeof head.check))) {
     return std::nullopt;
   }
   Table read{head.key_id, std::vector<Line>(format.records.size())};
-  std::memcpy(read.lines.data(), &table[sizeof head], table.size() - sizeof head);
+  const std::byte* next = &table[sizeof head];
+  for (Line& line : read.lines) {
+    std::memcpy(&line.bytes, next, sizeof line.bytes);
+    std::memcpy(line.sum.data(), next + sizeof line.bytes, sizeof line.sum);
+    next += kLineBytes;
+  }
+  if (head.version > 1) read.lines.front().sum_bytes -= sizeof(Pseudonym);
   // Whoever holds the tier can forge the check, and these sizes decide what is copied where.
   const bool allowed =
       std::ranges::equal(read.lines, format.records, [](const Line& line, auto bounds) {
@@ -77,8 +88,18 @@ std::optional<Table> read_table(const ChunkFormat& format, const Key& key, ByteV
   return allowed ? std::optional(std::move(read)) : std::nullopt;
 }
 
+Pseudonym tenant_of(ByteView start) {
+  Head head{};
+  Pseudonym tenant = 0;
+  if (std::ssize(start) < kNamingBytes) return 0;
+  std::memcpy(&head, start.data(), sizeof head);
+  std::memcpy(&tenant, &start[kTenantAt], sizeof tenant);
+  return head.version == kVersion ? tenant : 0;
+}
+
 bool sound(const ChunkFormat& format, const Key& key, const Line& line, ByteView record) {
-  return format.sealed || line.sum == sum_of<decltype(line.sum)>(key, record);
+  return format.sealed ||
+         std::memcmp(line.sum.data(), record::checksum(key, record).data(), line.sum_bytes) == 0;
 }
 
 }  // namespace tokenferry::kv::stored_chunk

@@ -23,7 +23,8 @@ namespace stored_chunk {
 
 struct Line {
   std::uint32_t bytes;
-  std::array<std::byte, 12> sum;  ///< Zeros for a sealed record, whose tags do better.
+  std::array<std::byte, 12> sum;         ///< Zeros for a sealed record, whose tags do better.
+  std::uint32_t sum_bytes = sizeof sum;  ///< Those of its first bytes that count.
 };
 
 struct Table {
@@ -41,6 +42,9 @@ void write(const PooledChunks& source, std::int64_t chunk, std::byte* to);
 
 /// Nothing unless this is the whole table of that chunk, with sizes that the format allows.
 std::optional<Table> read_table(const ChunkFormat& format, const Key& key, ByteView table);
+/// The tenant that a stored chunk names in its first `kNamingBytes`, or 0. Version 1 names none.
+inline constexpr std::int64_t kNamingBytes = 32;
+Pseudonym tenant_of(ByteView start);
 /// False for damage that opening the record would not notice.
 bool sound(const ChunkFormat& format, const Key& key, const Line& line, ByteView record);
 

@@ -61,13 +61,17 @@ class Tier {
   /// For a tier that chooses what to evict.
   virtual void rate(const Rating& /*rating*/) {}
 
-  // One thread at a time calls the next four. They throw Error if the tier fails.
+  // One thread at a time calls the next five. They throw Error if the tier fails.
   /// Writes what it lacks of `source`, and keeps `held` up to date.
   virtual void write(const PooledChunks& source, Held& held) = 0;
   /// Makes what was written durable.
   virtual void sync() {}
   /// Nothing written so far will be found again.
   virtual void clear() = 0;
+  /// Erases a tenant's bytes for good. It counts as it goes, since it may fail partway.
+  virtual void drop(const DropOrder& /*order*/, Erasure& /*erasure*/) {
+    throw Error("this tier cannot erase a tenant");
+  }
   virtual void close() = 0;
 
   /// Counts an error, and logs it unless another was logged in the last ten seconds.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <tuple>
 #include <utility>
 
 namespace tokenferry::kv {
@@ -91,10 +92,12 @@ Holdings Tiers::find(const Sequence& sequence, std::int64_t from) {
 }
 
 bool Tiers::await_backlog(Seconds patience) {
+  const auto begin = Deadline::Clock::now();
   if (std::ranges::all_of(levels, [&](Level& level) { return level.idle(patience); })) return true;
+  const Seconds waited = Deadline::Clock::now() - begin;
   for (Level& level : levels) {
     if (!level.tier->traits.sheds || level.idle()) continue;
-    level.held_up += patience.count();
+    level.held_up += waited.count();
     if (level.held_up < 1) continue;
     level.held_up = 0;
     ++level.sheddings;
@@ -140,6 +143,29 @@ void Tiers::clear(const char* operation) {
   for (const Level& level : levels) level.tier->reset_counts();
   if (const char* tier = behind_writes(operation, &Tier::clear))
     throw Error(concat(operation, ": the ", tier, " tier could not be emptied; the log says why"));
+}
+
+Erasures Tiers::drop(const DropOrder& order) {
+  std::vector<std::tuple<Level*, std::int64_t, std::shared_ptr<Erasure>>> tasks;
+  for (Level& level : levels) {
+    const auto erasure = std::make_shared<Erasure>();
+    const auto erase = [&tier = *level.tier, order, erasure] {
+      try {
+        tier.drop(order, *erasure);
+      } catch (const std::exception& error) {
+        erasure->failure = error.what();
+      }
+    };
+    tasks.emplace_back(&level, level.writer.submit(erase), erasure);
+  }
+  Erasures all;
+  for (const auto& [level, task, erasure] : tasks) {
+    all[level->tier->traits.name] =
+        level->writer.done(task, timeout_)
+            ? *erasure
+            : Erasure{.failure = concat("the erasing did not end in ", timeout_.count(), " s")};
+  }
+  return all;
 }
 
 std::map<std::string, TierStats> Tiers::stats() const {

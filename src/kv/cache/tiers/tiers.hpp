@@ -62,6 +62,8 @@ class Tiers {
   bool flush(const char* operation);
   [[nodiscard]] std::int64_t losses() const;
   void clear(const char* operation);
+  /// Behind the writes so far.
+  Erasures drop(const DropOrder& order);
   void close(const char* operation) { behind_writes(operation, &Tier::close); }
   [[nodiscard]] std::map<std::string, TierStats> stats() const;
 

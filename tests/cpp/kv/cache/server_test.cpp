@@ -95,6 +95,25 @@ TEST_F(OneSession, RefusesEachWrongValue) {
   expect_refusal("pseudonym", LookUp{5, swapped});
 }
 
+TEST_F(OneSession, RefusesWrongPinsAndDrops) {
+  using namespace protocol;
+  for (const std::int64_t time :
+       {INT64_MIN, std::int64_t{0}, std::int64_t{3'600'000'001}, INT64_MAX})
+    expect_refusal("seconds", Pin{chunks(2), time});
+  expect_refusal("number of chunks", Pin{chunks(kMostChunks + 1), 1});
+  for (const char* tenant : {"", "acme", "10000000000000000", "100000000000000G"})
+    expect_refusal("pseudonym", Drop{tenant});
+  EXPECT_EQ(ask(Pin{chunks(2), 3'600'000'000}), 0);
+
+  ask(LookUp{1, chunks(2)});
+  const std::int64_t begun = wall_time();
+  EXPECT_EQ(ask(Drop{chunks(0).tenant}).at("pool").failure, "");
+  expect_refusal("dropped", OpenRead{2, 1, 0, 0, 0});
+  expect_refusal("drop", OpenWrite{2, chunks(2), begun});
+  ask(OpenWrite{2, chunks(2, 1), begun});
+  ask(OpenWrite{3, chunks(2), wall_time()});
+}
+
 TEST_F(OneSession, BoundsWhatAClientHolds) {
   using namespace protocol;
   ask(OpenWrite{0, chunks(100)});

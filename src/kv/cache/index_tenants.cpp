@@ -1,0 +1,212 @@
+#include <algorithm>
+#include <utility>
+
+#include "kv/cache/index.hpp"
+
+// What the index does for tenants: shares, pins and drops.
+namespace tokenferry::kv {
+namespace {
+
+/// Pins may take one part in so many of the room, of a quota and of a reserved share.
+constexpr std::int64_t kPinnedParts = 2;
+
+}  // namespace
+
+Index::Share* Index::make_share(std::int64_t bytes, std::int64_t reserved) {
+  const std::scoped_lock lock(mutex_);
+  Share* share = &shares_.emplace_back(bytes, reserved);
+  if (reserved > 0) reserving_.push_back(share);
+  return share;
+}
+
+// A share that is beyond its reserved bytes gives up its least recently used chunk, if that is
+// older than what the rest of the index would give up.
+bool Index::make_room(Share* share, std::int64_t bytes) {
+  Chunk* beyond = nullptr;
+  for (Share* other : reserving_) {
+    if (other->taken_ + (other == share ? bytes : 0) <= other->reserved_) continue;
+    Chunk* own = share_victim(*other);
+    if (own != nullptr && (beyond == nullptr || own->used < beyond->used)) beyond = own;
+  }
+  const auto* oldest = static_cast<const Chunk*>(eviction_.oldest());
+  Chunk* loose = loose_victim(loose_, oldest);
+  const Chunk* rival = loose == nullptr ? oldest : loose;
+  if (rival != nullptr && (beyond == nullptr || rival->used < beyond->used)) {
+    Chunk* victim = loose == nullptr ? static_cast<Chunk*>(eviction_.evict()) : loose;
+    if (victim != nullptr) {
+      evict(*victim);
+      return true;
+    }
+  }
+  if (beyond == nullptr && Share::reserves(share)) beyond = share_victim(*share);
+  if (beyond != nullptr) evict_from_share(*beyond);
+  return beyond != nullptr;
+}
+
+Index::Chunk* Index::share_victim(Share& share) {
+  Chunk* oldest = share.idle_.empty() ? nullptr : share.idle_.front();
+  Chunk* loose = loose_victim(share.loose_, oldest);
+  return loose == nullptr ? oldest : loose;
+}
+
+void Index::evict_from_share(Chunk& chunk) {
+  if (!chunk.loose) eviction_.remove(chunk);
+  evict(chunk);
+}
+
+std::int64_t Index::pin(const Prompt& prompt, Share* share, Seconds time) {
+  /// What is held of a series, with sums over the chunks before each place.
+  struct Held {
+    std::vector<Chunk*> chunks;
+    std::vector<std::int64_t> missing{0};
+    std::vector<std::int64_t> unpinned_bytes{0};
+  };
+  const auto first_of = [&](std::size_t series, std::int64_t stop) {
+    const std::int64_t reach = prompt.series[series].reach;
+    return reach == 0 ? 0 : stop - std::min(stop, reach);
+  };
+  const std::scoped_lock lock(mutex_);
+  end_pins();
+  std::vector<Held> all(prompt.series.size());
+  std::int64_t stop = std::ssize(prompt.keys);
+  for (std::size_t series = 0; series < all.size(); ++series) {
+    auto& [chunks, missing, unpinned_bytes] = all[series];
+    const bool loose = prompt.series[series].reach > 0;
+    for (std::int64_t at = 0; at < stop; ++at) {
+      Chunk* chunk = by_key_.find(key_in(prompt.keys[at], series));
+      const Chunk* before = loose || at == 0 ? nullptr : chunks.back();
+      if (chunk != nullptr && (chunk->loose != loose || chunk->before != before)) chunk = nullptr;
+      if (chunk == nullptr && !loose) stop = at;
+      const bool unpinned = chunk != nullptr && chunk->pin == nullptr;
+      chunks.push_back(chunk);
+      missing.push_back(missing.back() + (chunk == nullptr ? 1 : 0));
+      unpinned_bytes.push_back(unpinned_bytes.back() + (unpinned ? bytes_of(chunk->records) : 0));
+    }
+  }
+  const auto fits = [&, room = room_to_pin(share)] {
+    std::int64_t bytes = 0;
+    for (std::size_t series = 0; series < all.size(); ++series) {
+      const std::int64_t first = first_of(series, stop);
+      if (all[series].missing[stop] > all[series].missing[first]) return false;
+      bytes += all[series].unpinned_bytes[stop] - all[series].unpinned_bytes[first];
+    }
+    return bytes <= room;
+  };
+  while (stop > 0 && !fits()) --stop;
+  const auto until = Deadline(time).end();
+  for (std::size_t series = 0; series < all.size(); ++series) {
+    for (auto at = first_of(series, stop); at < stop; ++at)
+      pin_one(*all[series].chunks[at], at, until);
+  }
+  return stop;
+}
+
+// Pins count against their tenant's reserved share first, and then against the room that is not
+// reserved. So nobody's pins keep another tenant from its share.
+std::int64_t Index::room_to_pin(const Share* share) const {
+  std::int64_t unreserved = room_.bytes;
+  std::int64_t pinned = pinned_bytes_;
+  for (const Share* one : reserving_) {
+    unreserved -= one->reserved_;
+    pinned -= std::min(one->pinned_, one->reserved_ / kPinnedParts);
+  }
+  const std::int64_t common = (unreserved / kPinnedParts) - pinned;
+  if (share == nullptr) return common;
+  const auto own = std::max<std::int64_t>(0, (share->reserved_ / kPinnedParts) - share->pinned_);
+  return std::min(common + own, (share->bytes_ / kPinnedParts) - share->pinned_);
+}
+
+void Index::pin_one(Chunk& chunk, std::int64_t number, Deadline::Clock::time_point until) {
+  if (chunk.pin == nullptr) {
+    lease(chunk);
+    pinned_bytes_ += bytes_of(chunk.records);
+    if (chunk.share != nullptr) chunk.share->pinned_ += bytes_of(chunk.records);
+  } else {
+    until = std::max(until, std::get<0>(*chunk.pin));
+    pins_.erase(Pin(*chunk.pin));
+  }
+  chunk.pin = &*pins_.emplace(until, -number, &chunk).first;
+}
+
+void Index::unpin(Chunk& chunk) {
+  pins_.erase(Pin(*std::exchange(chunk.pin, nullptr)));
+  pinned_bytes_ -= bytes_of(chunk.records);
+  if (chunk.share != nullptr) chunk.share->pinned_ -= bytes_of(chunk.records);
+  release_one(chunk);
+}
+
+void Index::end_pins() {
+  if (pins_.empty()) return;
+  const auto now = Deadline::Clock::now();
+  while (!pins_.empty() && std::get<0>(*pins_.begin()) <= now) unpin(*std::get<2>(*pins_.begin()));
+}
+
+// All chunks of a chain have one tenant, so most need no read.
+void Index::attribute(const std::function<Pseudonym(const Records&)>& read) {
+  std::vector<Key> unknown;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const Chunk& chunk : chunks_) {
+      if (!chunk.dropped && (chunk.tenant == 0 || (chunk.before && chunk.before->tenant == 0)))
+        unknown.push_back(chunk.key);
+    }
+  }
+  for (const Key& key : unknown) {
+    std::unique_lock lock(mutex_);
+    Chunk* chunk = by_key_.find(key);
+    if (chunk == nullptr) continue;
+    Pseudonym tenant = chunk->tenant;
+    if (tenant == 0 && chunk->before != nullptr) tenant = chunk->before->tenant;
+    if (tenant == 0) {
+      const Records records = chunk->records;
+      lock.unlock();
+      tenant = read(records);
+      lock.lock();
+      chunk = by_key_.find(key);
+    }
+    while (chunk != nullptr && tenant != 0) {
+      chunk->tenant = tenant;
+      chunk = chunk->before != nullptr && chunk->before->tenant == 0 ? chunk->before : nullptr;
+    }
+  }
+}
+
+Records Index::drop_tenant(const DropOrder& order, Erasure& erasure) {
+  const auto chosen = [&](const Chunk& chunk) {
+    return chunk.tenant == order.tenant || (order.unattributed && chunk.tenant == 0);
+  };
+  const std::scoped_lock lock(mutex_);
+  for (auto pin = pins_.begin(); pin != pins_.end();) {
+    if (Chunk& chunk = *std::get<2>(*pin++); chosen(chunk)) unpin(chunk);
+  }
+  Records leased;
+  std::vector<Chunk*> idle;
+  for (Chunk& chunk : chunks_) {
+    const bool follows = !chunk.dropped && chunk.before != nullptr && chunk.before->dropped;
+    if (!follows && !chosen(chunk)) {
+      erasure.unattributed += chunk.tenant == 0 && !chunk.dropped ? 1 : 0;
+      continue;
+    }
+    if (chunk.leases > 0) leased.insert(leased.end(), chunk.records.begin(), chunk.records.end());
+    if (chunk.dropped) continue;
+    ++erasure.chunks;
+    erasure.bytes += bytes_of(chunk.records);
+    if (!chunk.loose) eviction_.remove(chunk);
+    forget(chunk);
+    if (chunk.leases == 0) idle.push_back(&chunk);
+  }
+  for (Chunk* chunk : idle) erase(*chunk);
+  return leased;
+}
+
+std::optional<std::int64_t> Index::visit_free(std::int64_t offset, std::int64_t most,
+                                              const std::function<void(Extent)>& visit) {
+  const std::scoped_lock lock(mutex_);
+  auto gap = space_.gap_from(offset);
+  if (!gap) return std::nullopt;
+  gap->bytes = std::min(gap->bytes, most);
+  visit(*gap);
+  return gap->offset + gap->bytes;
+}
+
+}  // namespace tokenferry::kv
