@@ -12,7 +12,7 @@ import torch
 from transformers import TextStreamer
 
 from tokenferry import _native
-from tokenferry.errors import IntegrityError, InvalidArgument
+from tokenferry.errors import Error, IntegrityError, InvalidArgument
 from tokenferry.experts._ranks import position
 from tokenferry.integrations.transformers import StoredCache
 from tokenferry.run import prompting
@@ -62,6 +62,8 @@ def start(
         tier["key_file"] = disk.key_file or _own_key_file()
 
     with serving(job, device, step) as (model, _):
+        if disk is not None and weights_name(job) != tier["name"]:
+            raise Error(f"--disk: {job.model} changed while it was loading. Run the command again")
         capacity = int(_token_bytes(model) * room * 1.1) + _SPARE_CAPACITY
         with StoredCache(
             model, max_tokens=room, capacity=capacity, chunk_tokens=_CHUNK_TOKENS, **tier

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import CONFIG_NAME, cached_file
+from transformers.utils import CONFIG_NAME
 
 from tokenferry.errors import Error, InvalidArgument
 from tokenferry.experts._ranks import position
+from tokenferry.integrations._weights import cached_folder
 from tokenferry.integrations.transformers import SpreadExperts, StoredCache, load_spread
 from tokenferry.integrations.transformers._blocks import NoExperts
 from tokenferry.integrations.transformers._loading import importing_model_code
@@ -82,11 +83,16 @@ def _free_dense_weights(spread: SpreadExperts) -> None:
 
 
 def weights_name(job: Job) -> str:
-    """Changes whenever one of the model's files does."""
+    """For a Hub model, the commit that was last loaded, whether or not its weights are downloaded
+    yet. For a folder, it changes whenever one of the model's files does."""
+    folder = Path(job.model)
     with _loading(job.model):
-        folder = Path(str(cached_file(job.model, CONFIG_NAME))).parent
-    files = sorted(file.resolve() for file in folder.iterdir() if file.suffix in _MODEL_FILES)
-    states = [(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
+        if not folder.is_dir():
+            if (snapshot := cached_folder(job.model, CONFIG_NAME)) is None:
+                raise Error("the Hugging Face cache does not name its commit, which --disk needs")
+            return f"{job.model}@{snapshot.name}"
+        files = sorted(file.resolve() for file in folder.iterdir() if file.suffix in _MODEL_FILES)
+        states = [(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files]
     return hashlib.sha256(repr(states).encode()).hexdigest()
 
 

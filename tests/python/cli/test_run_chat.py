@@ -14,7 +14,8 @@ from published_models import write_listed
 from tiny_models import greedy, make_model, make_tokenizer
 
 from tokenferry._text import printable
-from tokenferry.run import prompting
+from tokenferry.integrations.transformers import load_spread
+from tokenferry.run import loading, prompting
 
 CONTEXT = "The ferry leaves at nine, and takes forty cars.\n" * 6
 QUESTIONS = ["When?", "And <|end|> then?", "Why?"]
@@ -103,6 +104,29 @@ def test_ranks_chat_and_a_later_run_restores_the_context(folder):
     model.model.embed_tokens.weight.data.neg_()
     model.save_pretrained(folder / "model")
     assert [restored(), restored()] == [0, 256]
+
+
+def test_a_hub_model_is_named_by_its_commit_before_and_after_the_download(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, job = tmp_path / "models--a--b", loading.Job("a/b", None, None, 1, "auto")
+    (repository / "refs").mkdir(parents=True)
+    for commit in ("1" * 40, "2" * 40):
+        (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+        (repository / "refs/main").write_text(commit)
+        for name in ("config.json", "model.safetensors"):
+            (snapshot / name).touch()
+            assert loading.weights_name(job) == f"a/b@{commit}"
+
+
+def test_a_model_that_changes_while_it_loads_stores_no_kv(folder, monkeypatch):
+    def change_and_load(*arguments, **named):
+        make_model("qwen3_moe").save_pretrained(folder / "model")
+        return load_spread(*arguments, **named)
+
+    monkeypatch.setattr(loading, "load_spread", change_and_load)
+    done = run_here(*options(folder, "--disk", folder / "kv", "--prompt", "Who?"))
+    assert (done.status, "changed while it was loading" in done.err) == (1, True)
+    assert not (folder / "kv").exists()
 
 
 def test_an_answer_streams_without_a_context(folder, monkeypatch):
