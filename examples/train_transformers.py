@@ -18,10 +18,12 @@ from transformers.distributed.checkpoint import (
     load_optimizer_distributed,
     save_optimizer_distributed,
 )
+from transformers.trainer_utils import rotate_checkpoints
 
 import tokenferry.integrations.transformers  # noqa: F401  # Registers the ep_implementation.
 
 GLOBAL_BATCH = 8
+COMPLETE = "complete"  # The file that is written last in a checkpoint.
 
 
 class ResumableTrainer(Trainer):
@@ -37,6 +39,27 @@ class ResumableTrainer(Trainer):
         args.save_only_model = False
         self._loaded_from = Path(model.name_or_path).resolve()
 
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        if self.args.should_save:
+            (folder / COMPLETE).unlink(missing_ok=True)  # An earlier run may have got this far.
+        torch.distributed.barrier()
+        # Older checkpoints must stay until this one is complete.
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self.args.save_total_limit = limit
+        torch.distributed.barrier()
+        if self.args.should_save:
+            for file in filter(Path.is_file, folder.rglob("*")):
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+            (folder / COMPLETE).touch()
+            rotate_checkpoints(
+                str(folder.parent), limit, self.state.best_model_checkpoint, use_mtime=True
+            )
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         save_optimizer_distributed(self.model, self.optimizer.optimizer, f"{output_dir}/sharded")
         if self.args.should_save:
@@ -51,6 +74,8 @@ class ResumableTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if Path(resume_from_checkpoint).resolve() != self._loaded_from:
             raise ValueError(f"to resume, load the model from {resume_from_checkpoint}")
+        if not (self._loaded_from / COMPLETE).exists():
+            raise ValueError(f"{resume_from_checkpoint} is incomplete; resume from an earlier one")
 
 
 def main() -> None:

@@ -203,7 +203,22 @@ def train_and_save(rank, folder, output, resume):
     trainer = make_trainer(model, output, kind=kind, **options)
     with pytest.raises(ValueError, match="load the model from"):
         trainer.train(resume_from_checkpoint=str(output))
-    return history(trainer, resume).tolist()
+    steps = history(trainer, resume).tolist()
+
+    # A save that stops on its way, over a checkpoint that was complete.
+    dist.barrier()
+    trainer._loaded_from, trainer.args.save_total_limit = output / "checkpoint-5", 1
+    trainer._load_from_checkpoint(str(output / "checkpoint-5"))
+    dist.barrier()
+    with (
+        mock.patch.object(trainer, "_save_optimizer_and_scheduler", side_effect=InterruptedError),
+        pytest.raises(InterruptedError),
+    ):
+        trainer._save_checkpoint(model, None)
+    with pytest.raises(ValueError, match="incomplete"):
+        trainer.train(resume_from_checkpoint=str(output / "checkpoint-5"))
+    assert (output / "checkpoint-4/complete").exists()
+    return steps
 
 
 @needs_registry
