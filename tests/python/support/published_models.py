@@ -57,6 +57,16 @@ class ListedForCausalLM(LlamaForCausalLM):
 """
 
 
+def with_one_listed_expert(mlp_bias=False):
+    """Once it is spread, only rank 0 has an expert."""
+    scope, model = {"__name__": __name__}, make_model("llama")
+    code = LISTED_CODE.replace("range(4)", "range(1)").replace("size, 4,", "size, 1,")
+    exec(code.replace("topk(2)", "topk(1)"), scope)
+    model.config.mlp_bias = mlp_bias
+    model.model.layers[1].mlp = scope["Block"](model.config)
+    return model
+
+
 def read_tensors(folder):
     return {k: t for file in Path(folder).glob("*.safetensors") for k, t in load_file(file).items()}
 

@@ -26,7 +26,9 @@ class NoExperts(InvalidArgument):
 
 def find_experts(operation: str, model: nn.Module) -> list[BaseExperts]:
     """In the model's order. The weights may still be on the meta device."""
-    layers = list(_find(model, "", model))
+    layers: list[BaseExperts] = (
+        [Experts("", model)] if has_interface(model) else list(_find(model, "", model))
+    )
     if not layers:
         raise NoExperts(
             f"{operation}: the model must have layers that use transformers' experts interface, or"

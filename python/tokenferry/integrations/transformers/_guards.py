@@ -7,9 +7,10 @@ ignore every model that is not spread.
 """
 
 import inspect
-from collections.abc import Iterable
-from functools import cache, partial
+from collections.abc import Iterable, Iterator
+from functools import cache, partial, partialmethod
 from itertools import chain
+from types import FrameType
 from typing import Any
 from weakref import WeakSet, ref
 
@@ -49,8 +50,9 @@ def before_spreading(
         return
     inside = {module for one in experts for module in one.modules()}
     for parent in model.modules():
-        if any(name in _ADAPTED and child in inside for name, child in parent.named_children()):
-            raise refusal(_ADAPTER)
+        for name, child in parent.named_children():
+            if name in _ADAPTED and not inside.isdisjoint(child.modules()):
+                raise refusal(_ADAPTER)
     for module in experts:
         for name, weight in module.named_parameters(recurse=False):
             _replaced[weight] = (ref(module), name)
@@ -63,7 +65,8 @@ def guard_experts(
     _install_hooks()
     blocks = {child: parent for parent in model.modules() for child in parent.children()}
     for module in experts:
-        blocks[module].register_forward_pre_hook(Guard(module, group).before_forward)
+        block = blocks.get(module, module)  # The model may be just the experts.
+        block.register_forward_pre_hook(Guard(module, block, group).before_forward)
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and not set(experts).isdisjoint(part.modules()):
             vars(part)["save_pretrained"] = partial(_state_dict.save_pretrained, part)
@@ -72,13 +75,19 @@ def guard_experts(
 class Guard:
     """Watches one layer's experts. The module's hooks keep it alive."""
 
-    def __init__(self, module: nn.Module, group: dist.ProcessGroup | None) -> None:
+    def __init__(
+        self, module: nn.Module, block: nn.Module, group: dist.ProcessGroup | None
+    ) -> None:
         self.module = module
+        self.block = block
         self.group = group
         self._rank = position(group)
         self.checked: WeakSet[DistributedDataParallel] = WeakSet()
         self._averaged_by: ref[DistributedDataParallel] | None = None
         module.register_state_dict_pre_hook(self._refuse_fsdp)
+        module.register_state_dict_pre_hook(_refuse_accelerate)
+        module.register_load_state_dict_pre_hook(_refuse_accelerate)
+        module.register_state_dict_pre_hook(_refuse_adapted_biases)
         module.register_state_dict_post_hook(partial(_state_dict.mark, self._rank))
         module.register_load_state_dict_pre_hook(partial(_state_dict.check_marks, self._rank))
         _guards.add(self)
@@ -96,6 +105,7 @@ class Guard:
         if not torch.is_grad_enabled():
             return
         _install_global_norm()
+        _install_global_overflow()
         wrapper = DistributedDataParallel._get_active_ddp_module()
         if wrapper is not None and wrapper not in self.checked:
             if self.names_in(wrapper.module) - wrapper.parameters_to_ignore:
@@ -138,8 +148,10 @@ def _install_hooks() -> None:
 
 def _on_wrap(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """Runs whenever a module gets a child. DDP gets its own before it broadcasts any weight."""
-    if name in _ADAPTED and any(child is one for g in _guards for one in g.module.modules()):
-        raise refusal(_ADAPTER)
+    if name in _ADAPTED and child is not None:
+        wrapped = set(child.modules())
+        if any(not wrapped.isdisjoint(guard.module.modules()) for guard in _guards):
+            raise refusal(_ADAPTER)
     if name == "module" and isinstance(parent, DistributedDataParallel) and child is not None:
         _hide_from_ddp(parent, child)
 
@@ -172,17 +184,42 @@ def _hide_from_ddp(wrapper: Any, model: nn.Module) -> None:
 def _refuse_a_trainer_that_saves() -> None:
     """Its first checkpoint would be refused, hours later. It has no hook, so this finds it among
     the callers of DDP."""
+    for frame in _callers_in("transformers.trainer"):
+        trainer = frame.f_locals.get("self")
+        if trainer is None or hasattr(trainer.model, "peft_config"):
+            continue
+        if trainer.args.save_strategy != "no":
+            raise refusal(
+                "Trainer's checkpoints would hold only one rank's experts. Pass"
+                ' save_strategy="no", and call spread.save_pretrained on every rank'
+            )
+
+
+def _refuse_accelerate(*_: object) -> None:
+    """accelerate writes rank 0's state dict for all ranks, in safetensors, which drops the marks.
+    Its own hooks need the `Accelerator`, and `save_model` has none."""
+    for frame in _callers_in("accelerate.accelerator"):
+        if (method := frame.f_code.co_name) in ("save_state", "load_state", "save_model"):
+            raise refusal(
+                f"accelerate's {method} would take rank 0's experts for every rank's. Let each rank"
+                " torch.save its own state dicts, or call spread.save_pretrained on every rank"
+            )
+
+
+def _refuse_adapted_biases(experts: nn.Module, *_: object) -> None:
+    """With `bias="all"`, PEFT trains and saves the biases of listed experts, and wraps none."""
+    trained = (name for name, weight in experts.named_parameters() if weight.requires_grad)
+    if any(name.endswith(".bias") for name in trained) and any(
+        _callers_in("peft.utils.save_and_load")
+    ):
+        raise refusal("an adapter with bias=\"all\" would hold only this rank's experts' biases")
+
+
+def _callers_in(module: str) -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == "transformers.trainer":
-            trainer = frame.f_locals.get("self")
-            if trainer is None or hasattr(trainer.model, "peft_config"):
-                continue
-            if trainer.args.save_strategy != "no":
-                raise refusal(
-                    "Trainer's checkpoints would hold only one rank's experts. Pass"
-                    ' save_strategy="no", and call spread.save_pretrained on every rank'
-                )
+        if frame.f_globals.get("__name__") == module:
+            yield frame
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -202,6 +239,35 @@ def _has_trained_successor(whole: nn.Parameter) -> bool:
     module, name = _replaced[whole]
     own = getattr(module(), name, whole)
     return own is not whole and own.grad is not None
+
+
+@cache
+def _install_global_overflow() -> None:
+    """`GradScaler` has no hook. It looks for overflows only here, also for fused optimisers."""
+    scaler: Any = torch.amp.GradScaler
+    scaler._unscale_grads_ = partialmethod(_unscale, scaler._unscale_grads_)
+
+
+def _unscale(
+    scaler: Any,
+    local_unscale: Any,
+    optimizer: torch.optim.Optimizer,
+    inv_scale: torch.Tensor,
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    """After an overflow in one rank's experts, all ranks skip the step and lower the scale."""
+    found = local_unscale(scaler, optimizer, inv_scale, *rest, **named)
+    # By block, since an optimiser from before the call has the router but maybe no expert.
+    group_of = {id(p): guard.group for guard in _guards for p in guard.block.parameters()}
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    groups = dict.fromkeys(group_of[id(one)] for one in weights if id(one) in group_of)
+    if not groups:
+        return found
+    overflow = sum((one.to(inv_scale.device) for one in found.values()), inv_scale.new_zeros(()))
+    for group in groups:
+        dist.all_reduce(overflow, dist.ReduceOp.MAX, group)
+    return {overflow.device: overflow.clamp(max=1)}
 
 
 @cache

@@ -16,6 +16,15 @@ from tokenferry.integrations.transformers._shared import SHARED_NAMES
 class RemoteExpert(nn.Module):
     """Holds the place of an expert that another rank has."""
 
+    def add_empty_weight(self, path: str, weight: nn.Parameter) -> None:
+        *parents, name = path.split(".")
+        module: nn.Module = self
+        for parent in parents:
+            if not hasattr(module, parent):
+                module.add_module(parent, nn.Module())
+            module = module.get_submodule(parent)
+        module.register_parameter(name, weight)
+
 
 class ListedExperts(BaseExperts):
     """Each such block routes in its own way, inside its `forward`. So the block runs twice: the
@@ -34,6 +43,7 @@ class ListedExperts(BaseExperts):
         super().__init__(name, module, len(module), hidden)
         self._block, self._model = block, model
         self._forwards: list[Callable[[torch.Tensor], torch.Tensor]] = []
+        self._trained: dict[str, bool] = {}  # For each weight of an expert, its `requires_grad`.
         self._calls: list[tuple[int, torch.Tensor]] | None = None
         self._results: list[torch.Tensor] | None = None
 
@@ -48,10 +58,17 @@ class ListedExperts(BaseExperts):
 
     def keep(self, first: int, count: int) -> None:
         self.own = range(first, first + count)
+        self._trained = {name: w.requires_grad for name, w in self.module[0].named_parameters()}
         for index in set(range(self.count)) - set(self.own):
             self.module[index] = RemoteExpert()
 
     def install(self, exchange: Exchange) -> None:
+        if not self.own:
+            # As with stacked experts, a rank without any has empty weights. It then takes the same
+            # steps as the others in the backward pass, in clipping and in each refusal.
+            for name, trained in self._trained.items():
+                empty = nn.Parameter(self.weight.new_empty(0), trained)
+                self.module[0].add_empty_weight(name, empty)
         self._forwards = [self.module[index].forward for index in self.own]
         for index, expert in enumerate(self.module):
             expert.forward = partial(self._call_expert, index)

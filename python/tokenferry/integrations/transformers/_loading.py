@@ -39,6 +39,7 @@ _REFUSED = (
     "output_loading_info",
     "ignore_mismatched_sizes",
 )
+_HUB_COMMIT = re.compile(r"/snapshots/([0-9a-f]{40})/")
 _stepping_in = threading.Lock()
 
 
@@ -119,14 +120,17 @@ class _Loader:
         self.model, self.layers = model, find_experts("load_spread", model)
         checkpoint: dict[str, Any] = {}
 
-        def open_shards() -> None:
+        def open_shards() -> list[str]:
             for file in files:
                 checkpoint.update(open_shard(Path(file)))
             for key, file in (config.sharded_metadata or {}).get("weight_map", {}).items():
                 if key not in checkpoint:
                     raise Error(f"the shard {file} lacks {key}, which the index places there")
+            return _HUB_COMMIT.findall(str(files[0]))
 
-        self._together.run(open_shards)  # No rank reads for minutes if another cannot.
+        opened = self._together.run(open_shards)  # No rank reads for minutes if another cannot.
+        if len(commits := {commit for found in opened for commit in found[-1:]}) > 1:
+            raise Error(f"the ranks must load one commit, got {sorted(commits)}; pass revision")
         whole = model.state_dict()
         for layer in self.layers:
             layer.keep(*_native.expert_run(layer.count, self._together.size, self._together.rank))

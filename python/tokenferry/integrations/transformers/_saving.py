@@ -32,6 +32,10 @@ from tokenferry.integrations.transformers._together import Together
 
 _STAGING = ".tokenferry-saving"
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+# `from_pretrained` reads these in place of the new files, on top of them, or until they are there.
+_OTHER_WEIGHTS = re.compile(
+    rf"shard-\d{{5}}-{_SHARD.pattern}|pytorch_model\.bin(\.index\.json)?|adapter_config\.json"
+)
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -100,6 +104,12 @@ class _Saver:
         """Returns the name of a file that only this save has, and the number of dense shards."""
         shutil.rmtree(self.staging, ignore_errors=True)
         self.staging.mkdir(parents=True)
+        names = (file.name for file in self._folder.iterdir())
+        if others := sorted(filter(_OTHER_WEIGHTS.fullmatch, names)):
+            raise InvalidArgument(
+                "save_pretrained: the folder must hold no weights in another format, which"
+                f" from_pretrained could load, but {self._folder} has {others[0]}"
+            )
         (self.staging / (mark := secrets.token_hex(8))).touch()
         routed = tuple(f"{layer.name}." for layer in self._layers)
         ignored = self._model._keys_to_ignore_on_save or ()

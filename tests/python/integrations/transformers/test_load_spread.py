@@ -225,6 +225,10 @@ def faults(rank, folder):
     with pytest.raises(Error, match="absent"):
         load_spread(folder / "absent" if rank == 0 else source, device="cpu")
 
+    commit = shutil.copytree(source, folder / "snapshots" / (str(rank) * 40))
+    with pytest.raises(Error, match="must load one commit"):
+        load_spread(commit, device="cpu")
+
     # Without an index, only the model can tell what is missing.
     for key in ("mlp.experts.7.up_proj", "mlp.experts.0.down_proj", "self_attn.q_proj"):
         shutil.rmtree(own)
@@ -298,6 +302,21 @@ def test_a_save_that_stops_anywhere_leaves_the_old_model_or_the_new_or_none(tmp_
         seen.append(model.config.rms_norm_eps)
         assert_same_tensors(model.state_dict(), states[seen[-1]])
     assert list(dict.fromkeys(seen)) == [old.config.rms_norm_eps, None, 0.5]
+
+
+def test_a_save_refuses_a_folder_from_which_other_weights_would_load(tmp_path):
+    with spread_experts(make_model("granite_moe")) as spread:
+        for name in (
+            "shard-00001-model-00001-of-00001.safetensors",
+            "pytorch_model.bin",
+            "pytorch_model.bin.index.json",
+            "adapter_config.json",
+        ):
+            (tmp_path / name).touch()
+            with pytest.raises(InvalidArgument, match=f"has {name}"):
+                spread.save_pretrained(tmp_path)
+            assert list(tmp_path.iterdir()) == [tmp_path / name]
+            (tmp_path / name).unlink()
 
 
 def test_mapped_weights_can_be_changed_and_saved_over_their_own_files(folder, tmp_path):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from published_models import with_one_listed_expert
 from ranks import run_ranks
 from safetensors.torch import load, save
 from tiny_models import assert_same, make_model, prompt
@@ -219,7 +220,46 @@ def optimisers(rank):
     assert not torch.equal(head, model.lm_head.weight)
 
 
+def overflows(rank, model):
+    wrapped = DistributedDataParallel(model)
+    for fused in (False, True):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=fused)
+        scaler = torch.amp.GradScaler("cpu", init_scale=4)
+        for overflow in (True, False):
+            head = model.lm_head.weight.detach().clone()
+            scaler.scale(loss_of(wrapped, rank)).backward()
+            if overflow and rank == 0:
+                next(model.model.layers[1].mlp.experts.parameters()).grad.fill_(math.inf)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            assert (scaler.get_scale(), torch.equal(head, model.lm_head.weight)) == (2, overflow)
+
+
+def a_rank_without_a_listed_expert(rank, folder):
+    plain, model = with_one_listed_expert(), with_one_listed_expert()
+    with spread_experts(model, timeout=60) as handle:
+        handle.save_pretrained(folder / "listed")
+        assert_same(published_models.read_tensors(folder / "listed"), dict(plain.state_dict()))
+        wrapped = DistributedDataParallel(model)
+        loss_of(wrapped, rank).backward()
+        mean_loss(plain).backward()
+        assert_same(*(clip_grad_norm_(one.parameters(), 0.1) for one in (model, plain)))
+        overflows(rank, model)
+
+
+def bare_experts(rank):
+    plain, experts = (make_model("qwen3_moe").model.layers[1].mlp.experts for _ in range(2))
+    inputs = torch.randn(2, 32) + rank, torch.tensor([[0, 7, 3], [1, 2, 4]]), torch.rand(2, 3)
+    with spread_experts(experts, timeout=60):
+        assert len(experts.down_proj) == len(plain.down_proj) // 2
+        assert_same(experts(*inputs), plain(*inputs))
+
+
 def with_pytorch(rank, folder):
+    overflows(rank, spread())
+    a_rank_without_a_listed_expert(rank, folder)
+    bare_experts(rank)
     ddp_and_clipping(rank, "deepseek_v3")
     ddp_by_hand(rank)
     ddp_refusals(rank)
@@ -249,8 +289,16 @@ def lora(rank, folder):
     spread_experts(adapted.merge_and_unload()).close()
     with refused("adapter on the experts"):
         get_peft_model(spread(), on_experts())
-    with refused("adapter on the experts"):
-        get_peft_model(spread(), LoraConfig(target_modules=["q_proj"], modules_to_save=["experts"]))
+    for saved in ("experts", "mlp"):
+        config = partial(LoraConfig, target_modules=["q_proj"], modules_to_save=[saved])
+        with refused("adapter on the experts"):
+            get_peft_model(spread(), config())
+        with pytest.raises(InvalidArgument, match=r"adapter on the experts|must hold just"):
+            spread_experts(get_peft_model(make_model("qwen3_moe"), config()))
+    biased = with_one_listed_expert(mlp_bias=True)
+    with spread_experts(biased), refused('bias="all"'):
+        config = LoraConfig(target_modules=["q_proj"], bias="all")
+        get_peft_model(biased, config).save_pretrained(folder / "biased")
 
     plain, first = (on_attention(make_model("qwen3_moe")) for _ in range(2))
     spread_experts(first)
@@ -264,6 +312,21 @@ def lora(rank, folder):
     assert_same(loss_of(loaded, rank), loss_of(plain, rank))
 
 
+def accelerate_checkpoints(folder):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    model = accelerator.prepare(spread())
+    with refused("accelerate's save_state"):
+        accelerator.save_state(folder)
+    with refused("accelerate's save_model"):
+        accelerator.save_model(model, folder)
+    assert not list(folder.iterdir())
+    (folder / "model.safetensors").write_bytes(save(model.module.state_dict()))
+    with refused("accelerate's load_state"):
+        accelerator.load_state(folder)
+
+
 def with_transformers(rank, folder):
     as_under_torchrun()
     transformers.logging.set_verbosity_error()
@@ -272,6 +335,10 @@ def with_transformers(rank, folder):
     assert_same(*(history(make_trainer(one, folder)) for one in (spread(), plain)))
     with refused("Trainer's checkpoints"):
         make_trainer(spread(), folder, save_strategy="epoch").train()
+    listed = with_one_listed_expert()
+    with spread_experts(listed), refused("Trainer's checkpoints"):
+        make_trainer(listed, folder, save_strategy="epoch").train()
+    accelerate_checkpoints(folder / f"accelerate{rank}")
 
 
 def test_trainer_and_lora_are_right_or_refused(tmp_path):
