@@ -65,8 +65,9 @@ def check_the_next_turn(server):
     assert_follows(server, turn, answer)
 
 
-def check_a_shared_prefix(server):
-    for seed, cached in ((6, 0), (7, 0), (8, 2 * CHUNK)):
+def check_a_shared_prefix(server, at_once):
+    """A whole attention chunk is saved, and serves each bound within it `at_once`."""
+    for seed, cached in ((6, 0), (7, 2 * CHUNK * at_once), (8, 2 * CHUNK)):
         tokens = prompt(5, 2 * CHUNK + 5) + prompt(seed, 2 * CHUNK)
         server.forget()
         answer = server.complete(tokens)
@@ -99,7 +100,7 @@ def test_a_prompt_comes_back_once_dropped_and_after_a_restart(name, tmp_path):
         assert server.complete(prompt(1)).tokens != own[1].tokens
         (tmp_path / "spoil").unlink()
         check_the_next_turn(server)
-        check_a_shared_prefix(server)
+        check_a_shared_prefix(server, at_once=name == "llama4")
         check_preemption(server)
         server.drain()
         assert "failed" not in server.log.read_text().partition("tokenferry: shard")[2]
