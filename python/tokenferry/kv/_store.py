@@ -1,8 +1,6 @@
 """Keeps KV cache in host memory, on disk and on a server, and restores it layer by layer."""
 
-import logging
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from itertools import count
@@ -21,11 +19,12 @@ from tokenferry._backends import choose_backend
 from tokenferry._closing import Closing
 from tokenferry._observe import registry
 from tokenferry._observe.environment import observe_if_asked
-from tokenferry.errors import AccessDenied, Error, InvalidArgument
+from tokenferry.errors import AccessDenied, InvalidArgument
 from tokenferry.kv._groups import LayerGroup, add_groups, ids_by_group
 from tokenferry.kv._pages import Layers, PageBinding, Snapshot
 from tokenferry.kv._quotas import Quota, set_quotas
 from tokenferry.kv._sequences import integers
+from tokenferry.kv._teardown import close_dropped, close_store, log_faults
 from tokenferry.kv._torch.backend import TorchBackend
 from tokenferry.kv._transfer import Hit, Transfer
 
@@ -151,13 +150,13 @@ class KVStore(Closing):
             try:
                 self._remote.start()
             except BaseException:
-                _close(self._native, self._pages, self._remote, self._driver)
+                close_store(self._native, self._pages, self._remote, self._driver)
                 raise
         if self._tiered or self._driver is not None:
             # A store that is dropped, or still open at exit, finishes its writes first.
             # Unlike weakref's, this also runs in a forked worker, and never for a parent's store.
             parts = (self._native, self._pages, self._remote, self._driver)
-            Finalize(self, _close_dropped, parts, exitpriority=1)
+            Finalize(self, close_dropped, parts, exitpriority=1)
         # With `cache`, all that decides the chunks' keys and formats.
         self._identity = (
             {"model": model, "shard": tuple(shard), "seal": seal, "pack": pack, "cache": cache}
@@ -300,7 +299,7 @@ class KVStore(Closing):
         try:
             self._native.reset()
         finally:
-            _log_faults(self._native)
+            log_faults(self._native)
 
     def drop(self, tenant: str, *, unattributed: bool = False) -> dict[str, int]:
         """Waits for all transfers, then erases a tenant's KV in the pool and the lower tiers. The
@@ -338,7 +337,7 @@ class KVStore(Closing):
 
     def close(self) -> None:
         """Waits for all transfers, flushes and frees the pool."""
-        _close(self._native, self._pages, self._remote, self._driver)
+        close_store(self._native, self._pages, self._remote, self._driver)
 
     def _ready(self, operation: str) -> object:
         """Prepares for a transfer. The torch back end gets the event behind which it starts."""
@@ -349,7 +348,7 @@ class KVStore(Closing):
 
     def _log(self) -> None:
         if self._tiered:
-            _log_faults(self._native)
+            log_faults(self._native)
 
 
 def _connect(url: str, options: _native.KVStoreOptions) -> "Remote":
@@ -364,55 +363,8 @@ def _connect(url: str, options: _native.KVStoreOptions) -> "Remote":
     return remote
 
 
-def _log_faults(store: _native.KVStore) -> None:
-    for line in store.take_warnings():
-        logging.getLogger("tokenferry").warning("%s", line.decode(errors="replace"))
-
-
 def _as_they_are(operation: str, layers: Layers) -> Sequence[Sequence[object]]:
     return layers
-
-
-def _close(
-    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", driver: TorchBackend | None
-) -> None:
-    """After Ctrl-C the transfers go on, so their threads stay until another call."""
-    pages.stop_if_moved()
-    try:
-        store.close()
-    except Error:
-        _stop_threads(store, pages, remote, driver)
-        raise
-    _stop_threads(store, pages, remote, driver)
-
-
-def _close_dropped(
-    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", driver: TorchBackend | None
-) -> None:
-    parts = (store, pages, remote, driver)
-    if driver is not None and driver.workers.is_calling():
-        # The collector runs on any thread, and this one would wait for itself.
-        threading.Thread(target=_close, args=parts, daemon=False).start()
-        return
-    try:
-        _close(*parts)
-    except Error:
-        raise
-    except BaseException:  # No other call will come, and the engine's destructor would wait too.
-        store.abort("closing the store was interrupted", with_saves=True)
-        _stop_threads(*parts)
-        raise
-
-
-def _stop_threads(
-    store: _native.KVStore, pages: PageBinding, remote: "Remote | None", driver: TorchBackend | None
-) -> None:
-    pages.release()
-    _log_faults(store)
-    if remote is not None:
-        remote.close()
-    if driver is not None:
-        driver.close()
 
 
 def _positioned(operation: str, extra: _Extra) -> dict[int, bytes]:
