@@ -66,6 +66,7 @@ add_library(tokenferry_engine OBJECT
   kv/cache/tiers/remote.cpp
   kv/cache/tiers/remote_breaker.cpp
   kv/cache/tiers/remote_queue.cpp
+  kv/cache/tiers/stopped.cpp
   kv/cache/tiers/stored_chunk.cpp
   kv/cache/tiers/tiers.cpp
   kv/cache/write.cpp

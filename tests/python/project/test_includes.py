@@ -60,7 +60,7 @@ def test_the_kv_cache_knows_no_client_device_or_key():
 
 
 def test_the_kv_client_sees_only_the_interface_of_the_cache():
-    interface = {"kv/cache/cache.hpp", "kv/cache/chunk.hpp"}
+    interface = {"kv/cache/cache.hpp", "kv/cache/chunk.hpp", "kv/cache/tiers/stopped.hpp"}
     interface |= {
         f"kv/cache/server/{name}.hpp" for name in ("connection", "encoding", "protocol", "socket")
     }
