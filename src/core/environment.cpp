@@ -44,4 +44,6 @@ bool peer_access() { return integer("TOKENFERRY_PEER_ACCESS", 0, 1).value_or(1) 
 // A copy costs some microseconds to queue and to signal, a tenth of what PCIe needs for this much.
 int copy_bytes() { return integer("TOKENFERRY_COPY_BYTES", 0, INT_MAX).value_or(4 << 20); }
 
+int cache_silence() { return integer("TOKENFERRY_TEST_CACHE_SILENCE", 1, 3600).value_or(2); }
+
 }  // namespace tokenferry::environment

@@ -13,4 +13,8 @@ bool peer_access();
 /// TOKENFERRY_COPY_BYTES: from this many bytes of rows on, a GPU's copy engines move them.
 int copy_bytes();
 
+/// TOKENFERRY_TEST_CACHE_SILENCE, only for tests on a busy machine: the seconds after which a
+/// silent cache server counts as gone.
+int cache_silence();
+
 }  // namespace tokenferry::environment

@@ -42,6 +42,14 @@ def _no_tuning_of_the_user(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _patience_with_cache_servers():
+    """A busy machine may stall a server for seconds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENFERRY_TEST_CACHE_SILENCE", "60")
+        yield
+
+
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

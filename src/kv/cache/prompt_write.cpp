@@ -54,6 +54,7 @@ class PromptWrite final : public Cursor {
   Reservation& room() override { return write_ ? write_->room() : Cursor::room(); }
 
   Cache::Outcome finish(std::span<const std::int64_t> /*failed*/) override {
+    kept_.clear();
     return {.added = added_ + (write_ ? write_->finish({}).added : 0)};
   }
 

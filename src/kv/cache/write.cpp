@@ -41,8 +41,10 @@ class Write final : public Cursor {
 
   Reservation& room() override { return room_ ? *room_ : Cursor::room(); }
 
+  /// Only the room of a step that is not committed stays, since its client may still be filling it.
   Cache::Outcome finish(std::span<const std::int64_t> /*failed*/) override {
-    return {.added = prefix_->size() - held_};
+    if (!room_) spare_.reset();
+    return {.added = std::exchange(prefix_, nullptr)->size() - held_};
   }
 
  private:

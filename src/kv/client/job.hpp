@@ -55,6 +55,8 @@ class Job {
   /// What it has moved. For the body, and for any thread once the job has ended.
   observe::Transfer& account() { return account_; }
   [[nodiscard]] const std::atomic<bool>& cancelled() const { return cancelled_; }
+  /// For the body: passes once the device has done all that the job has queued.
+  [[nodiscard]] const device::Event& device_end() const { return end_; }
   /// For the body, to hand on to the work that it leaves in the background.
   [[nodiscard]] const observe::Promise& promise() const { return promise_; }
 

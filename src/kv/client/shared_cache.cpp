@@ -30,6 +30,7 @@ struct SharedCache::Joined {
   Connection connection;
   std::unique_ptr<PinnedPool> pool{};
   std::int64_t memory_bytes = 0;
+  std::atomic<std::int64_t> reported_losses = 0;  ///< Of its tiers.
 };
 
 struct SharedCache::Entry {
@@ -141,7 +142,7 @@ std::shared_ptr<SharedCache::Joined> SharedCache::join() {
                                     .largest_chunk = options_.largest_chunk};
   // NOLINTNEXTLINE(modernize-make-shared): an aggregate that cannot be moved.
   std::shared_ptr<Joined> server(
-      new Joined{{options_.socket, greeting, options_.timeout, releases_, stop_}});
+      new Joined{{options_.socket, greeting, options_.timeout, releases_, stop_, silence_}});
   if (options_.largest_chunk == 0) return server;
   const auto memory = server->connection.map_memory();
   server->memory_bytes = memory->handle().bytes;
@@ -163,7 +164,9 @@ void SharedCache::keep_joined() {
       server->connection.ping();
     } catch (const std::exception& error) {
       if (stop_) return;
-      server ? lose(*server, error.what()) : warn(concat("no server answers: ", error.what()));
+      const bool absent = dynamic_cast<const Disconnected*>(&error) != nullptr;
+      const char* kind = absent ? "no server answers: " : "cannot join the server: ";
+      server ? lose(*server, error.what()) : warn(concat(kind, error.what()));
       server.reset();
       releases_->confirm(releases_->pending());
       releases_->await(kBetweenPings);
@@ -210,7 +213,7 @@ void SharedCache::lose(Joined& server, const std::string& cause) {
   {
     const std::scoped_lock lock(mutex_);
     if (!server.connection.give_up() || stop_) return;
-    lost_ = true;
+    ++losses_;
     current_.reset();
   }
   warn(concat("lost the server: ", cause));
@@ -380,15 +383,22 @@ Cache::Outcome SharedCache::finish(LeaseId lease, std::span<const std::int64_t> 
     return std::move(*outcome);
   }
   if (entry->kind == Entry::Kind::write && entry->end > 0) {
-    lost_ = true;
+    ++losses_;
     skipped_ += entry->end;
   }
   return {.unavailable = true};
 }
 
+// As in `Tiers::flush`, a loss counts as reported only for calls that begin after this has ended.
 bool SharedCache::flush(const char* /*operation*/) {
-  const bool whole = ask(current().get(), protocol::Flush{}).value_or(false);
-  return !lost_.exchange(false) && whole;
+  const std::int64_t reported = reported_losses_;
+  const auto server = current();
+  const std::int64_t reported_of_tiers = server ? server->reported_losses.load() : 0;
+  const auto of_tiers = ask(server.get(), protocol::Flush{});
+  if (of_tiers) server->reported_losses = *of_tiers;
+  const std::int64_t losses = losses_;
+  reported_losses_ = losses;
+  return of_tiers == reported_of_tiers && losses == reported;
 }
 
 void SharedCache::clear(const char* /*operation*/) {

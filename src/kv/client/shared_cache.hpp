@@ -94,7 +94,9 @@ class SharedCache final : public Cache {
   std::shared_ptr<Entries> entries_;
   std::unique_ptr<PinnedPool> blank_;  // For transfers without a server.
   std::atomic<bool> stop_ = false;
-  std::atomic<bool> lost_ = false;  // Whether the next flush must report a loss.
+  Seconds silence_{environment::cache_silence()};
+  std::atomic<std::int64_t> losses_ = 0;  // Of a server, or of a save for lack of one.
+  std::atomic<std::int64_t> reported_losses_ = 0;
   std::atomic<std::uint64_t> salt_ = 0;
   std::atomic<std::int64_t> skipped_ = 0;
   std::mutex mutex_;  // For the next four.

@@ -157,8 +157,13 @@ Transfer Store::save_groups(std::span<const std::int32_t> tokens, const GroupPag
       job.mark_all_layers_queued();
       return;
     }
-    saved_chunks_ +=
-        run_save(context(job, saver_, tenant, *prompt, {&write, 1}), job, *write, pages);
+    try {
+      saved_chunks_ +=
+          run_save(context(job, saver_, tenant, *prompt, {&write, 1}), job, *write, pages);
+    } catch (...) {
+      late_writes_.keep(write, backend_, job.device_end());
+      throw;
+    }
   };
   return submit(Scheduler::Kind::save, scope.tenant, std::ssize(prompt->keys), stream,
                 std::move(body));
@@ -285,6 +290,7 @@ void Store::rebind(const Pages& pages, PageCheck in_place) {
 void Store::reset() {
   const auto lock = enter("reset");
   settle("reset", true);  // The tiers' writes read the pool.
+  late_writes_.finish("reset", options_.timeout);
   require_open("reset");
   scheduler_.take_failure();
   saved_chunks_ = lookup_tokens_ = hit_tokens_ = 0;

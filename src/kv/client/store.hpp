@@ -7,6 +7,7 @@
 
 #include "core/interrupt.hpp"
 #include "kv/client/chunk_keys.hpp"
+#include "kv/client/late_writes.hpp"
 #include "kv/client/scheduler.hpp"
 #include "kv/client/store_keys.hpp"
 #include "tokenferry/kv_store.hpp"
@@ -106,6 +107,7 @@ class Store {
   InterruptibleMutex mutex_;
   bool closed_ = false;
   std::unique_ptr<Cache> cache_;
+  LateWrites late_writes_;            // Ends after the movers and the pins, and before the cache.
   SharedCache* shared_ = nullptr;     // The same, if it is a server's.
   std::unique_ptr<PinnedPool> pool_;  // Of its own cache, until it is closed.
   SharedMover saver_;

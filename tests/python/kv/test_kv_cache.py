@@ -297,6 +297,14 @@ def test_the_sockets_permissions_admit_a_client(server):
         assert os.waitpid(child, 0)[1] == 0
 
 
+def test_the_socket_may_have_the_longest_path_and_leaves_no_draft(server):
+    folder = server.socket.with_name("d" * (104 - len(str(server.socket.parent))))
+    folder.mkdir()
+    with CacheServer(socket=folder / "s"), Engine(cache=folder / "s", seal=False) as engine:
+        assert engine.stat("connected")
+        assert sorted(path.name for path in folder.iterdir()) == ["s", "s.lock"]
+
+
 def test_another_protocol_is_refused_by_name_in_both_directions(server, join):
     def version(number):
         return struct.pack("<I16sII5s", 16, b"tokenferry cache", number, 5, b"9.8.7")

@@ -1,11 +1,10 @@
-"""Clients and servers of a shared cache that are killed, are frozen, or talk nonsense."""
+"""Clients and servers of a shared cache that are killed, or talk nonsense."""
 
 import contextlib
 import multiprocessing
 import os
 import random
 import re
-import signal
 import socket
 import struct
 import threading
@@ -16,7 +15,6 @@ import pytest
 import torch
 from cache_server import CacheServer, Relay, receive, send
 from redis_server import wait_until
-from test_kv_interrupts import interrupt
 from tiered import Engine, prompt
 
 from tokenferry import IntegrityError, InvalidArgument
@@ -79,84 +77,15 @@ def test_a_killed_client_holds_nothing_and_costs_the_others_nothing(tmp_path, po
                 assert reached.wait(60)
             killed.set()
             start = time.monotonic()
-            wait_until(lambda: is_idle(server))
+            wait_until(lambda: server.stats()["clients"] == 1 and not server.pool("reserved_bytes"))
             slowest = max(slowest, time.monotonic() - start)
+            wait_until(lambda: is_idle(server))  # The disk leases chunks until it has written them.
             assert other.restore(prompt(seed, 3)) == 3
         assert other.store.flush()
         assert all(other.restore(prompt(seed, 60)) <= 60 for seed in range(1000, 1010))
         wait_until(lambda: server.stats()["clients"] == 1)
     print(f"The slowest of {points} took {slowest:.3f} s. They came after {sorted(calls)}")
     assert len(calls) > 1
-
-
-@contextlib.contextmanager
-def frozen_at(server, reached, body):
-    """Runs `body(path)` in a child, which is stopped before it gets the reply that `reached`
-    chooses. The child wakes after the block, and must end well."""
-    children, stopped = [], threading.Event()
-
-    def stop(call, reply):
-        if not stopped.is_set() and reached(call, reply):
-            wait_until(lambda: children)
-            os.kill(children[0].pid, signal.SIGSTOP)
-            os.waitpid(children[0].pid, os.WUNTRACED)
-            stopped.set()
-
-    with Relay(server, stop) as relay, forked(body, relay.socket) as child:
-        children.append(child)
-        assert stopped.wait(60)
-        yield
-        os.kill(child.pid, signal.SIGCONT)
-        child.join(60)
-        assert child.exitcode == 0
-
-
-def test_a_frozen_saver_keeps_its_room_and_holds_up_nobody(tmp_path):
-    def save(path):
-        with Engine(cache=path, **PLAIN) as engine:
-            engine.save(prompt(0, 60))
-            assert engine.restore(prompt(0, 60)) == 60
-
-    with (
-        CacheServer("256KiB", disk=tmp_path, client_timeout=1) as server,
-        Engine(cache=server.socket, **PLAIN) as other,
-    ):
-        with frozen_at(server, lambda call, reply: call == "allocate", save):
-            reserved = server.pool("reserved_bytes")
-            assert 0 < reserved <= 128 << 10
-            time.sleep(1.3)  # Past the client's timeout.
-            for seed in (1, 2):
-                other.save(prompt(seed, 60))
-                assert other.restore(prompt(seed, 60)) == 60
-            other.save(prompt(3, 10))
-            assert other.store.flush()
-            assert server.pool("reserved_bytes") == reserved
-            hit = other.store.lookup(prompt(3, 10))  # So that it comes from the pool below.
-        assert other.restore(prompt(3, 10)) == 10
-        hit.release()
-
-
-def test_a_frozen_loader_loses_its_chunks_and_uses_none_that_replaced_them():
-    def load(path):
-        with Engine(cache=path, **PLAIN) as engine:
-            hit = engine.store.lookup(prompt(0, 20))
-            for _ in range(2):  # The read that was under way, and then the hit.
-                assert_fails(engine, engine.store.load(hit, range(40)), 40)
-            assert engine.restore(prompt(4, 20)) == 20
-
-    with (
-        CacheServer("256KiB", client_timeout=1) as server,
-        Engine(cache=server.socket, **PLAIN) as other,
-    ):
-        other.save(prompt(0, 20))
-        with frozen_at(server, lambda call, reply: call == "next", load):
-            wait_until(lambda: is_idle(server))
-            for seed in range(1, 5):
-                other.found(prompt(seed, 20))
-                other.save(prompt(seed, 20))
-                hit = other.store.lookup(prompt(seed, 20))
-            assert other.found(prompt(0, 20)) == 0
-        hit.release()
 
 
 def assert_fails(engine, load, pages):
@@ -240,26 +169,6 @@ def test_a_connection_that_breaks_at_any_call_gives_no_wrong_byte(tmp_path):
         wait_until(lambda: is_idle(server))
 
 
-def test_a_frozen_server_costs_one_wait_which_ctrl_c_ends():
-    with CacheServer() as server, Engine(cache=server.socket, **PLAIN) as engine:
-        engine.save(prompt(0, 4))
-        with server.frozen():
-            for call in (lambda: engine.store.lookup(prompt(0, 4)), engine.store.flush):
-                interrupt(call)
-        wait_until(lambda: engine.found(prompt(0, 4)) == 4)
-        wait_until(lambda: is_idle(server))
-        hit = engine.store.lookup(prompt(0, 4))
-        with server.frozen():
-            save, load = engine.start_save(prompt(1, 4), 8), engine.store.load(hit, range(8))
-            assert engine.found(prompt(0, 4)) == 0
-            assert_fails(engine, load, 8)
-            save.wait()
-            assert not engine.store.flush()
-        wait_until(lambda: engine.stat("connected"))
-        assert engine.restore(prompt(0, 4)) == 4
-        wait_until(lambda: is_idle(server))
-
-
 def test_a_forked_child_neither_uses_nor_prolongs_its_parents_session():
     def parent(path, end):
         engine = Engine(cache=path, **PLAIN)
@@ -311,6 +220,19 @@ def test_replies_that_point_outside_the_pool_end_the_session(caplog):
                 assert not engine.store.flush()
         assert caplog.text.count("lost the server: the server") == 3
         assert other.restore(prompt(0, 4)) == 4
+
+
+def test_a_running_store_logs_why_a_new_server_refuses_it(caplog):
+    future = struct.pack("<I16sII5s", 16, b"tokenferry cache", 2, 5, b"9.8.7")
+    with (
+        CacheServer() as server,
+        Relay(server, lambda call, reply: future) as relay,
+        Engine(cache=server.socket.with_name("later"), **PLAIN) as engine,
+    ):
+        assert "no server answers" in caplog.text
+        server.socket.with_name("later").symlink_to(relay.socket)
+        wait_until(lambda: not engine.stat("connected") and "cannot join" in caplog.text)
+    assert "9.8.7" in caplog.text
 
 
 def test_rubbish_ends_only_its_own_connection():

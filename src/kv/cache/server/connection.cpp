@@ -42,10 +42,12 @@ void Releases::wake() {
 }
 
 Connection::Connection(std::string path, protocol::Greeting greeting, Seconds timeout,
-                       std::shared_ptr<Releases> releases, const std::atomic<bool>& stop)
+                       std::shared_ptr<Releases> releases, const std::atomic<bool>& stop,
+                       Seconds silence)
     : path_(std::move(path)),
       greeting_(std::move(greeting)),
-      timeout_(std::max(timeout, kSilence)),
+      silence_(silence),
+      timeout_(std::max(timeout, silence)),
       releases_(std::move(releases)),
       stop_(stop) {
   greeting_.session = record::random_key();
@@ -53,7 +55,7 @@ Connection::Connection(std::string path, protocol::Greeting greeting, Seconds ti
 }
 
 std::unique_ptr<Socket> Connection::greet(bool further) {
-  const auto idle = idle_for(kSilence);
+  const auto idle = idle_for(silence_);
   auto socket = Socket::connect(path_, kInterruptPeriod, idle);
   protocol::Greeting greeting = greeting_;
   greeting.further = further;

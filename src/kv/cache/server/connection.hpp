@@ -5,6 +5,7 @@
 #include <mutex>
 #include <set>
 
+#include "core/environment.hpp"
 #include "kv/cache/server/protocol.hpp"
 
 namespace tokenferry::kv {
@@ -34,13 +35,12 @@ class Releases {
 /// Calls throw Refused or Disconnected. After the latter, all do.
 class Connection {
  public:
-  /// A server that has not answered a greeting or a ping for this long counts as gone.
-  static constexpr Seconds kSilence{2};
-
-  /// `timeout` is for a call to a server that answers pings. Once `stop` is set, all waits end. It
-  /// may also throw AccessDenied.
+  /// A server that has not answered a greeting or a ping for `silence` counts as gone, and
+  /// `timeout` is for a call to one that answers pings. Once `stop` is set, all waits end. It may
+  /// also throw AccessDenied.
   Connection(std::string path, protocol::Greeting greeting, Seconds timeout,
-             std::shared_ptr<Releases> releases, const std::atomic<bool>& stop);
+             std::shared_ptr<Releases> releases, const std::atomic<bool>& stop,
+             Seconds silence = Seconds(environment::cache_silence()));
 
   [[nodiscard]] const protocol::Welcome& welcome() const { return welcome_; }
   /// The pool and the client's own memory, one after the other. It may be called once.
@@ -62,7 +62,7 @@ class Connection {
     }
   }
   /// For one thread at a time.
-  void ping() { exchange(*first_, protocol::Ping{}, kSilence); }
+  void ping() { exchange(*first_, protocol::Ping{}, silence_); }
 
   /// Ends all calls, and returns false if that had been done.
   bool give_up() { return !given_up_.exchange(true); }
@@ -88,6 +88,7 @@ class Connection {
 
   std::string path_;
   protocol::Greeting greeting_;
+  Seconds silence_;
   Seconds timeout_;
   std::shared_ptr<Releases> releases_;
   const std::atomic<bool>& stop_;

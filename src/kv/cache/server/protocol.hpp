@@ -162,7 +162,7 @@ struct Finish {
 };
 
 struct Flush : Nothing {
-  using Reply = bool;
+  using Reply = std::int64_t;  ///< How often a tier has lost chunks since the greeting.
 };
 
 /// The counters in `Stats` start anew, for this client.

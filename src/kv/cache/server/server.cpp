@@ -13,6 +13,7 @@ namespace {
 constexpr std::size_t kMostConnections = 4096;
 constexpr int kMostOfOneClient = 64;  // Connections.
 constexpr Seconds kTick{0.1};
+constexpr Seconds kGreetingTimeout{10};
 /// The kernel may close a dead process's socket before its device has stopped copying.
 constexpr Seconds kDeviceGrace{0.25};
 constexpr std::int64_t kLargestPage = 64 << 10;  // A client maps its own memory behind the pool.
@@ -107,12 +108,15 @@ void Server::attend(Peer& peer) {
   Key token{};
   bool first = false;  // Whether the session ends with this connection, on which its pings come.
   Seconds silence{};
+  std::int64_t requests = 0;
   const Socket::Idle idle = [&] {
-    silence += kTick;
-    if (!first || silence < options_.client_timeout) return;
+    if (!first) return;
+    const std::int64_t before = std::exchange(requests, peer.session->requests());
+    silence = requests == before ? silence + kTick : Seconds(0);
+    if (silence < options_.client_timeout) return;
     if (const auto ended = peer.session->revoke(); ended > 0) {
       options_.log(concat("a client has been silent for ", options_.client_timeout.count(),
-                          " s, and loses ", ended, " hits and loads"));
+                          " s, and loses ", ended, " hits and transfers"));
     }
   };
   std::optional<LeaseId> unconfirmed;
@@ -121,7 +125,6 @@ void Server::attend(Peer& peer) {
     if (!first) socket.set_period(std::chrono::hours(1));
     while (peer.session) {
       const auto answer = peer.session->answer(socket.receive(protocol::kMostRequestBytes, idle));
-      silence = {};
       unconfirmed = answer.opened;
       socket.send(answer.reply, idle);
       unconfirmed.reset();
@@ -143,9 +146,9 @@ void Server::attend(Peer& peer) {
 }
 
 bool Server::greet(Peer& peer, Key& token) {
-  const Socket::Idle idle = [this, waited = Seconds(0)]() mutable {
+  const Socket::Idle idle = [waited = Seconds(0)]() mutable {
     waited += kTick;
-    if (waited >= options_.client_timeout) throw Disconnected("no greeting");
+    if (waited >= kGreetingTimeout) throw Disconnected("no greeting");
   };
   Decoder message(peer.socket->receive(protocol::kMostGreetingBytes, idle));
   const auto reply = [&](const auto& content, protocol::Status status, std::span<const int> files) {

@@ -75,7 +75,7 @@ Session::Session(Served& served, const protocol::Greeting& greeting)
     : served_(served),
       model_(greeting.model),
       largest_chunk_(greeting.largest_chunk),
-      reported_losses_(served.cache.losses()),
+      earlier_losses_(served.cache.losses()),
       baseline_(served.cache.stats()) {
   require_range(kCall, "the bytes of a model's name", std::ssize(model_),
                 largest_chunk_ > 0 ? 1 : 0, protocol::kMostModelBytes);
@@ -100,6 +100,7 @@ std::vector<int> Session::files() const {
 }
 
 Session::Answer Session::answer(std::span<const std::byte> message) {
+  ++requests_;
   auto request = protocol::decode_request(message);
   release(request.released);
   const auto answer = [&]<class Call>(Call& call) {
@@ -231,13 +232,10 @@ Cache::Outcome Session::serve(const protocol::Finish& call) {
   return outcome;
 }
 
-bool Session::serve(const protocol::Flush& /*call*/) {
-  const std::int64_t reported = reported_losses_;
+std::int64_t Session::serve(const protocol::Flush& /*call*/) {
   served_.cache.flush("flush");
   served_.labels.save(served_.timeout);
-  const std::int64_t losses = served_.cache.losses();
-  reported_losses_ = losses;
-  return losses == reported;
+  return served_.cache.losses() - earlier_losses_;
 }
 
 protocol::Nothing Session::serve(const protocol::ResetCounts& /*call*/) {
@@ -335,8 +333,10 @@ std::shared_ptr<Session::Entry> Session::find(LeaseId lease) {
 Session::Driven Session::drive(LeaseId lease) {
   Driven driven{find(lease), {}};
   driven.lock = std::unique_lock(driven->driving);
-  if (driven->kind == Entry::Kind::lookup || driven->finished)
+  if (driven->kind == Entry::Kind::lookup)
     refuse(kCall, "the lease must be a read's or a write's, got ", lease);
+  if (driven->finished)
+    refuse(kCall, "lease ", lease, " is finished, or was ended while the client did not answer");
   return driven;
 }
 
@@ -358,14 +358,26 @@ std::int64_t Session::remove_if(const Chosen& chosen) {
 }
 
 std::int64_t Session::revoke() {
-  const std::scoped_lock lock(mutex_);
-  return remove_if([](const Entry& entry) { return entry.kind != Entry::Kind::write; });
+  std::unique_lock lock(mutex_);
+  auto ended = remove_if([](const Entry& entry) { return entry.kind != Entry::Kind::write; });
+  const auto writes = entries_;
+  lock.unlock();  // A call that drives an entry may take this lock.
+  for (const auto& [lease, write] : writes) {
+    const std::scoped_lock driving(write->driving);
+    if (std::exchange(write->finished, true)) continue;
+    served_.cache.finish(*write->lease, {});
+    ++ended;
+  }
+  return ended;
 }
 
 bool Session::end(bool with_writes) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!std::exchange(ended_, true)) served_.clients -= model_.empty() ? 0 : 1;
-  remove_if([&](const Entry& entry) { return with_writes || entry.kind != Entry::Kind::write; });
+  lock.unlock();
+  revoke();
+  lock.lock();
+  remove_if([&](const Entry& /*write*/) { return with_writes; });
   return entries_.empty();
 }
 

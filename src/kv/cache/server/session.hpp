@@ -44,9 +44,13 @@ class Session {
   /// Throws Disconnected for a message of the wrong shape, and refuses one with a wrong value.
   Answer answer(std::span<const std::byte> message);
 
+  /// So far, on all of its connections.
+  [[nodiscard]] std::int64_t requests() const { return requests_; }
+
   void release(std::span<const LeaseId> leases);
-  /// Ends its lookups and reads, and returns their number. A read's last call then fails, so the
-  /// client uses nothing that it has read since. Writes stay: the client may still fill their room.
+  /// Ends its lookups, reads and writes, and returns their number. A read's last call then fails,
+  /// so the client uses nothing that it has read since. A write keeps the room that the client may
+  /// still fill, until it is released.
   std::int64_t revoke();
   /// Ends its leases, and takes no more. `with_writes` is for when the client can no longer write.
   /// Returns whether none is left.
@@ -66,7 +70,7 @@ class Session {
   std::vector<Extent> serve(const protocol::Allocate& call);
   protocol::Nothing serve(const protocol::Shrink& call);
   Cache::Outcome serve(const protocol::Finish& call);
-  bool serve(const protocol::Flush& call);
+  std::int64_t serve(const protocol::Flush& call);
   protocol::Nothing serve(const protocol::ResetCounts& call);
   Cache::Stats serve(const protocol::Stats& call);
   protocol::Report::Reply serve(const protocol::Report& call);
@@ -87,7 +91,8 @@ class Session {
   std::int64_t largest_chunk_;
   std::shared_ptr<Pool> pool_;
   std::atomic<std::int64_t> reserved_bytes_ = 0;
-  std::atomic<std::int64_t> reported_losses_;
+  std::atomic<std::int64_t> requests_ = 0;
+  std::int64_t earlier_losses_;
   std::mutex mutex_;  // For the rest.
   Cache::Stats baseline_;
   std::map<LeaseId, std::shared_ptr<Entry>> entries_;

@@ -1,5 +1,6 @@
 #include "kv/cache/server/socket.hpp"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -8,7 +9,9 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstdio>
 #include <cstring>
+#include <random>
 #include <thread>
 
 namespace tokenferry::kv {
@@ -187,11 +190,20 @@ void Listener::listen(std::filesystem::perms mode) {
   auto socket = std::make_unique<Socket>(
       [] { return ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); });
   const int file = socket->file_.get();
-  if (file < 0 || with_address(bind, file, path_) != 0)
+  if (file < 0) fail_system(errno, kServe, ": cannot make the socket ", path_);
+  const auto parent = std::filesystem::absolute(path_).parent_path();
+  const FileDescriptor folder(open(parent.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+  // Through the descriptor, the address is short enough in any folder.
+  const auto draft = concat("/proc/self/fd/", folder.get(), "/.socket-", std::random_device()());
+  if (!folder.valid() || with_address(bind, file, draft) != 0)
     fail_system(errno, kServe, ": cannot make the socket ", path_);
+  if (chmod(draft.c_str(), static_cast<mode_t>(mode)) != 0 || ::listen(file, SOMAXCONN) != 0 ||
+      rename(draft.c_str(), path_.c_str()) != 0) {
+    const int cause = errno;
+    unlink(draft.c_str());
+    fail_system(cause, kServe, ": cannot listen on ", path_);
+  }
   socket_ = std::move(socket);
-  if (chmod(path_.c_str(), static_cast<mode_t>(mode)) != 0 || ::listen(file, SOMAXCONN) != 0)
-    fail_system(errno, kServe, ": cannot listen on ", path_);
 }
 
 std::unique_ptr<Socket> Listener::accept(Seconds patience) const {

@@ -65,7 +65,7 @@ class Listener {
   Listener& operator=(const Listener&) = delete;
   ~Listener() { close(); }
 
-  /// Nobody can connect before the socket has its permissions.
+  /// The socket appears at the path only once it has its permissions and takes clients.
   void listen(std::filesystem::perms mode);
   /// Null if no client came within `patience`.
   [[nodiscard]] std::unique_ptr<Socket> accept(Seconds patience) const;

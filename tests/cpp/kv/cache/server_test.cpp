@@ -129,6 +129,27 @@ TEST_F(OneSession, BoundsWhatAClientHolds) {
   ask(LookUp{2, many}, {1});
 }
 
+TEST_F(OneSession, KeepsOnlyTheRoomOfARevokedWrite) {
+  using namespace protocol;
+  ask(OpenWrite{1, chunks(2)});
+  ask(Next{1, 0});
+  for (int layer = 0; layer < 2; ++layer) ask(Allocate{1, 0, {64, 64}});
+  ask(Next{1, 0});
+  ask(Finish{1, {}});
+  ask(OpenWrite{2, chunks(3)});
+  ask(Next{2, 0});
+  ask(Allocate{2, 2, {1024}});
+  EXPECT_EQ(cache_->stats().pool.leased, 2);
+  EXPECT_EQ(session_.revoke(), 1);
+  EXPECT_EQ(session_.revoke(), 0);
+  expect_refusal("did not answer", Allocate{2, 2, {1024}});
+  expect_refusal("did not answer", Finish{2, {}});
+  EXPECT_EQ(cache_->stats().pool.leased, 0);
+  EXPECT_EQ(served_.reserved_bytes, 1024);
+  ask(Ping{}, {2});
+  EXPECT_EQ(served_.reserved_bytes, 0);
+}
+
 TEST_F(OneSession, ForgetsTheLabelsOfTenantsWithoutChunks) {
   const std::weak_ptr idle = labels_.take("m", chunks(0, 1));
   const auto held = labels_.take("m", chunks(0, 2));
@@ -137,7 +158,42 @@ TEST_F(OneSession, ForgetsTheLabelsOfTenantsWithoutChunks) {
   EXPECT_EQ(labels_.take("m", chunks(0, 2)), held);
 }
 
-class EachServedMover : public ::testing::TestWithParam<bool> {};
+/// A busy machine may stall a server for seconds.
+class WithServer : public ::testing::Test {
+ protected:
+  // NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs.
+  void SetUp() override { setenv("TOKENFERRY_TEST_CACHE_SILENCE", "60", 1); }
+  void TearDown() override { unsetenv("TOKENFERRY_TEST_CACHE_SILENCE"); }
+  // NOLINTEND(concurrency-mt-unsafe)
+};
+
+TEST_F(WithServer, GpuSaveThatTimesOutKeepsItsWriteUntilTheDeviceIsDone) {
+  const testing::Folder folder;
+  Rig kv(true, 0, 8);
+  kv.options.cache = folder.path() / "socket";
+  const Server server({.socket = folder.path() / "socket", .capacity = 2 * kv.options.capacity});
+  kv.reopen();
+  const Ids pages = kv.shuffled_pages();
+  kv.store->save(run_of(1, kChunkTokens), pages, {}, {}).wait();
+  kv.options.timeout = 100ms;
+  kv.reopen();
+  kv.gpu->stall(true);
+  auto save = kv.store->save(run_of(1, 2 * kChunkTokens), pages, {}, {});
+  const Deadline deadline(60s);
+  // The caller's own wait times out first.
+  for (std::string failure; failure.find("did not finish its work") == std::string::npos;) {
+    const auto error = testing::expect_error<Error>("", [&] { save.wait(); });
+    if (error) failure = error->what();
+    ASSERT_FALSE(deadline.passed());
+  }
+  EXPECT_EQ(kv.store->stats().leased_chunks, 1);
+  kv.gpu->stall(false);
+  for (; kv.store->stats().leased_chunks > 0; std::this_thread::sleep_for(5ms))
+    ASSERT_FALSE(deadline.passed());
+  kv.store.reset();
+}
+
+class EachServedMover : public WithServer, public ::testing::WithParamInterface<bool> {};
 
 TEST_P(EachServedMover, JoinsOneServerAfterAnother) {
   const testing::Folder folder;
