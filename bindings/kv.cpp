@@ -276,6 +276,7 @@ std::map<std::string, std::int64_t> stats_of(Store& store) {
   if (stats.disk) {
     add("disk", *stats.disk);
     all["disk_chunks"] = stats.disk->chunks;
+    all["disk_capacity_bytes"] = stats.disk->capacity_bytes;
     all["disk_bytes"] = stats.disk->stored_bytes;
     all["disk_evicted_chunks"] = stats.disk->evicted_chunks;
   }
@@ -330,6 +331,8 @@ void bind_kv(nb::module_& module) {
       .def("tokens", [](const OwnedHit& self) { return self.hit->tokens(); })
       .def("stops", [](const OwnedHit& self) { return self.hit->stops(); })
       .def("shared_tokens", [](const OwnedHit& self) { return self.hit->shared_tokens(); })
+      .def("pooled_tokens",
+           [](const OwnedHit& self) { return kv::Store::pooled_tokens(*self.hit); })
       .def("release", [](const OwnedHit& self) {
         if (!self.hit.inherited()) self.hit->release();
       });
@@ -338,6 +341,8 @@ void bind_kv(nb::module_& module) {
       .def("wait_layer", &DeviceTransfer::wait_layer, "layer"_a)
       .def("wait", [](const DeviceTransfer& self) { waiting([&] { self.transfer->wait(); }); })
       .def("done", [](const DeviceTransfer& self) { return self.transfer->done(); })
+      .def("tier_bytes",
+           [](const DeviceTransfer& self) { return kv::Store::tier_bytes(*self.transfer); })
       .def("cancel", [](const DeviceTransfer& self) { waiting([&] { self.transfer->cancel(); }); });
 
   nb::class_<Store>(module, "KVStore")
@@ -352,6 +357,7 @@ void bind_kv(nb::module_& module) {
       .def("rebind", &Store::rebind, "pages"_a)
       .def("flush", [](Store& self) { return waiting([&] { return self->flush(); }); })
       .def("reset", [](Store& self) { waiting([&] { self->reset(); }); })
+      .def("reload_keys", [](Store& self) { waiting([&] { self->reload_keys(); }); })
       .def("hurry", [](Store& self) { self->hurry(); })
       .def(
           "abort",

@@ -98,6 +98,7 @@ struct TierStats {
   std::int64_t unwritten_chunks = 0;  ///< For a fault, or for lack of room.
   std::int64_t loaded_chunks = 0;
   std::int64_t errors = 0;
+  std::int64_t capacity_bytes = 0;  ///< The room for chunks. It is known only of the disk.
 };
 
 /// What `drop` has erased in the pool or in a tier.

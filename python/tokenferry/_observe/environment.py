@@ -1,10 +1,13 @@
 """Starts an observer in a program that does not call `observe`."""
 
+import logging
+import multiprocessing
 import os
 import threading
 from typing import Any
 
 from tokenferry._observe import observer
+from tokenferry._observe.ports import PortInUse
 from tokenferry.errors import InvalidArgument
 
 _OPTIONS = (
@@ -42,6 +45,23 @@ def observe_if_asked() -> None:
     with _starting:
         try:
             if not observer.running:
-                observer.observe(**options)
+                _observe(options)
         except InvalidArgument as error:
             raise InvalidArgument(f"{error} (from the TOKENFERRY_ variables)") from None
+
+
+def close_in_worker() -> None:
+    """For an engine that is shutting down. Its parent may kill it before Python has exited."""
+    if multiprocessing.parent_process() is not None:
+        for running in list(observer.running):
+            running.close()
+
+
+def _observe(options: dict[str, Any]) -> None:
+    """Replicas on a host often have the same variables, and none should die for its metrics."""
+    try:
+        observer.observe(**options)
+    except PortInUse as error:
+        logging.getLogger("tokenferry").warning("%s; this process goes on without them", error)
+        del options["metrics_port"]
+        observer.observe(**options)

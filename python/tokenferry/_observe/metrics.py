@@ -1,5 +1,6 @@
 """Serves the engine's counters to Prometheus. They are read when it asks, and cost nothing else."""
 
+import errno
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Metric, start_http_server
@@ -7,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tokenferry import _native
+from tokenferry._observe.ports import PortInUse
 from tokenferry._observe.registry import stores
 from tokenferry.errors import Error, InvalidArgument
 
@@ -66,7 +68,8 @@ class Exporter(Collector):
         try:
             self._server, _ = start_http_server(port, address, registry)
         except (OSError, UnicodeError) as error:
-            raise Error(
+            kind = PortInUse if getattr(error, "errno", None) == errno.EADDRINUSE else Error
+            raise kind(
                 f"observe: cannot serve metrics on {address!r}, port {port}: {error}"
             ) from None
         self.port: int = self._server.server_port

@@ -22,12 +22,20 @@ class Request:
     num_in_flight_tokens: int = 0
     num_preemptions: int = 0
     shared_prefix_boundary: int = 0
+    sampling_params: Any = None
+    kv_transfer_params: Any = None
+    block_hashes: list[Any] = field(default_factory=list)
     # What follows is the replay's own.
     output: list[int] = field(default_factory=list)
     pending: list[int] = field(default_factory=list)  # Sampled in steps that have not come back.
     restored: int = 0
     loading: bool = False
     finished: bool = False
+    returned_params: Any = None
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.all_token_ids) - len(self.output)
 
     @property
     def num_tokens(self) -> int:

@@ -74,7 +74,7 @@ class Engine:
         request.finished = True
         (self._running if request in self._running else self._waiting).remove(request)
         if self.scheduler:
-            self.scheduler.finish(request)
+            request.returned_params = self.scheduler.finish(request)
         if not request.loading:
             self.blocks.release(request)
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 from tokenferry._arguments import integer, size, typed
 from tokenferry.errors import InvalidArgument
+from tokenferry.integrations._tenants import Tenants
 
 _USUAL_CHUNK_TOKENS = 256
 
@@ -19,6 +20,7 @@ class EngineOptions:
 
     OPERATION: ClassVar[str]
     PAGE_SIZE: ClassVar[str]  # What the engine calls the tokens in a page.
+    PARAMETERS: ClassVar[str | None] = None  # The field of a request that takes any parameter.
 
     capacity: int = 4 * 2**30
     chunk_tokens: int | None = None
@@ -29,6 +31,9 @@ class EngineOptions:
     disk_capacity: int | None = None
     remote: str | None = field(default=None, repr=False)  # It may hold a password.
     namespace: str = ""
+    cache: str | None = None
+    tenant_from: str | None = None
+    tenants: Any = field(default=None, repr=False, hash=False)  # A name may be a secret salt.
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -41,18 +46,32 @@ class EngineOptions:
         options = cls(**{k: cls._checked(k, v) for k, v in given.items() if v is not None})
         if options.tiered and options.seal and options.key_file is None:
             raise InvalidArgument(
-                f"{cls.OPERATION}: a sealed disk or remote tier needs key_file;"
+                f"{cls.OPERATION}: a sealed disk, remote tier or cache needs key_file;"
                 " `tokenferry keygen FILE` writes one"
             )
         if options.disk is None and options.disk_capacity is not None:
             raise InvalidArgument(
                 f"{cls.OPERATION}: disk_capacity needs disk, which names a folder"
             )
+        if options.cache is not None and (options.disk or options.remote):
+            raise InvalidArgument(
+                f"{cls.OPERATION}: with cache, give disk and remote to `tokenferry cache serve`"
+            )
+        options.served()
         return options
 
     @property
     def tiered(self) -> bool:
-        return self.disk is not None or self.remote is not None
+        """Whether KV outlives the engine."""
+        return self.disk is not None or self.shared
+
+    @property
+    def shared(self) -> bool:
+        """Whether other engines can find it."""
+        return self.remote is not None or self.cache is not None
+
+    def served(self) -> Tenants:
+        return Tenants.parse(self.OPERATION, self.tenant_from, self.tenants, self.PARAMETERS)
 
     def chunk(self, page_tokens: int) -> int:
         if self.chunk_tokens is None:
@@ -74,6 +93,8 @@ class EngineOptions:
             "pack": self.pack,
             "seal": self.seal,
             "key_file": self.key_file,
+            "cache": self.cache,
+            "quotas": self.served().quotas_of_a_rank(self.OPERATION, shard[1]),
             "short_loads_pass": True,  # Each load fills blocks of its own.
         }
         if self.disk is not None:
@@ -86,6 +107,8 @@ class EngineOptions:
 
     @classmethod
     def _checked(cls, name: str, value: Any) -> Any:
+        if name == "tenants":  # `Tenants` checks it.
+            return value
         if isinstance(getattr(cls, name), bool):
             return typed(cls.OPERATION, name, value, bool)
         if name in ("capacity", "disk_capacity", "chunk_tokens"):

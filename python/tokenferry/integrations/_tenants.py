@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from tokenferry._arguments import typed
+from tokenferry._arguments import size, typed
 from tokenferry.errors import AccessDenied, InvalidArgument
 from tokenferry.kv import KVStore, Quota
 
@@ -17,23 +17,45 @@ class Tenants:
 
     by_salt: bool
     quotas: Mapping[str, Quota] | None
+    parameter: str | None = None
 
     @staticmethod
-    def parse(operation: str, tenant_from: str | None, tenants: Any) -> "Tenants":
+    def parse(
+        operation: str, tenant_from: str | None, tenants: Any, parameters: str | None = None
+    ) -> "Tenants":
+        """`parameters` is the field of a request that takes any parameter, if there is one."""
         if tenant_from is None:
             if tenants is not None:
                 raise InvalidArgument(f'{operation}: tenants needs "tenant_from": "cache_salt"')
             return Tenants(False, {DEFAULT: Quota()})
-        if tenant_from != "cache_salt":
+        where, _, parameter = tenant_from.partition(".")
+        if tenant_from != "cache_salt" and not (where == parameters and parameter):
+            other = f' or "{parameters}.NAME"' if parameters else ""
             raise InvalidArgument(
-                f'{operation}: tenant_from must be "cache_salt", got {tenant_from!r}'
+                f'{operation}: tenant_from must be "cache_salt"{other}, got {tenant_from!r}'
             )
-        return Tenants(True, None if tenants is None else _quotas(operation, tenants))
+        quotas = None if tenants is None else _quotas(operation, tenants)
+        return Tenants(not parameter, quotas, parameter or None)
 
-    def of(self, cache_salt: str | None) -> str | None:
+    def of(self, cache_salt: str | None, parameters: Mapping[str, Any] | None = None) -> str | None:
         """None for a request that is served without the cache."""
         name = cache_salt if self.by_salt and cache_salt else DEFAULT
+        if self.parameter is not None and parameters is not None:
+            name = parameters.get(self.parameter, DEFAULT)
+        if not isinstance(name, str) or not name:
+            return None
         return name if self.quotas is None or name in self.quotas else None
+
+    def quotas_of_a_rank(self, operation: str, ranks: int) -> dict[str, Quota]:
+        """Like its other sizes, an engine's quotas are split equally."""
+
+        def share(limit: str, value: Any) -> int | None:
+            return None if value is None else size(operation, f"a quota's {limit}", value) // ranks
+
+        return {
+            name: Quota(**{limit: share(limit, value) for limit, value in vars(quota).items()})
+            for name, quota in (self.quotas or {}).items()
+        }
 
     def require_keys(self, operation: str, store: KVStore) -> None:
         for name in self.quotas or ():

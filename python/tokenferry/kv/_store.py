@@ -96,7 +96,8 @@ class KVStore(Closing):
         cache: str | os.PathLike[str] | None = None,
     ) -> None:
         operation = "KVStore"
-        observe_if_asked()
+        if self._moves_kv:  # Or a scheduler would compete for its worker's audit log.
+            observe_if_asked()
         if not isinstance(shard, tuple | list) or len(shard) != 2:
             raise InvalidArgument(f"KVStore: shard must be (index, count), got {shard!r}")
         options = _native.KVStoreOptions()
@@ -325,7 +326,8 @@ class KVStore(Closing):
         `lookup_tokens` and `hit_tokens`.
 
         A lower tier adds, behind `disk_` or `remote_`: `written_chunks`, `unwritten_chunks`,
-        `loaded_chunks` and `errors`; the disk also `chunks`, `bytes` and `evicted_chunks`.
+        `loaded_chunks` and `errors`; the disk also `chunks`, `bytes`, `capacity_bytes` and
+        `evicted_chunks`.
 
         With `cache`, the figures of the pool and the tiers are the whole server's, and `connected`
         (0 or 1) says whether it answers."""

@@ -64,12 +64,28 @@ class Store {
   /// `in_place` is for a caller whose framework may free the pages under a queued transfer.
   void rebind(const Pages& pages, PageCheck in_place = {});
   void reset();
+  /// The part of `reset` that reads the key file again.
+  void reload_keys() { secrets_.reload("reset"); }
   KVStoreStats stats();
   void close();
 
   SharedCache& shared_cache() {
     if (shared_ == nullptr) refuse("KVStore", "the store must have a cache server");
     return *shared_;
+  }
+
+  /// The longest restore of a hit that needs no lower tier.
+  static std::int64_t pooled_tokens(const Hit& hit) {
+    if (!hit.found_) return 0;
+    const Cache::Prefix& prefix = hit.found_->prefix;
+    if (!hit.stops_) return prefix.pooled * hit.chunk_tokens_;
+    return prefix.pooled_stops.empty() ? 0 : prefix.pooled_stops.back() * hit.chunk_tokens_;
+  }
+  /// What a load has read from each lower tier, once it has ended.
+  static std::map<std::string, std::int64_t> tier_bytes(const Transfer& load) {
+    if (!load.done()) return {};
+    const observe::Transfer& account = load.job_->account();
+    return {{"disk", account.disk_bytes}, {"remote", account.remote_bytes}};
   }
 
   /// As in `Scheduler`. Neither waits.

@@ -104,6 +104,7 @@ class Process:
                 start_new_session=True,
             )
         self.session = self._process.pid
+        self._killed = False
 
     def wait_for(self, path):
         deadline = time.monotonic() + 800
@@ -123,8 +124,13 @@ class Process:
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(60)
-        with suppress(ProcessLookupError):
-            os.killpg(self.session, signal.SIGKILL)
+        self.kill()
+
+    def kill(self):
+        if not self._killed:  # Later the id may be another's.
+            with suppress(ProcessLookupError):
+                os.killpg(self.session, signal.SIGKILL)
+        self._killed = True
         self._process.wait()
 
     def call(self, path, method="POST", body=None):
@@ -134,13 +140,13 @@ class Process:
 class Server(Process):
     """Entering it waits until it serves."""
 
-    def __init__(self, model, log, *arguments, environment=None):
+    def __init__(self, model, log, *arguments, environment=None, drains=True):
         if not (ENVIRONMENT / "bin/vllm").exists():
             raise DidNotStart(f"{ENVIRONMENT} has no vLLM; scripts/vllm-env.sh installs one")
         port = free_port()
         command = [ENVIRONMENT / "bin/vllm", "serve", model, "--host=127.0.0.1", f"--port={port}"]
         command += ["--served-model-name=model", "--enable-prompt-tokens-details"]
-        command += ["--shutdown-timeout=30", *arguments]  # Or vLLM would kill its workers.
+        command += [*["--shutdown-timeout=30"] * drains, *arguments]
         variables = {
             "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
             "VLLM_NO_USAGE_STATS": "1",
@@ -163,9 +169,10 @@ class Server(Process):
         info = json.loads(self.call("/server_info?config_format=json", "GET"))
         return info["vllm_config"]["scheduler_config"]["async_scheduling"]
 
-    def metric(self, name):
-        found = re.findall(rf"^vllm:{name}\S* (\S+)$", self.call("/metrics", "GET"), re.MULTILINE)
-        return sum(map(float, found))
+    def metric(self, name, **labels):
+        found = re.findall(rf"^vllm:{name}(\S*) (\S+)$", self.call("/metrics", "GET"), re.MULTILINE)
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        return sum(float(value) for has, value in found if all(one in has for one in wanted))
 
     def forget(self, external=False):
         """Empties vLLM's own cache. It refuses while a request holds blocks, so this waits."""

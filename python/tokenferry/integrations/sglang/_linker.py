@@ -20,7 +20,6 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from tokenferry.errors import InvalidArgument
-from tokenferry.integrations._tenants import Tenants
 from tokenferry.integrations.sglang._hooks import Hooks
 from tokenferry.integrations.sglang._identity import Identity
 from tokenferry.integrations.sglang._options import OPERATION, Options
@@ -66,7 +65,7 @@ class TokenferryLinker(UnifiedCacheLinker):
         forward_stream: Any = None,
     ) -> None:
         options = Options.parse(extra_config)
-        self._tenants = Tenants.parse(OPERATION, options.tenant_from, options.tenants)
+        self._tenants = options.served()
         check_settings(runtime_context)
         pool = params.token_to_kv_pool_allocator.get_kvcache()
         pages = Pages.of(pool, params.page_size, params.tree_slots)
@@ -77,9 +76,7 @@ class TokenferryLinker(UnifiedCacheLinker):
         parallel = runtime_context.get_parallel()
         shard = parallel.attn_tp_rank, parallel.attn_tp_size
         keywords = options.for_store(params.page_size, shard, parallel.dp_rank or 0)
-        store = KVStore(
-            pages.layers, model=model, groups=pages.groups, quotas=self._tenants.quotas, **keywords
-        )
+        store = KVStore(pages.layers, model=model, groups=pages.groups, **keywords)
         try:
             self._tenants.require_keys(OPERATION, store)
         except BaseException:

@@ -80,6 +80,10 @@ class Checkpoints:
     def due(self, end: int | None = None) -> bool:
         return any(end is None or position <= end for position in self._held)
 
+    def latest(self, end: int) -> int:
+        """The last position up to `end` that the store has or is being given."""
+        return max((position for position in self._known if position <= end), default=0)
+
     def blocks(self, end: int) -> Blocks:
         due = (blocks for position, blocks in self._held.items() if position <= end)
         return {place: block for blocks in due for place, block in blocks.items()}

@@ -16,14 +16,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
     SupportsHMA,
 )
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+from vllm.v1.engine import utils as engine_utils
 
+from tokenferry._observe.environment import close_in_worker
 from tokenferry.integrations.vllm import _patches, _support
 from tokenferry.integrations.vllm._checkpoints import Retention
 from tokenferry.integrations.vllm._identity import identity, require_known_weights
+from tokenferry.integrations.vllm._kv_events import to_vllm
 from tokenferry.integrations.vllm._layout import Layout
 from tokenferry.integrations.vllm._messages import Plan, Report
+from tokenferry.integrations.vllm._metrics import Metrics, Stats
 from tokenferry.integrations.vllm._options import Options
 from tokenferry.integrations.vllm._pages import Caches, Pages
 from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
@@ -34,6 +39,9 @@ _log = logging.getLogger("vllm.tokenferry")  # Under vLLM's logger, to share its
 
 # vLLM builds its workers first, and a single one in the scheduler's own process.
 _workers: weakref.WeakValueDictionary[tuple[object, ...], Worker] = weakref.WeakValueDictionary()
+
+# The process that starts and stops the engines makes no connector, but it imports this module.
+_patches.allow_time_to_exit(engine_utils)
 
 
 @dataclass
@@ -63,6 +71,7 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
         self._layout = Layout.of(kv_cache_config)
         # `MultiConnector` may give one engine several of these.
         self._key = transfer.engine_id, transfer.kv_role, self._options
+        self._nested = _patches.called_by(MultiConnector)
         if self._layout.recurrent:
             if self._options.layerwise:
                 _log.info("tokenferry: layerwise is off, since the model has recurrent layers")
@@ -90,6 +99,14 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
     def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
         return False
 
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **keywords: Any) -> Metrics:
+        return Metrics(*arguments, **keywords)
+
     @property
     def requires_kv_delivery(self) -> bool:
         return False
@@ -104,11 +121,15 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         self._layout.check(kv_cache_manager)
         config, transfer = self._vllm_config, self._kv_transfer_config
+        parallel = config.parallel_config
+        if self._options.kv_events:
+            sizes = kv_cache_manager.block_pool.hash_block_size, self._layout.block_tokens
+            _support.check_events(config, self._layout.simple, *sizes)
         lazy_states = getattr(config.cache_config, "use_replayssm", False)
         setting = Setting(
             self._layout,
             self._chunk_tokens,
-            workers=config.parallel_config.world_size,
+            workers=parallel.world_size,
             loads=transfer.is_kv_consumer,
             saves=transfer.is_kv_producer,
             layerwise=self._options.layerwise,
@@ -116,6 +137,9 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
                 self._kv_cache_config.prefix_cache_retention_interval,
                 exact_steps=config.speculative_config is None and not lazy_states,
             ),
+            options=self._options,
+            one_host=parallel.nnodes == 1 and parallel.distributed_executor_backend != "ray",
+            nested=self._nested,
         )
         # With both of its caches off, vLLM numbers images in place of hashing them.
         media = config.model_config.multimodal_config
@@ -123,8 +147,7 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
             media and media.mm_processor_cache_gb
         )
         worker = _workers.get(self._key)
-        near = setting.workers == 1 and self._options.remote is None
-        direct = worker.find if worker is not None and near else None
+        direct = worker.find if worker is not None and setting.workers == 1 else None
         self._scheduler = Scheduler(setting, kv_cache_manager, Scopes(bool(hashed)), direct)
         _patches.wrap_reset(kv_cache_manager, self._scheduler.reset_own)
         if self._options.layerwise:
@@ -144,6 +167,17 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.admit(request, num_external_tokens)
 
+    def get_external_cache_hit_sources(
+        self, request: Any, num_external_tokens: int
+    ) -> dict[Any, int]:
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource  # Only where this is called.
+
+        names = {"pool": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
+        return {
+            names.get(tier or "", CacheHitSource.EXTERNAL_UNSPECIFIED): tokens
+            for tier, tokens in self._scheduler.sources(request, num_external_tokens).items()
+        }
+
     def build_connector_meta(self, scheduler_output: Any) -> _PlanMetadata:
         offers = scheduler_output.kv_connector_block_state.boundary_state_offloads
         plan = self._scheduler.plan(scheduler_output.num_scheduled_tokens, offers)
@@ -153,13 +187,23 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
         if (metadata := connector_output.kv_connector_worker_meta) is not None:
             self._scheduler.update(metadata.report)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
-        self._scheduler.finish(request)
-        return False, None
+    def get_kv_connector_stats(self) -> Stats | None:
+        """vLLM asks the workers too, but their figures come with their reports."""
+        data = self._scheduler.figures.take() if hasattr(self, "_scheduler") else None
+        return Stats(data) if data else None
+
+    def take_events(self) -> list[Any]:
+        events = [] if self._scheduler.events is None else self._scheduler.events.take()
+        return [to_vllm(event, self._layout.block_tokens) for event in events]
+
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finish(request)
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
-    ) -> tuple[bool, None]:
+    ) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished(request, block_ids[0])
 
     def has_pending_block_frees(self) -> bool:
@@ -189,6 +233,7 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
         _workers[self._key] = self._worker
         if role.stores:
             _log.info("tokenferry: shard %d of %d, %s, %s", *role.shard, model, self._options)
+            _log.info("tokenferry: %s", self._worker.start_up_line())
 
     def unregister_kv_caches(self) -> None:
         if hasattr(self, "_worker"):
@@ -230,6 +275,10 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
     def shutdown(self) -> None:
         if hasattr(self, "_worker"):
             self._worker.close()
+            if not any(worker.store for worker in _workers.values()):
+                close_in_worker()
+        if hasattr(self, "_scheduler"):
+            self._scheduler.close()
 
     def _find_role(self) -> Role:
         tensor, stage = get_tp_group(), get_pp_group()

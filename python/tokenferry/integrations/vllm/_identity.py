@@ -53,8 +53,8 @@ def require_known_weights(config: Any) -> None:
     """For KV that outlives the engine, where the user has given no namespace."""
     if config.load_config.load_format != "dummy" and _version(config.model_config) is None:
         raise InvalidArgument(
-            f"{OPERATION}: these weights are neither a folder nor a commit of the Hub, so a disk"
-            " or remote tier needs namespace, which must change whenever they do"
+            f"{OPERATION}: these weights are neither a folder nor a commit of the Hub, so a cache,"
+            " disk or remote tier needs namespace, which must change whenever they do"
         )
 
 

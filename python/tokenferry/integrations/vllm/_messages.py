@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenferry.integrations._tenants import DEFAULT
+from tokenferry.kv._lookup_client import Description
+
 PageIds = list[list[int]]  # A block table for each group of the layout. -1 is no block.
 
 
@@ -14,6 +17,8 @@ class Prefix:
 
     tokens: NDArray[np.int32]
     extra: dict[int, bytes]
+    tenant: str = DEFAULT
+    awaited: bool = False  # A prefill server has promised it.
 
 
 @dataclass(frozen=True)
@@ -24,15 +29,18 @@ class Found:
     # Where a load may end, if a window or a state limits that. Otherwise, at any block bound.
     stops: frozenset[int] | None = None
     shared: int = 0  # How far the full layers alone match.
+    pooled: int = 0  # The longest load that needs no lower tier.
+    final: bool = False  # Asking again is useless: the tenant has no keys, or no server answers.
 
     def __and__(self, other: "Found") -> "Found":
         """What two ranks both have."""
         tokens, shared = min(self.tokens, other.tokens), min(self.shared, other.shared)
+        pooled, final = min(self.pooled, other.pooled), self.final or other.final
         limits = [found.stops for found in (self, other) if found.stops is not None]
         if not limits:
-            return Found(tokens, None, shared)
+            return Found(tokens, None, shared, pooled, final)
         stops = frozenset(stop for stop in limits[0] & limits[-1] if stop <= tokens)
-        return Found(max(stops, default=0), stops, shared)
+        return Found(max(stops, default=0), stops, shared, pooled, final)
 
     def within(self, most: int) -> int:
         """The longest load that ends by `most`, which is a block bound."""
@@ -56,6 +64,28 @@ class Load:
 class Save:
     prefix: Prefix
     pages: PageIds
+    pin: tuple[int, float] | None = None  # Tokens to pin afterwards, and for how many seconds.
+
+
+@dataclass(frozen=True)
+class Restore:
+    """A rank's load that has succeeded."""
+
+    request: str
+    seconds: float
+    tokens: dict[str, int]  # By tier.
+
+
+@dataclass(frozen=True)
+class Status:
+    """Of a rank's store. With a cache server, the bytes are that server's."""
+
+    shard: int
+    capacity_bytes: dict[str, int]  # By tier.
+    stored_bytes: dict[str, int]
+    fits: int  # Tokens, in the largest of those tiers.
+    remote: bool  # Whether a lookup may wait for the network.
+    connected: bool | None  # None without a cache server.
 
 
 @dataclass
@@ -84,6 +114,11 @@ class Report:
     loaded: list[str] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
     saved: list[int] = field(default_factory=list)
+    unsaved: list[int] = field(default_factory=list)  # Those of `saved` that have failed.
+    restores: list[Restore] = field(default_factory=list)
+    # These two come with a worker's first step, and then after a change or a reset.
+    statuses: list[Status] = field(default_factory=list)
+    descriptions: list[Description] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

@@ -39,6 +39,14 @@ class Pages:
             if self.index[name] == len(self.layers):
                 self._members[group].append(len(self.layers))
                 self.layers.append(tensors)
+        self.token_bytes = 0.0  # Of the layers that keep every token.
+        self.checkpoint_bytes = 0  # Of the others.
+        for rule, members in zip(layout.groups, self._members, strict=True):
+            page = sum(tensor[0].nbytes for member in members for tensor in self.layers[member])
+            if rule.full:
+                self.token_bytes += page / rule.page_tokens
+            else:
+                self.checkpoint_bytes += page * -(-(rule.window or 1) // rule.page_tokens)
 
     def groups(self) -> list[LayerGroup] | None:
         """The store's `groups`."""

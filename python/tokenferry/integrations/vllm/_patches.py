@@ -1,8 +1,8 @@
-"""Replaces two of vLLM's methods, since its connector interface has no call for either need."""
+"""Reaches into vLLM where its connector interface has no call for a need."""
 
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenferry.errors import InvalidArgument
@@ -11,6 +11,23 @@ from tokenferry.integrations.vllm._options import OPERATION
 # Given the damaged blocks, and a way to start a running request afresh, it returns those blocks
 # that are another connector's.
 Recover = Callable[[set[int], Callable[[Any], None]], set[int]]
+
+EXIT_SECONDS = 15.0  # As vLLM allows on ROCm.
+
+
+def allow_time_to_exit(engine_utils: Any) -> None:
+    """Without --shutdown-timeout, vLLM kills its engines right after it has told them to stop, so
+    they could neither flush a tier nor close the audit log. Requests are still aborted at once."""
+    usual = engine_utils.get_engine_process_shutdown_timeout
+
+    def timeout(of_requests: float | None, of_process: float | None) -> Any:
+        return usual(of_requests, EXIT_SECONDS if of_requests == of_process == 0 else of_process)
+
+    engine_utils.get_engine_process_shutdown_timeout = timeout
+
+
+def called_by(kind: type) -> bool:
+    return any(isinstance(caller, kind) for caller in _callers())
 
 
 def wrap_reset(manager: Any, around: Callable[[Callable[[], bool]], bool]) -> None:
@@ -46,9 +63,7 @@ def recover_by_preemption(manager: Any, recover: Recover) -> None:
 
 def _find_scheduler(manager: Any) -> Any:
     """vLLM gives a connector no reference to it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        scheduler = frame.f_locals.get("self")
+    for scheduler in _callers():
         preempt = getattr(scheduler, "_preempt_request", None)
         if (
             preempt is not None
@@ -57,8 +72,15 @@ def _find_scheduler(manager: Any) -> Any:
             and "drop_stale_output" in inspect.signature(preempt).parameters
         ):
             return scheduler
-        frame = frame.f_back
     raise InvalidArgument(
         f"{OPERATION}: layerwise cannot be used with this vLLM's scheduler, which offers no way to"
         " start a request again after a failed load"
     )
+
+
+def _callers() -> Iterator[Any]:
+    """The objects whose methods are running."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame.f_locals.get("self")
+        frame = frame.f_back

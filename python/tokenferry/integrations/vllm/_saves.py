@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenferry.integrations.vllm._holds import Holds
-from tokenferry.integrations.vllm._messages import PageIds, Plan, Prefix, Save
+from tokenferry.integrations.vllm._messages import Plan, Report, Save
 
 # Seconds for which a save may keep blocks that its request has let go of: as a rule, and while a
 # running request is short of blocks.
@@ -26,6 +26,9 @@ class _Held:
     blocks: list[int]
     passing: list[int]  # Of windows and states, which even a running request lets go of.
     workers_left: int
+    tokens: int
+    patience: float  # The least, whether or not blocks are short.
+    failed: bool = False
     alone_since: float | None = None
     cancelled: bool = False
     before_reset: bool = False
@@ -56,14 +59,15 @@ class Saves:
     def has(self, request: Any) -> bool:
         return any(held.request is request for held in self._held.values())
 
-    def start(self, request: Any, prefix: Prefix, pages: PageIds, passing: list[int]) -> None:
+    def start(self, request: Any, save: Save, passing: list[int], patience: float) -> None:
         save_id = next(self._ids)
-        blocks = [page for table in pages for page in table if page >= 0]
+        blocks = [page for table in save.pages for page in table if page >= 0]
         self._holds.take(blocks)
+        tokens = len(save.prefix.tokens)
         self._held[save_id] = _Held(
-            request, request.num_preemptions, blocks, passing, self._workers
+            request, request.num_preemptions, blocks, passing, self._workers, tokens, patience
         )
-        self._unsent[save_id] = Save(prefix, pages)
+        self._unsent[save_id] = save
 
     def note_reset(self) -> None:
         for held in self._held.values():
@@ -74,22 +78,29 @@ class Saves:
         self._short = any(self._frees_blocks(held) for held in self._held.values())
         return self._short
 
-    def end(self, save_ids: list[int]) -> None:
-        for save_id in save_ids:
+    def end(self, report: Report) -> list[tuple[Any, int]]:
+        """Returns the request and the tokens of each save that every worker has completed."""
+        completed = []
+        for save_id in report.saved:
             held = self._held[save_id]
+            held.failed |= save_id in report.unsaved
             held.workers_left -= 1
             if not held.workers_left:
                 self._holds.release(self._held.pop(save_id).blocks)
+                if not (held.failed or held.cancelled):
+                    completed.append((held.request, held.tokens))
+        return completed
 
     def write(self, plan: Plan) -> None:
         now = time.monotonic()
         short, self._short = self._short, False
+        usual = PATIENCE_WHEN_SHORT if short else PATIENCE
         for save_id, held in self._held.items():
             if held.cancelled or not (self._frees_blocks(held) if short else held.alone):
                 held.alone_since = None
             elif held.alone_since is None:
                 held.alone_since = now
-            elif now - held.alone_since >= (PATIENCE_WHEN_SHORT if short else PATIENCE):
+            elif now - held.alone_since >= max(usual, held.patience):
                 held.cancelled = True
                 plan.cancelled_saves.append(save_id)
         plan.saves, self._unsent = self._unsent, {}

@@ -10,12 +10,18 @@ from numpy.typing import NDArray
 
 from tokenferry.integrations.vllm._checkpoints import Blocks, Checkpoints, Offer, Retention
 from tokenferry.integrations.vllm._damage import disown, disown_all
+from tokenferry.integrations.vllm._events import Events
+from tokenferry.integrations.vllm._figures import Figures
+from tokenferry.integrations.vllm._handovers import Handovers, is_prefill, promise
 from tokenferry.integrations.vllm._holds import Holds
 from tokenferry.integrations.vllm._layout import Layout
 from tokenferry.integrations.vllm._lookups import Ask, Lookups
-from tokenferry.integrations.vllm._messages import Found, Load, Plan, Prefix, Report
+from tokenferry.integrations.vllm._messages import Found, Load, Plan, Prefix, Report, Restore, Save
+from tokenferry.integrations.vllm._options import Options
+from tokenferry.integrations.vllm._parameters import Parameters
 from tokenferry.integrations.vllm._saves import Saves
 from tokenferry.integrations.vllm._scopes import Scopes
+from tokenferry.integrations.vllm._server_lookups import ServerLookups
 
 
 @dataclass(frozen=True)
@@ -27,16 +33,22 @@ class Setting:
     saves: bool = True
     layerwise: bool = False
     retention: Retention = field(default_factory=Retention)
+    options: Options = field(default_factory=Options)
+    one_host: bool = True  # Whether the workers' cache server is also the scheduler's.
+    nested: bool = False  # Under `MultiConnector`, where hand-overs are another connector's.
 
 
 @dataclass
 class _Tracked:
     request: Any
     extra: dict[int, bytes]
+    parameters: Parameters
     may_load: bool
+    may_save: bool
     checkpoints: Checkpoints | None  # Unless the model has only full layers, or nothing is saved.
     tokens: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
     local: int = 0  # Tokens in vLLM's own cache, when it last asked.
+    pooled: int = 0  # Tokens in the store's pool, likewise.
     stored: int = 0  # Tokens that need no save.
     first: int | None = None  # Where its computation began, once a step has been scheduled.
     outdated: bool = False  # It holds KV from before a reset.
@@ -47,6 +59,8 @@ class _Loading:
     pages: set[int]
     workers_left: int
     built_on: set[int] = field(default_factory=set)  # Blocks that ended requests computed from it.
+    restores: list[Restore] = field(default_factory=list)
+    failed: bool = False
 
 
 class Scheduler:
@@ -58,7 +72,15 @@ class Scheduler:
         self._setting = setting
         self._manager = manager
         self._scopes = scopes
-        self._lookups = Lookups(setting.workers, self._whole_prefix, direct)
+        options = setting.options
+        self._tenants = options.served()
+        self._hands_over = options.shared and not setting.nested
+        self.figures = Figures(one_pool=options.cache is not None)
+        self.events = Events(setting.layout.block_tokens) if options.kv_events else None
+        self._handovers = Handovers(options.handover_timeout, self.figures)
+        asks = options.cache is not None and setting.loads and setting.one_host and direct is None
+        server = ServerLookups(setting.workers, setting.layout.full) if asks else None
+        self._lookups = Lookups(setting.workers, self._whole_prefix, direct, server)
         self._holds = Holds(manager.block_pool)
         self._saves = Saves(setting.workers, self._holds)
         self._requests: dict[str, Any] = {}
@@ -75,15 +97,20 @@ class Scheduler:
 
     def add(self, request: Any) -> None:
         self._requests[request.request_id] = request
-        if (extra := self._scopes.extra(request)) is None:
-            return
         setting, checkpoints = self._setting, None
-        if setting.saves and not setting.layout.full:
+        parameters = Parameters.of(request, self._tenants, setting.options.max_pin_seconds)
+        if parameters is None or (extra := self._scopes.extra(request)) is None:
+            return
+        may_save = setting.saves and parameters.saves
+        if may_save and not setting.layout.full:
             checkpoints = Checkpoints(
                 request, setting.layout, setting.chunk_tokens, setting.retention, self._holds
             )
         may_load = setting.loads and not _must_compute(request)
-        self._tracked[request.request_id] = _Tracked(request, extra, may_load, checkpoints)
+        tracked = _Tracked(request, extra, parameters, may_load, may_save, checkpoints)
+        self._tracked[request.request_id] = tracked
+        if may_load and self._hands_over and not self._epoch:
+            self._handovers.add(request)
         if may_load and request.num_tokens >= setting.chunk_tokens:
             self._lookups.expect(request.request_id)
 
@@ -96,9 +123,11 @@ class Scheduler:
     def match(self, request: Any, local: int) -> tuple[int | None, bool]:
         """Tokens to be had beyond the `local` ones, None for "ask again", and whether the request
         waits for them outside the batch."""
-        if (tracked := self._tracked.get(request.request_id)) is None:
+        name = request.request_id
+        if (tracked := self._tracked.get(name)) is None:
             return 0, False
-        if request.request_id in self._loading:  # It was restarted under a layerwise load.
+        # It may have been restarted under a layerwise load.
+        if name in self._loading or self._handovers.pauses(name):
             return None, False
         tracked.local = local
         # As after a hit in vLLM's own cache, the block with the last token is computed.
@@ -106,10 +135,15 @@ class Scheduler:
         most = min(self._chunked(request.num_tokens), (request.num_tokens - 1) // block * block)
         found = Found()
         if tracked.may_load and most > local:
-            if (answer := self._lookups.found(request.request_id)) is None:
+            if (answer := self._lookups.found(name)) is None:
                 return None, False
-            found, tracked.stored = answer, answer.tokens
+            found, tracked.stored, tracked.pooled = answer, answer.tokens, answer.pooled
+            if self.events is not None and not found.final:
+                self.events.note(request, found.tokens, self.figures.fits, missed=True)
         gain = max(0, found.within(most) - local)
+        if self._handovers.waits(name, local + gain, most, found.final):
+            self._lookups.drop(name, asks_again=True)
+            return None, False
         if tracked.checkpoints is not None:
             tracked.checkpoints.begin(found.stops or (), found.shared)
             tracked.checkpoints.split_after(local + gain)
@@ -136,6 +170,13 @@ class Scheduler:
         filled = {page for own in layout.filled(load) for page in own}
         self._loading[name] = _Loading(filled, self._setting.workers)
 
+    def sources(self, request: Any, external: int) -> dict[str | None, int]:
+        """After `admit`: the tokens by tier. None is a lower tier that only the load will show."""
+        tracked = self._tracked[request.request_id]
+        pooled = min(max(0, tracked.pooled - tracked.local), external)
+        tokens = {"pool": pooled, self.figures.lower_tier(): external - pooled}
+        return {tier: count for tier, count in tokens.items() if count}
+
     def plan(self, scheduled: Mapping[str, int], offers: Mapping[str, Sequence[Offer]]) -> Plan:
         """Called before vLLM adds this step's `scheduled` tokens to the requests' counts."""
         self._save_checkpoints()
@@ -158,17 +199,27 @@ class Scheduler:
         return plan
 
     def update(self, report: Report) -> None:
-        self._lookups.answer(report.found)
-        self._saves.end(report.saved)
+        self.figures.update(report.statuses)
+        self._lookups.update(report)
+        for request, tokens in self._saves.end(report):
+            if self.events is not None:
+                self.events.note(request, tokens, self.figures.fits)
         self._lookups.paused &= self._saves.before_reset
+        for restore in report.restores:
+            self._loading[restore.request].restores.append(restore)
         for name in report.damaged:
+            self._loading[name].failed = True
             if tracked := self._tracked.get(name):
                 # A tier that keeps offering what it cannot deliver must not stall the request.
                 tracked.may_load, tracked.stored = False, 0
         for name in report.loaded:
             self._loading[name].workers_left -= 1
             if not self._loading[name].workers_left:
-                del self._loading[name]
+                load = self._loading.pop(name)
+                if load.failed:
+                    self.figures.count_load(None)
+                elif load.restores:
+                    self.figures.count_load(max(load.restores, key=lambda own: own.seconds))
                 self._plan.ended_loads.append(name)
 
     def recover(self, damaged: set[int], restart: Callable[[Any], None]) -> set[int]:
@@ -183,11 +234,13 @@ class Scheduler:
             restart(request)
         return others
 
-    def finish(self, request: Any) -> None:
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of its response."""
         name = request.request_id
         self._requests.pop(name, None)
         self._holding.pop(name, None)
         self._lookups.drop(name)
+        self._handovers.drop(name)
         if name in self._loading:
             self._plan.cancelled_loads.append(name)
         if self._setting.layerwise and request.num_in_flight_tokens:
@@ -195,13 +248,9 @@ class Scheduler:
             for load in self._loading.values():
                 suspect = load.pages | load.built_on
                 load.built_on |= disown(self._manager, self._setting.layout, request, suspect)
-        if (tracked := self._tracked.pop(name, None)) is None:
-            return
-        end, checkpoints = self._settled(tracked), tracked.checkpoints
-        if end > tracked.stored or (checkpoints is not None and checkpoints.due(end)):
-            self._save(tracked, end)
-        if checkpoints is not None:
-            checkpoints.drop()
+        tracked = self._tracked.pop(name, None)
+        saved = 0 if tracked is None else self._save_last(tracked)
+        return promise(0 if self._epoch else saved) if self._promises(request) else None
 
     def hurry(self) -> bool:
         """Blocks have run out. Whether saves will give some back, so that nobody is preempted."""
@@ -216,6 +265,8 @@ class Scheduler:
         if done:
             self._saves.note_reset()
             self._lookups.paused = self._saves.before_reset
+            if self.events is not None:
+                self.events.clear()
         return done
 
     def reset(self) -> None:
@@ -226,6 +277,12 @@ class Scheduler:
         self._lookups.drop_all()
         for tracked in self._tracked.values():
             tracked.stored, tracked.outdated = 0, True
+
+    def close(self) -> None:
+        self._lookups.close()
+
+    def _promises(self, request: Any) -> bool:
+        return self._hands_over and is_prefill(request)
 
     def _settled(self, tracked: _Tracked) -> int:
         """The length of the prefix that may be saved now, or 0.
@@ -239,7 +296,7 @@ class Scheduler:
         if tracked.first is None or settled <= tracked.first:
             return 0
         end = self._chunked(min(settled, request.num_tokens))
-        return end if self._setting.saves and not tracked.outdated else 0
+        return end if tracked.may_save and not tracked.outdated else 0
 
     def _save_checkpoints(self) -> None:
         """At once, even of a request that is not scheduled: it may be waiting for their blocks."""
@@ -253,41 +310,62 @@ class Scheduler:
             if not tracked.checkpoints.due():
                 del self._holding[name]
 
-    def _save(self, tracked: _Tracked, end: int) -> None:
+    def _save_last(self, tracked: _Tracked) -> int:
+        """Returns how much of the prompt a lookup will find afterwards."""
+        request, checkpoints = tracked.request, tracked.checkpoints
+        end, seconds = self._settled(tracked), tracked.parameters.pin_seconds
+        prompt = min(end, self._usable(request.num_prompt_tokens))
+        pin = (prompt, seconds) if prompt and seconds else None
+        # A promise covers what was saved earlier too, and a tier may have lost that.
+        again = pin is not None or (prompt > 0 and self._promises(request))
+        if again or end > tracked.stored or (checkpoints is not None and checkpoints.due(end)):
+            self._save(tracked, end, again, pin)
+        if checkpoints is None:
+            return prompt
+        checkpoints.drop()
+        return checkpoints.latest(prompt)
+
+    def _save(
+        self, tracked: _Tracked, end: int, again: bool = False, pin: tuple[int, float] | None = None
+    ) -> None:
         groups = self._setting.layout.groups
         tables = self._manager.get_blocks(tracked.request.request_id).blocks
         prefix = self._prefix(tracked, end)
-
-        def start(passing: Blocks) -> None:
+        patience = self._setting.options.handover_timeout * self._promises(tracked.request)
+        # Apart, since a shortage of blocks may cancel a running request's windows and states.
+        parts: list[Blocks] = []
+        if pin or ((again or end > tracked.stored) and any(group.full for group in groups)):
+            parts.append({})
+        if tracked.checkpoints is not None and (blocks := tracked.checkpoints.blocks(end)):
+            parts.append(blocks)
+        for passing in parts:
             pages = [
                 _ids(tables[group.table][: end // group.page_tokens])
                 if group.full
                 else [passing.get((group.table, n), -1) for n in range(end // group.page_tokens)]
                 for group in groups
             ]
-            self._saves.start(tracked.request, prefix, pages, list(passing.values()))
-
-        # Apart, since a shortage of blocks may cancel a running request's windows and states.
-        if end > tracked.stored and any(group.full for group in groups):
-            start({})
-        if tracked.checkpoints is not None and (passing := tracked.checkpoints.blocks(end)):
-            start(passing)
+            save = Save(prefix, pages, pin if passing is parts[-1] else None)
+            self._saves.start(tracked.request, save, list(passing.values()), patience)
         if tracked.checkpoints is not None:
             tracked.checkpoints.drop(end)
         tracked.stored = max(tracked.stored, end)
 
     def _whole_prefix(self, name: str) -> Prefix:
         tracked = self._tracked[name]
-        # The store keeps a window or state at the end of a lookup, so end where one is of use.
-        tokens = tracked.request.num_tokens - (not self._setting.layout.full)
-        return self._prefix(tracked, self._chunked(tokens))
+        return self._prefix(tracked, self._usable(tracked.request.num_tokens))
+
+    def _usable(self, tokens: int) -> int:
+        """The store keeps a window or state at the end of a lookup, so end where one is of use."""
+        return self._chunked(tokens - (not self._setting.layout.full))
 
     def _prefix(self, tracked: _Tracked, end: int) -> Prefix:
         if end > len(tracked.tokens):
             new = np.array(tracked.request.all_token_ids[len(tracked.tokens) : end], np.int32)
             tracked.tokens = np.concatenate([tracked.tokens, new])
         extra = tracked.extra | {0: self._epoch + tracked.extra.get(0, b"")}
-        return Prefix(tracked.tokens[:end], extra)
+        awaited = tracked.request.request_id in self._handovers
+        return Prefix(tracked.tokens[:end], extra, tracked.parameters.tenant, awaited)
 
     def _chunked(self, tokens: int) -> int:
         return tokens - tokens % self._setting.chunk_tokens

@@ -50,6 +50,18 @@ def check_layerwise(config: Any) -> None:
         )
 
 
+def check_events(config: Any, simple: bool, hash_tokens: int, block_tokens: int) -> None:
+    if not getattr(config.kv_events_config, "enable_kv_cache_events", False):
+        raise InvalidArgument(
+            f"{OPERATION}: kv_events needs vLLM's --kv-events-config with enable_kv_cache_events"
+        )
+    if not simple or hash_tokens != block_tokens:
+        raise InvalidArgument(
+            f"{OPERATION}: kv_events needs a model with one block table that keeps every token, and"
+            " one hash for each block"
+        )
+
+
 def check_layers(config: Any, bidirectional: type) -> None:
     """After 0.32, a layer's specification no longer says that it attends to the whole prompt."""
     for name, layer in config.compilation_config.static_forward_context.items():

@@ -16,7 +16,7 @@ inline constexpr int kMembers<Series> = 3;
 template <>
 inline constexpr int kMembers<ChunkCounts> = 6;
 template <>
-inline constexpr int kMembers<TierStats> = 7;
+inline constexpr int kMembers<TierStats> = 8;
 template <>
 inline constexpr int kMembers<Step> = 8;
 template <>

@@ -63,6 +63,7 @@ class DiskFolder {
 
   Catalog& catalog() { return catalog_; }
   DiskFiles& files() { return files_; }
+  [[nodiscard]] std::int64_t capacity() const { return blocks_ * kDiskBlock; }
   [[nodiscard]] std::shared_ptr<Index> index() const {
     const std::scoped_lock lock(mutex_);
     return index_;
@@ -304,6 +305,7 @@ class Disk final : public Tier {
     stats.chunks = counts.chunks;
     stats.stored_bytes = counts.stored_bytes;
     stats.evicted_chunks = counts.evicted;
+    stats.capacity_bytes = current ? current->capacity() : 0;
     return stats;
   }
 

@@ -206,6 +206,7 @@ def bare_scheduler(layout, tables, found, **setting):
         is_finished=lambda: False,
         **dict.fromkeys(["num_computed_tokens", "num_in_flight_tokens", "num_preemptions"], 0),
         shared_prefix_boundary=0,
+        **dict.fromkeys(["sampling_params", "kv_transfer_params", "cache_salt"]),
     )
     scheduler.add(request)
     return scheduler, request

@@ -139,7 +139,7 @@ class HybridReplay(Replay):
             }
             for memory in self._memory
         ]
-        self._connect(self.layout, False, (), options, interval)
+        self._connect(self.layout, False, options.pop("role", ()), options, interval)
 
     def forget(self):
         self.blocks.forget()

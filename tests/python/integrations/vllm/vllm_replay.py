@@ -6,6 +6,7 @@ Once it has read a wrong one, it writes rubbish and samples POISON, as a real mo
 import random
 import zlib
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -97,6 +98,7 @@ class Replay(Engine):
             ranks,
             layerwise=self.layerwise,
             retention=Retention(interval),
+            options=parsed,
             **dict(role),
         )
         find = self.workers[0].find if direct else None
@@ -105,17 +107,23 @@ class Replay(Engine):
 
     def submit(self, tokens, count=3, **fields):
         self.served += 1
+        fields["sampling_params"] = SimpleNamespace(extra_args=fields.pop("xargs", None))
         request = Request(str(self.served), list(tokens), count, **fields)
         self.add(request)
         return request
 
-    def serve(self, tokens, count=3, **fields):
+    def answer(self, tokens, count=3, **fields):
         """Checks the answer, and returns how many tokens were restored."""
         request = self.submit(tokens, count, **fields)
         self.run(20)
         assert request.output == expected(tokens, count, request.cache_salt)
-        self.assert_nothing_held()
         return request.restored
+
+    def serve(self, tokens, count=3, **fields):
+        """The same, where neither a pin nor a tier's write may lease a chunk afterwards."""
+        restored = self.answer(tokens, count, **fields)
+        self.assert_nothing_held()
+        return restored
 
     def step_until(self, reached):
         for _ in range(5000):
@@ -138,6 +146,7 @@ class Replay(Engine):
         assert self.stats("leased_chunks") == 0
 
     def close(self):
+        self.scheduler.close()
         for worker in self.workers:
             worker.close()
 
@@ -221,7 +230,9 @@ class _DelayedTransfer:
         start, self._start = self._start, None
         try:
             if start:
-                start().wait()
+                transfer = start()
+                self._native = transfer._native
+                transfer.wait()
         finally:
             if isinstance(self._source, Hit):
                 self._source.release()
