@@ -11,6 +11,7 @@
 #include "kv/cache/server/server.hpp"
 #include "kv/cache/tiers/remote_queue.hpp"
 #include "kv/client/drop.hpp"
+#include "torch.hpp"
 
 namespace tokenferry::python {
 

@@ -8,6 +8,28 @@
 #include "kv/cache/radix_sort.hpp"
 
 namespace tokenferry::kv {
+namespace {
+
+struct Located {
+  std::uint64_t offset;
+  std::int64_t bytes;
+  std::size_t chunk;
+};
+
+/// By offset.
+std::vector<Located> located_within(Extent room, std::span<const Index::Stored> chunks) {
+  std::vector<Located> located;
+  located.reserve(chunks.size());
+  for (std::size_t i = 0; i < chunks.size(); ++i) {
+    const auto [offset, bytes] = chunks[i].extent;
+    if (offset >= room.offset && bytes > 0 && bytes <= room.offset + room.bytes - offset)
+      located.push_back({static_cast<std::uint64_t>(offset), bytes, i});
+  }
+  radix_sort(located, &Located::offset);
+  return located;
+}
+
+}  // namespace
 
 Index::Index(Extent room, Forgotten forgotten)
     : room_(room),
@@ -155,20 +177,8 @@ Index::Chunk& Index::make(const Key& key, Chunk* before, Records records, std::i
 
 void Index::restore(std::span<const Stored> chunks) {
   const std::scoped_lock lock(mutex_);
-  struct Located {
-    std::uint64_t offset;
-    std::int64_t bytes;
-    std::size_t chunk;
-  };
-  std::vector<Located> by_offset;
-  by_offset.reserve(chunks.size());
   const std::int64_t room_end = room_.offset + room_.bytes;
-  for (std::size_t i = 0; i < chunks.size(); ++i) {
-    const auto [offset, bytes] = chunks[i].extent;
-    if (offset >= room_.offset && bytes > 0 && bytes <= room_end - offset)
-      by_offset.push_back({static_cast<std::uint64_t>(offset), bytes, i});
-  }
-  radix_sort(by_offset, &Located::offset);
+  const auto by_offset = located_within(room_, chunks);
   std::vector<bool> kept(chunks.size());
   std::uint64_t taken = 0;
   for (const auto& [offset, bytes, i] : by_offset) {

@@ -192,6 +192,10 @@ class Index : public std::enable_shared_from_this<Index> {
   bool make_room(Share* share, std::int64_t bytes);
   Chunk* share_victim(Share& share);
   void evict_from_share(Chunk& chunk);
+  struct HeldSeries;
+  /// Of the chunks before `end`. A chain ends where it first lacks one.
+  [[nodiscard]] HeldSeries held_of(const Prompt& prompt, std::size_t series,
+                                   std::int64_t end) const;
   [[nodiscard]] std::int64_t room_to_pin(const Share* share) const;
   void pin_one(Chunk& chunk, std::int64_t number, Deadline::Clock::time_point until);
   void unpin(Chunk& chunk);

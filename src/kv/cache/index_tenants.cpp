@@ -54,49 +54,54 @@ void Index::evict_from_share(Chunk& chunk) {
   evict(chunk);
 }
 
-std::int64_t Index::pin(const Prompt& prompt, Share* share, Seconds time) {
-  /// What is held of a series, with sums over the chunks before each place.
-  struct Held {
-    std::vector<Chunk*> chunks;
-    std::vector<std::int64_t> missing{0};
-    std::vector<std::int64_t> unpinned_bytes{0};
-  };
-  const auto first_of = [&](std::size_t series, std::int64_t stop) {
-    const std::int64_t reach = prompt.series[series].reach;
+/// With sums over the chunks before each place.
+struct Index::HeldSeries {
+  /// The first chunk that a restore at `stop` needs.
+  [[nodiscard]] std::int64_t first(std::int64_t stop) const {
     return reach == 0 ? 0 : stop - std::min(stop, reach);
-  };
+  }
+
+  std::int64_t reach;
+  std::vector<Chunk*> chunks{};
+  std::vector<std::int64_t> missing{0};
+  std::vector<std::int64_t> unpinned_bytes{0};
+};
+
+Index::HeldSeries Index::held_of(const Prompt& prompt, std::size_t series, std::int64_t end) const {
+  HeldSeries held{prompt.series[series].reach};
+  const bool loose = held.reach > 0;
+  for (std::int64_t at = 0; at < end; ++at) {
+    Chunk* chunk = by_key_.find(key_in(prompt.keys[at], series));
+    const Chunk* before = loose || at == 0 ? nullptr : held.chunks.back();
+    if (chunk != nullptr && (chunk->loose != loose || chunk->before != before)) chunk = nullptr;
+    if (chunk == nullptr && !loose) break;
+    const auto bytes = chunk != nullptr && chunk->pin == nullptr ? bytes_of(chunk->records) : 0;
+    held.chunks.push_back(chunk);
+    held.missing.push_back(held.missing.back() + (chunk == nullptr ? 1 : 0));
+    held.unpinned_bytes.push_back(held.unpinned_bytes.back() + bytes);
+  }
+  return held;
+}
+
+std::int64_t Index::pin(const Prompt& prompt, Share* share, Seconds time) {
   const std::scoped_lock lock(mutex_);
   end_pins();
-  std::vector<Held> all(prompt.series.size());
+  std::vector<HeldSeries> all;
   std::int64_t stop = std::ssize(prompt.keys);
-  for (std::size_t series = 0; series < all.size(); ++series) {
-    auto& [chunks, missing, unpinned_bytes] = all[series];
-    const bool loose = prompt.series[series].reach > 0;
-    for (std::int64_t at = 0; at < stop; ++at) {
-      Chunk* chunk = by_key_.find(key_in(prompt.keys[at], series));
-      const Chunk* before = loose || at == 0 ? nullptr : chunks.back();
-      if (chunk != nullptr && (chunk->loose != loose || chunk->before != before)) chunk = nullptr;
-      if (chunk == nullptr && !loose) stop = at;
-      const bool unpinned = chunk != nullptr && chunk->pin == nullptr;
-      chunks.push_back(chunk);
-      missing.push_back(missing.back() + (chunk == nullptr ? 1 : 0));
-      unpinned_bytes.push_back(unpinned_bytes.back() + (unpinned ? bytes_of(chunk->records) : 0));
-    }
-  }
+  for (std::size_t series = 0; series < prompt.series.size(); ++series)
+    stop = std::ssize(all.emplace_back(held_of(prompt, series, stop)).chunks);
   const auto fits = [&, room = room_to_pin(share)] {
     std::int64_t bytes = 0;
-    for (std::size_t series = 0; series < all.size(); ++series) {
-      const std::int64_t first = first_of(series, stop);
-      if (all[series].missing[stop] > all[series].missing[first]) return false;
-      bytes += all[series].unpinned_bytes[stop] - all[series].unpinned_bytes[first];
+    for (const HeldSeries& held : all) {
+      if (held.missing[stop] > held.missing[held.first(stop)]) return false;
+      bytes += held.unpinned_bytes[stop] - held.unpinned_bytes[held.first(stop)];
     }
     return bytes <= room;
   };
   while (stop > 0 && !fits()) --stop;
   const auto until = Deadline(time).end();
-  for (std::size_t series = 0; series < all.size(); ++series) {
-    for (auto at = first_of(series, stop); at < stop; ++at)
-      pin_one(*all[series].chunks[at], at, until);
+  for (const HeldSeries& held : all) {
+    for (auto at = held.first(stop); at < stop; ++at) pin_one(*held.chunks[at], at, until);
   }
   return stop;
 }
@@ -147,7 +152,8 @@ void Index::attribute(const std::function<Pseudonym(const Records&)>& read) {
   {
     const std::scoped_lock lock(mutex_);
     for (const Chunk& chunk : chunks_) {
-      if (!chunk.dropped && (chunk.tenant == 0 || (chunk.before && chunk.before->tenant == 0)))
+      if (!chunk.dropped &&
+          (chunk.tenant == 0 || (chunk.before != nullptr && chunk.before->tenant == 0)))
         unknown.push_back(chunk.key);
     }
   }

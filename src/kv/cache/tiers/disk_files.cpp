@@ -9,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include "core/host_device.hpp"
 #include "core/new_file.hpp"
 #include "device/host_memory.hpp"
 
