@@ -2,12 +2,14 @@
 
 import logging
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import vllm
 from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -42,6 +44,9 @@ _workers: weakref.WeakValueDictionary[tuple[object, ...], Worker] = weakref.Weak
 
 # The process that starts and stops the engines makes no connector, but it imports this module.
 _patches.allow_time_to_exit(engine_utils)
+# `MultiConnector` finds the class that reads a connector's figures by its registered name alone.
+with suppress(ValueError):  # A plug-in has registered it already.
+    KVConnectorFactory.register_connector("TokenferryConnector", __name__, "TokenferryConnector")
 
 
 @dataclass

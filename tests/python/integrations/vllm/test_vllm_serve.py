@@ -285,3 +285,5 @@ def test_a_multi_connector_recomputes_a_failed_load_or_is_refused(llama, key_fil
         damage(disk)
         assert_close(server.complete(prompt(2)), own[2])
         assert "a load failed" in server.log.read_text()
+        assert server.metric("tokenferry_restored_tokens_total", tier="disk") == 4 * CHUNK
+        assert server.metric("tokenferry_loads_total", outcome="failed") == 1
