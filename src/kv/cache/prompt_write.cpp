@@ -118,8 +118,8 @@ class PromptWrite final : public Cursor {
       if (!own.empty()) latest.push_back(access_.rating(series, own.back() + 1, Worth::latest));
       bytes += all[series].format.largest;
     }
-    const std::int64_t room =
-        std::min(access_.pool.capacity, access_.share ? access_.share->bytes() : INT64_MAX);
+    const std::int64_t room = std::min(
+        access_.pool.capacity, access_.share != nullptr ? access_.share->bytes() : INT64_MAX);
     const auto round = std::max<std::int64_t>(1, room / kRoundsToFill / bytes);
     for (std::int64_t first = 0; first < end; first += round) {
       for (const Rating& last : latest) {

@@ -53,7 +53,7 @@ std::vector<LayerGroup> checked_groups(const KVStoreOptions& options, std::size_
       seen[layer] = true;
     }
   }
-  if (const auto lacking = std::find(seen.begin(), seen.end(), false); lacking != seen.end())
+  if (const auto lacking = std::ranges::find(seen, false); lacking != seen.end())
     refuse(operation, "each layer must be in one group, got none for ", lacking - seen.begin());
   return groups;
 }
@@ -73,7 +73,11 @@ Groups::Groups(const char* operation, const Pages& pages, const KVStoreOptions& 
     if (rest > 0) add(chunk_pages - rest, rest, whole + 1);
     if (rest == 0 || whole > 0) add(0, chunk_pages - rest, whole);
   }
-  std::ranges::stable_partition(series_, [](const SeriesLayout& one) { return one.reach == 0; });
+  // The chains go first, and each kind keeps its order.
+  auto chains_end = series_.begin();
+  for (auto one = series_.begin(); one != series_.end(); ++one) {
+    if (one->reach == 0) std::rotate(chains_end++, one, one + 1);
+  }
 }
 
 Layout Groups::combined() const {

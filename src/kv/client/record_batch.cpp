@@ -1,6 +1,7 @@
 #include "kv/client/record_batch.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 namespace tokenferry::kv {
 
@@ -9,8 +10,9 @@ Pass::Pass(std::span<RecordBatch> batches) : batches(batches) {
     for (std::size_t layer = 0; layer < batches[number].layout().layers.size(); ++layer)
       items.push_back({&batches[number], layer, number});
   }
-  std::ranges::stable_sort(items, {},
-                           [](const Item& item) { return item.batch->store_layer(item.layer); });
+  std::ranges::sort(items, {}, [](const Item& item) {
+    return std::tuple(item.batch->store_layer(item.layer), item.batch_number, item.layer);
+  });
 }
 
 std::vector<Extent> RecordBatch::runs(Piece piece) const {

@@ -50,6 +50,7 @@ class Connection {
   Call::Reply call(const Call& call) {
     auto socket = borrow();
     try {
+      // NOLINTNEXTLINE(misc-const-correctness): the return moves it.
       auto reply = exchange(*socket, call, timeout_);
       give_back(std::move(socket));
       return reply;

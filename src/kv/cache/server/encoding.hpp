@@ -126,7 +126,7 @@ class Decoder {
 
   template <class Value>
   Value last() {
-    auto value = next<Value>();
+    auto value = next<Value>();  // NOLINT(misc-const-correctness): the return moves it.
     if (!left_.empty()) throw Disconnected("a message goes on after its end");
     return value;
   }

@@ -123,7 +123,7 @@ TEST(Replay, TellsChunksApartByTheirPrefixAndCountsLruHits) {
 }
 
 /// An index of prompts with one chunk each, as a server would use it.
-struct Served {
+struct Outcomes {
   static constexpr std::int64_t kRoom = 100;
   static constexpr std::int64_t kBytes = 64;
   std::shared_ptr<Index> index = std::make_shared<Index>(kRoom * kBytes);
@@ -153,12 +153,12 @@ struct Served {
 
 TEST(Eviction, LearnsFromLookupsAlone) {
   const auto loop = cyclic(3000, 150);
-  EXPECT_GT(Served().hits(loop, Use::lookup), 500);
-  EXPECT_EQ(Served().hits(loop, Use::transfer), 0);
+  EXPECT_GT(Outcomes().hits(loop, Use::lookup), 500);
+  EXPECT_EQ(Outcomes().hits(loop, Use::transfer), 0);
 }
 
 TEST(Eviction, TakesRepeatedQuestionsAboutAWaitingPromptAsOne) {
-  const Served served;
+  const Outcomes served;
   for (int ask = 0; ask < 5; ++ask) EXPECT_FALSE(served.has(7, Use::lookup));
   served.save(7);
   EXPECT_EQ(served.index->survey().at(0).standing & 0xff, 1U);
@@ -167,9 +167,9 @@ TEST(Eviction, TakesRepeatedQuestionsAboutAWaitingPromptAsOne) {
 }
 
 TEST(Eviction, SparesWhatWasJustSavedAndWhatIsLeased) {
-  const Served served;
+  const Outcomes served;
   served.save(-1);
-  const auto lease = served.index->find(Served::keys(-1), Use::lookup);
+  const auto lease = served.index->find(Outcomes::keys(-1), Use::lookup);
   int last = -1;
   for (const int prompt : cyclic(3000, 150)) {  // Where the newest is worth least.
     if (!served.has(prompt, Use::lookup)) served.save(prompt);
@@ -183,7 +183,7 @@ TEST(Eviction, RemembersABoundedNumberOfGhosts) {
   Eviction eviction(kRoom);
   std::deque<Eviction::Entry> entries;
   for (int prompt = 0; prompt < 10'000; ++prompt) {
-    eviction.look_up({}, Served::keys(prompt));
+    eviction.look_up({}, Outcomes::keys(prompt));
     if (prompt % 2 == 1) continue;  // Some are never saved.
     if (std::ssize(entries) >= kRoom) {
       ASSERT_NE(eviction.evict(), nullptr);

@@ -193,6 +193,7 @@ TEST_F(WithServer, GpuSaveThatTimesOutKeepsItsWriteUntilTheDeviceIsDone) {
   kv.store.reset();
 }
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): GoogleTest's way to add a parameter to a fixture.
 class EachServedMover : public WithServer, public ::testing::WithParamInterface<bool> {};
 
 TEST_P(EachServedMover, JoinsOneServerAfterAnother) {

@@ -76,7 +76,7 @@ struct GroupedRig {
 class EachGroupedMover : public ::testing::TestWithParam<bool> {};
 
 TEST_P(EachGroupedMover, RestoresAnyStopLayerByLayerAndTouchesNothingElse) {
-  for (unsigned seed = 0; seed < (GetParam() ? 2 : 12); ++seed) {
+  for (unsigned seed = 0; seed < (GetParam() ? 2U : 12U); ++seed) {
     GroupedRig rig(GetParam(), seed);
     const stand_in::Gpu* gpu = rig.hardware.gpu();
     rig.reopen();
