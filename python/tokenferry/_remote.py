@@ -190,17 +190,23 @@ class Remote:
         return []
 
     def _list(self, position: str) -> bytes:
-        """A position is the number of a cluster's node, and its cursor."""
+        """A position is the number of a cluster's node, its cursor, and a digest of all nodes."""
         client = self._client_for(0, self._cluster) if position else self.client()
         nodes: list[Any] = [client]
+        members = 0
         if isinstance(client, redis.RedisCluster):
+            if not position:
+                client.nodes_manager.initialize()
             primaries = sorted(client.get_primaries(), key=lambda node: node.name)
             nodes = [client.get_redis_connection(node) for node in primaries]
-        number, cursor = map(int, (position or "0 0").split())
+            members = hash(tuple(node.name for node in primaries))
+        number, cursor, before = map(int, (position or f"0 0 {members}").split())
+        if before != members:
+            raise redis.InvalidResponse("the cluster's primaries changed during the scan")
         root = _native.remote_root()
         cursor, names = nodes[number].scan(cursor, match=f"{root}*", count=_LISTED)
         number += cursor == 0
-        following = b"%d %d" % (number, cursor) if number < len(nodes) else b""
+        following = b"%d %d %d" % (number, cursor, members) if number < len(nodes) else b""
         return b"\n".join([following, *(n for n in set(names) if re.fullmatch(rb"[\w:]+", n))])
 
     def _read(self, request: _native.RemoteRequest) -> list[bytes]:

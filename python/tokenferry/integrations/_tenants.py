@@ -39,9 +39,10 @@ class Tenants:
 
     def of(self, cache_salt: str | None, parameters: Mapping[str, Any] | None = None) -> str | None:
         """None for a request that is served without the cache."""
-        name = cache_salt if self.by_salt and cache_salt else DEFAULT
+        name: object = cache_salt if self.by_salt and cache_salt else DEFAULT
         if self.parameter is not None and parameters is not None:
-            name = parameters.get(self.parameter, DEFAULT)
+            # vLLM's beam search drops the parameters, so only an explicit `default` takes those.
+            name = parameters.get(self.parameter, DEFAULT if self.quotas else None)
         if not isinstance(name, str) or not name:
             return None
         return name if self.quotas is None or name in self.quotas else None
@@ -64,7 +65,8 @@ class Tenants:
             except AccessDenied as error:
                 raise AccessDenied(
                     f"{operation}: key_file has no keys for the tenant {name!r};"
-                    " `tokenferry keys issue` writes a file that has"
+                    " `tokenferry keys issue` writes a file that has; if the tenant has been"
+                    " revoked, take it out of tenants"
                 ) from error
 
 

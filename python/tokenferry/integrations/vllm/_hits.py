@@ -65,6 +65,7 @@ class Hits:
 
     def take(self, lookup_id: int) -> Hit:
         if lookup_id not in self._held:
+            self.release(lookup_id)  # It may still be running.
             raise Error("the cache was reset after the lookup")
         return self._held.pop(lookup_id)
 

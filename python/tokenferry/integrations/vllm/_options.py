@@ -23,6 +23,14 @@ class Options(EngineOptions):
     handover_timeout: float = 5.0
     max_pin_seconds: float = _MOST_SECONDS
 
+    def __post_init__(self) -> None:
+        quotas = self.served().quotas or {}
+        if self.layerwise and any(quota.rate is not None for quota in quotas.values()):
+            raise InvalidArgument(
+                f"{OPERATION}: layerwise cannot go with a tenant's rate, since the whole batch"
+                " would wait for that tenant's load"
+            )
+
     def for_recurrent(self, block_tokens: int) -> "Options":
         """vLLM copies a state to its next block before it calls a connector, so recurrent layers
         cannot wait for a layerwise load."""

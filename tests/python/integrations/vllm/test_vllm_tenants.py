@@ -70,6 +70,11 @@ def test_keys_and_the_audit_log_follow_the_tenant(replay, keys, tmp_path, caplog
     assert [entry["tenant"] for entry in entries if entry["event"] == "load"] == names
 
 
+@pytest.mark.parametrize(("listed", "found"), [(None, 0), (["default"], WHOLE)])
+def test_a_request_without_the_parameter_is_cached_only_if_default_is_listed(replay, listed, found):
+    assert twice(replay(tenants=listed, **BY_PARAMETER), prompt(1), xargs={}) == [0, found]
+
+
 @pytest.mark.parametrize("name", ["", 7, ["acme"], "\ud800"])
 def test_a_malformed_tenant_is_served_without_the_cache(replay, name):
     assert twice(replay(**BY_PARAMETER), prompt(1), xargs={"customer": name}) == [0, 0]
@@ -103,6 +108,7 @@ def test_ranks_share_a_quota_and_the_log_names_no_tenant():
     [
         ({"tenant_from": "user"}, '"cache_salt" or "vllm_xargs.NAME"'),
         ({"tenant_from": "vllm_xargs."}, "tenant_from must be"),
+        (BY_SALT | {"layerwise": True, "tenants": {"a": {"rate": 1}}}, "with a tenant's rate"),
         ({"cache": "socket"}, "needs key_file"),
         ({"cache": "socket", "disk": "kv", "seal": False}, "give disk and remote to"),
         ({"handover_timeout": -1}, "handover_timeout must be from 0 to 3600 seconds"),
