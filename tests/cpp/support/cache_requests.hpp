@@ -157,7 +157,10 @@ class CacheRequests {
   /// The bytes as they are, as each kind of message.
   void parse(std::span<const std::byte> bytes) {
     namespace protocol = kv::protocol;
-    const kv::Prompt prompt{{2, kv::Key{}}, {{{{{64, 128}}}}, {{{{64, 128}}}, 1, {0, 1}}}, ""};
+    const kv::ChunkFormat format{.records = {{64, 128}}};
+    kv::Prompt prompt{{2, kv::Key{}}, {}, ""};
+    prompt.series.push_back({format});
+    prompt.series.push_back({format, 1, {0, 1}});
     const auto step = [&](std::optional<std::size_t> series) {
       if (const auto reply = protocol::decode_reply<protocol::Next::Reply>(kv::Decoder(bytes)))
         protocol::TransferBounds{prompt, series, 0, 2, kCapacity}.check(*reply);
