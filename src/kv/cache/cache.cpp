@@ -189,9 +189,9 @@ class LocalCache final : public OwnCache {
   Stats stats() override { return {index()->counts(), tiers_.stats()}; }
   std::int64_t losses() override { return tiers_.losses(); }
 
-  std::map<std::string, Usages> census() override {
-    std::map<std::string, Usages> all{{"pool", index()->census()}};
-    for (const Level& level : tiers_.levels) all[level.tier->traits.name] = level.tier->census();
+  std::map<std::string, Usages> inventory() override {
+    std::map<std::string, Usages> all{{"pool", index()->inventory()}};
+    for (const Level& level : tiers_.levels) all[level.tier->traits.name] = level.tier->inventory();
     return all;
   }
 

@@ -116,7 +116,7 @@ class OwnCache : public Cache {
   /// The pool, to which all offsets refer.
   virtual std::shared_ptr<const device::SharedMemory> memory() = 0;
   /// For a server: what the pool and each tier hold under each label.
-  virtual std::map<std::string, Usages> census() = 0;
+  virtual std::map<std::string, Usages> inventory() = 0;
   /// How often a tier has lost chunks. With it, each of a server's clients has its own `flush`.
   virtual std::int64_t losses() = 0;
 };

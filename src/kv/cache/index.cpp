@@ -310,7 +310,7 @@ void Index::count_label(const Chunk& chunk, int sign) {
   if (usage.chunks == 0) usages_->erase(label_of(chunk.key));
 }
 
-Usages Index::census() {
+Usages Index::inventory() {
   const std::scoped_lock lock(mutex_);
   if (usages_) return *usages_;
   const Usages& all = usages_.emplace();

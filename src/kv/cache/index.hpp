@@ -114,7 +114,7 @@ class Index : public std::enable_shared_from_this<Index> {
 
   ChunkCounts counts();
   /// For an index whose keys have labels. The first call counts, and starts to keep count.
-  Usages census();
+  Usages inventory();
 
  private:
   friend class Lease;

@@ -192,7 +192,7 @@ class CacheRequests {
 
   std::span<const std::byte> script_;
   std::unique_ptr<kv::OwnCache> cache_;
-  kv::Labels labels_{std::nullopt, [this] { return cache_->census(); }, {}};
+  kv::Labels labels_{std::nullopt, [this] { return cache_->inventory(); }, {}};
   kv::Served served_{*cache_, labels_, kCapacity, kCapacity, Seconds(60)};
   kv::protocol::Greeting greeting_{.model = "m", .largest_chunk = 4096};
   std::array<kv::Session, 2> sessions_{kv::Session(served_, greeting_),

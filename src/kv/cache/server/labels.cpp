@@ -53,8 +53,9 @@ std::optional<Labels::Meaning> meaning_of(const std::string& line) {
 
 }  // namespace
 
-Labels::Labels(std::optional<std::filesystem::path> file, Census census, KVStoreOptions::Log log)
-    : file_(std::move(file)), census_(std::move(census)), log_(std::move(log)) {
+Labels::Labels(std::optional<std::filesystem::path> file, Inventory inventory,
+               KVStoreOptions::Log log)
+    : file_(std::move(file)), inventory_(std::move(inventory)), log_(std::move(log)) {
   if (file_) read_file(*file_);
   prune();
 }
@@ -104,12 +105,12 @@ void Labels::use(const Meaning& meaning, std::uint32_t newest_key) {
 }
 
 void Labels::prune() {
-  // A label that is idle now gains no chunk while the lock is held, so the census comes second.
+  // A label that is idle now gains no chunk while the lock is held, so the inventory comes second.
   std::vector<Label> idle;
   for (const auto& [label, meaning] : meanings_) {
     if (meaning.use_count() == 1) idle.push_back(label);
   }
-  const auto tiers = census_();
+  const auto tiers = inventory_();
   for (const Label label : idle) {
     if (std::ranges::none_of(tiers, [&](const auto& tier) { return tier.second.contains(label); }))
       meanings_.erase(label);
@@ -122,7 +123,7 @@ std::vector<protocol::Holding> Labels::holdings() {
   const std::scoped_lock lock(mutex_);
   const Meaning unknown{};
   std::map<std::array<std::string, 3>, Usage> sums;
-  for (const auto& [tier, usages] : census_()) {
+  for (const auto& [tier, usages] : inventory_()) {
     for (const auto& [label, usage] : usages) {
       const auto found = meanings_.find(label);
       const Meaning& meaning = found == meanings_.end() ? unknown : *found->second;

@@ -23,10 +23,10 @@ class Labels {
     std::uint32_t newest_key = 0;  ///< That its chunks may be sealed with.
     bool used = false;             ///< Whether it may have chunks, and so belongs in the file.
   };
-  using Census = std::function<std::map<std::string, Usages>()>;
+  using Inventory = std::function<std::map<std::string, Usages>()>;
 
   /// `file` keeps the meanings across restarts. A damaged one costs only the names in a report.
-  Labels(std::optional<std::filesystem::path> file, Census census, KVStoreOptions::Log log);
+  Labels(std::optional<std::filesystem::path> file, Inventory inventory, KVStoreOptions::Log log);
 
   /// The meaning is kept while the result is. A client that lacks its tenant's newest key gets a
   /// label of its own, since it could not open what the others have sealed.
@@ -51,7 +51,7 @@ class Labels {
   void write(std::string lines, bool anew);
 
   std::optional<std::filesystem::path> file_;
-  Census census_;
+  Inventory inventory_;
   KVStoreOptions::Log log_;
   std::mutex mutex_;
   std::unordered_map<Label, std::shared_ptr<Meaning>> meanings_;

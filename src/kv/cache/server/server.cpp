@@ -75,7 +75,7 @@ Server::Server(ServerOptions options)
       listener_(options_.socket),
       cache_(open_cache(cache_of(options_))),
       labels_(
-          labels_file(options_), [this] { return cache_->census(); }, options_.log),
+          labels_file(options_), [this] { return cache_->inventory(); }, options_.log),
       served_{*cache_,          labels_,     options_.capacity, largest_on_disk(options_),
               options_.timeout, options_.log} {
   listener_.listen(options_.mode);

@@ -309,9 +309,9 @@ class Disk final : public Tier {
     return stats;
   }
 
-  Usages census() override {
+  Usages inventory() override {
     const auto current = folder();
-    return current ? current->index()->census() : Usages();
+    return current ? current->index()->inventory() : Usages();
   }
 
  private:

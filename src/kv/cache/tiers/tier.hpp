@@ -77,8 +77,8 @@ class Tier {
   /// Counts an error, and logs it unless another was logged in the last ten seconds.
   void fault(const std::string& cause);
   [[nodiscard]] virtual TierStats stats() const;
-  /// As `Index::census`, where the tier knows what it holds.
-  virtual Usages census() { return {}; }
+  /// As `Index::inventory`, where the tier knows what it holds.
+  virtual Usages inventory() { return {}; }
   void reset_counts() { written = unwritten = loaded = errors_ = 0; }
 
   const Traits traits;

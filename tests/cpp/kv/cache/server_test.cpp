@@ -54,7 +54,7 @@ class OneSession : public ::testing::Test {
   }
 
   std::unique_ptr<OwnCache> cache_ = open_cache({.capacity = kCapacity, .timeout = 60s});
-  Labels labels_{std::nullopt, [this] { return cache_->census(); }, {}};
+  Labels labels_{std::nullopt, [this] { return cache_->inventory(); }, {}};
   Served served_{*cache_, labels_, kCapacity, kCapacity, 60s};
   Session session_{served_, {.model = "m", .largest_chunk = 2048}};
 };
