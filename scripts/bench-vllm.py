@@ -42,10 +42,10 @@ USUAL = ["tokenferry", "tokenferry_disk", "lmcache", "lmcache_disk"]
 USUAL += ["vllm_offloading", "vllm_simple_offloading"]
 OTHERS = ["tokenferry_plain", "tokenferry_layerwise", "lmcache_engine_driven"]
 HYBRID = {
-    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2,
-    "num_hidden_layers": 8,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "num_hidden_layers": 4,
 }
-HYBRID |= {"hidden_size": 1024, "intermediate_size": 3072, "max_position_embeddings": 2**16}
+HYBRID |= {"hidden_size": 512, "intermediate_size": 1536, "max_position_embeddings": 2**16}
 HYBRID |= {"head_dim": 256, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
 WINDOW = 1024
 
