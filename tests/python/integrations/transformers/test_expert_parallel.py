@@ -247,7 +247,8 @@ def test_the_example_trains_and_resumes(saved, tmp_path, monkeypatch):
 
 @needs_registry
 @pytest.mark.slow
-def test_bench_model_times_training():
+def test_bench_model_times_training(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # So that no label wraps.
     shape = "--hidden 64 --expert-hidden 32 --experts 8 --tokens 16 --rounds 1 --ranks 2"
     line = [sys.executable, "-m", "tokenferry", "bench", "model", "--train", *shape.split()]
     printed = subprocess.check_output(line, text=True)
