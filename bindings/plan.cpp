@@ -95,14 +95,18 @@ void bind_balance(nb::module_& module) {
   using Counts = std::vector<double>;
   nb::class_<plan::Balanced>(module, "Balanced")
       .def_ro("placement", &plan::Balanced::placement)
-      .def_ro("groups_kept", &plan::Balanced::groups_kept);
+      .def_ro("groups_kept", &plan::Balanced::groups_kept)
+      .def_ro("moves", &plan::Balanced::moves);
   module.def(
       "balance",
       [](const Counts& counts, const Hosts& hosts, int spare_slots, int top_k, int groups,
-         int top_groups) {
-        return plan::balance(counts, {hosts, spare_slots, top_k, groups, top_groups});
+         int top_groups, const std::optional<plan::Assignment>& current,
+         std::optional<int> max_moves) {
+        return plan::balance(counts,
+                             {hosts, spare_slots, top_k, groups, top_groups, current, max_moves});
       },
-      kNoGil);
+      "counts"_a, "hosts"_a, "spare_slots"_a, "top_k"_a, "groups"_a, "top_groups"_a,
+      "current"_a = nb::none(), "max_moves"_a = nb::none(), kNoGil);
   module.def("rank_loads", [](const Counts& counts, const plan::Assignment& placement) {
     return plan::rank_loads(counts, placement);
   });

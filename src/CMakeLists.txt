@@ -97,6 +97,7 @@ add_library(tokenferry_engine OBJECT
   observe/trace.cpp
   plan/balance.cpp
   plan/cost.cpp
+  plan/rebalance.cpp
   plan/routing.cpp
   plan/spread.cpp
   plan/topology.cpp

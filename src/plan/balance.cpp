@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <numeric>
 #include <optional>
+#include <set>
 
 #include "core/check.hpp"
 #include "plan/placement.hpp"
+#include "plan/rebalance.hpp"
 #include "plan/routing.hpp"
 #include "plan/topology.hpp"
 
@@ -135,6 +137,52 @@ std::optional<Grouped> keep_groups(std::span<const double> counts, const Routing
   return grouped;
 }
 
+void check_current(const Assignment& current, int experts, int ranks) {
+  if (std::ssize(current) != ranks) {
+    refuse(kOperation, "current must have a list for each of ", ranks, " ranks, got ",
+           current.size());
+  }
+  for (int rank = 0; rank < ranks; ++rank) {
+    std::set<int> seen;
+    for (const int expert : current[rank]) {
+      require_range(kOperation, "an id in current", expert, 0, experts - 1);
+      if (!seen.insert(expert).second) {
+        refuse(kOperation, "current must give a rank each expert once, but rank ", rank,
+               " has expert ", expert, " twice");
+      }
+    }
+  }
+}
+
+Balanced from_current(std::span<const double> counts, const Assignment& current,
+                      const BalanceOptions& options) {
+  const int experts = static_cast<int>(counts.size());
+  const int slots = experts + options.spare_slots;
+  RebalanceOptions rules{slots, options.max_moves.value_or(slots), kSteps / 4, {}, 1};
+  require_range(kOperation, "max_moves", rules.max_moves, 0, INT32_MAX);
+  if (options.groups > 1 && options.hosts.size() > 1) {
+    rules.group_size = experts / options.groups;
+    for (int host = 0; host < std::ssize(options.hosts); ++host) {
+      rules.host_of_rank.insert(rules.host_of_rank.end(), options.hosts[host], host);
+    }
+  }
+  Balanced found{rebalance(counts, current, rules)};
+  found.moves = count_moves(current, found.placement);
+  if (found.moves > rules.max_moves) {
+    refuse(kOperation, "max_moves must be at least ", found.moves, ", which it takes to fill ",
+           slots, " slots evenly and with every expert, got ", rules.max_moves);
+  }
+  std::set<std::pair<int, int>> groups_on_hosts;
+  for (std::size_t rank = 0; rank < rules.host_of_rank.size(); ++rank) {
+    for (const int expert : found.placement[rank]) {
+      groups_on_hosts.emplace(expert / rules.group_size, rules.host_of_rank[rank]);
+    }
+  }
+  found.groups_kept =
+      groups_on_hosts.size() == std::max<std::size_t>(options.groups, options.hosts.size());
+  return found;
+}
+
 }  // namespace
 
 Balanced balance(std::span<const double> counts, const BalanceOptions& options) {
@@ -154,6 +202,11 @@ Balanced balance(std::span<const double> counts, const BalanceOptions& options) 
   require_range(kOperation, "groups", options.groups, 1, kMaxGroups);
   const Routing routing{experts, options.top_k, options.groups, options.top_groups};
   check(kOperation, routing);
+  if (options.current) {
+    check_current(*options.current, experts, ranks);
+    return from_current(counts, *options.current, options);
+  }
+  if (options.max_moves) refuse(kOperation, "max_moves needs current, the placement to move from");
 
   const int slots = experts + options.spare_slots;
   Assignment anywhere = spread(counts, ranks, slots, kSteps);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,17 +19,21 @@ struct BalanceOptions {
   int top_k = 1;
   int groups = 1;
   int top_groups = 1;
+  /// With the placement in use, the result is near it, and at most `max_moves` away.
+  std::optional<Assignment> current = std::nullopt;
+  std::optional<int> max_moves = std::nullopt;
 };
 
 struct Balanced {
   Assignment placement;
   bool groups_kept = false;  ///< Each routing group is on one host, or on hosts of its own.
+  int moves = 0;             ///< From `current`: the experts that ranks must load.
 };
 
 /// Places experts by `counts`, the tokens that each got. The same input gives the same placement.
 ///
 /// Groups are kept together where that lowers the hottest rank's load times the hosts that a token
-/// visits, and the slots allow it.
+/// visits, and the slots allow it. From a `current` placement, a group spreads to no further host.
 Balanced balance(std::span<const double> counts, const BalanceOptions& options);
 
 }  // namespace tokenferry::plan

@@ -10,7 +10,7 @@ import typer
 from tokenferry import _native
 from tokenferry.cli import output
 from tokenferry.cli.plan import HostsOption, PlotOption, count_option
-from tokenferry.planning.placement import place
+from tokenferry.planning.placement import place, read_placements
 
 
 class DecimalMark(StrEnum):
@@ -25,6 +25,12 @@ def balance(
     ],
     ranks: Annotated[int, count_option("Over all hosts.")],
     spare_slots: Annotated[int, count_option("Extra copies a layer, over all ranks.", low=0)] = 0,
+    current: Annotated[
+        Path | None, typer.Option(help="The --json of the placement in use, to move few experts.")
+    ] = None,
+    max_moves: Annotated[
+        int | None, count_option("With --current: experts to load, a layer.", low=0)
+    ] = None,
     column: Annotated[
         str | None, typer.Option(help="Of several in a CSV file: its name, or its position from 1.")
     ] = None,
@@ -47,10 +53,12 @@ def balance(
     hosts = ranks_per_host[0] if ranks_per_host and len(ranks_per_host) == 1 else ranks_per_host
     results: dict[int, dict[str, Any]] = {}
     before = {}
+    in_use = {} if current is None else read_placements(current, list(layers), by_layer)
     with output.progress(shown=sys.stderr.isatty()) as step:
         for layer, tokens in layers.items():
             step(f"Placing layer {layer}")
-            found = place(tokens, ranks, spare_slots, hosts or None, (groups, top_groups, top_k))
+            routing, start = (groups, top_groups, top_k), in_use.get(layer)
+            found = place(tokens, ranks, spare_slots, hosts or None, routing, start, max_moves)
             loads = _native.rank_loads(tokens, found.placement)
             before[layer] = _contiguous(tokens, ranks)
             results[layer] = {
@@ -58,7 +66,7 @@ def balance(
                 "loads": loads,
                 **_ratios([loads], [before[layer]]),
                 "groups_kept": found.groups_kept,
-            }
+            } | ({"moves": found.moves} if in_use else {})
     overall = _ratios([result["loads"] for result in results.values()], list(before.values()))
     first = next(iter(layers))
     title = f"{len(layers[first]):,} experts and {spare_slots:,} copies on {ranks:,} ranks"
@@ -82,6 +90,8 @@ def balance(
         f"Hottest rank over the mean: {overall['hottest_over_mean']:.4f}; with contiguous experts,"
         f" {overall['contiguous_hottest_over_mean']:.4f}"
     )
+    if in_use:
+        print(f"Moves: {sum(result['moves'] for result in results.values()):,}")
     kept = sum(result["groups_kept"] for result in results.values())
     if kept:
         print("Each routing group is kept together" + f" in {kept} of the layers" * by_layer + ".")

@@ -1,13 +1,15 @@
 """Turns the tokens that each expert got into a placement."""
 
+import json
 import numbers
 import operator
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tokenferry import _native
 from tokenferry.errors import InvalidArgument
-from tokenferry.planning.files import shown
+from tokenferry.planning.files import read_text, shown
 
 if TYPE_CHECKING:
     import torch
@@ -18,13 +20,16 @@ Counts: TypeAlias = list[float] | dict[int, list[float]]
 
 # The search has a fixed budget for each layer, so this bounds a command's time.
 _MOST_LAYERS = 256
+_LARGEST_PLACEMENTS_KIB = 16 << 10
 
 
 def balance(
     counts: "Sequence[float] | NDArray[Any] | torch.Tensor",
     ranks: int,
-    *,
     spare_slots: int = 0,
+    current: Sequence[Sequence[int]] | None = None,
+    max_moves: int | None = None,
+    *,
     ranks_per_host: int | Sequence[int] | None = None,
     groups: int = 1,
     top_groups: int | None = None,
@@ -36,12 +41,16 @@ def balance(
     its copies. No rank holds an expert twice, and ranks' numbers of experts differ by at most one.
     The same arguments give the same placement on every rank.
 
+    With `current`, the placement in use, only the experts that pay are moved: none while the
+    hottest rank is within 1.02 of the mean, and at most `max_moves`. A move is an expert that a
+    rank must load. The others keep their positions in their ranks' lists, unless a list shrinks.
+
     If a token picks its `top_k` experts in `top_groups` of `groups` contiguous groups, pass those
     three and `ranks_per_host`, one number or one for each host. Each group then stays on one host
     where that saves traffic.
     """
     routing = (groups, top_groups, top_k)
-    return place(counts, ranks, spare_slots, ranks_per_host, routing).placement
+    return place(counts, ranks, spare_slots, ranks_per_host, routing, current, max_moves).placement
 
 
 def place(
@@ -50,6 +59,8 @@ def place(
     spare_slots: object,
     ranks_per_host: object,
     routing: tuple[Any, ...],
+    current: object = None,
+    max_moves: object = None,
 ) -> _native.Balanced:
     """`routing` is (groups, top_groups, top_k)."""
     groups, top_groups, top_k = routing
@@ -65,7 +76,23 @@ def place(
         1 if top_k is None else _whole("top_k", top_k),
         _whole("groups", groups),
         1 if top_groups is None else _whole("top_groups", top_groups),
+        None if current is None else _id_lists(current),
+        None if max_moves is None else _whole("max_moves", max_moves),
     )
+
+
+def read_placements(path: Path, layers: list[int], by_layer: bool) -> dict[int, list[list[int]]]:
+    """The placement of each of `layers`, from what `tokenferry balance --json` has printed."""
+    text = read_text(f"balance: {path}", path, _LARGEST_PLACEMENTS_KIB)
+    try:
+        printed = json.loads(text)
+        found = {one["layer"]: one for one in printed["layers"]} if by_layer else {0: printed}
+        placements = {layer: found[layer]["placement"] for layer in layers}
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise InvalidArgument(
+            f"balance: {path} must be the output of --json for counts of the same layers"
+        ) from None
+    return {layer: _id_lists(placement) for layer, placement in placements.items()}
 
 
 def check_size(layers: int, experts: int) -> None:
@@ -108,6 +135,16 @@ def _whole(name: str, value: Any, operation: str = "balance") -> int:
             f"{operation}: {name} must be a 32-bit whole number, got {shown(value)}"
         )
     return number
+
+
+def _id_lists(current: Any) -> list[list[int]]:
+    try:
+        lists = [ids.tolist() if hasattr(ids, "tolist") else ids for ids in current]
+        return [[_whole("an id in current", expert) for expert in ids] for ids in lists]
+    except TypeError:
+        raise InvalidArgument(
+            f"balance: current must be a list of expert ids for each rank, got {shown(current)}"
+        ) from None
 
 
 def _numbers(counts: Any) -> list[float]:

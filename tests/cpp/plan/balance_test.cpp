@@ -52,6 +52,31 @@ TEST(Balance, KeepsItsRulesForAnyShape) {
   EXPECT_GT(kept, 0);
 }
 
+TEST(Balance, KeepsItsRulesFromAnyCurrentPlacement) {
+  std::mt19937 random(2);
+  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  for (int round = 0; round < 200; ++round) {
+    const int ranks = 1 + below(4);
+    const int experts = 1 + below(7);
+    Counts counts(experts);
+    for (double& count : counts) count = below(3) == 0 ? below(1000) : below(2);
+    Assignment current(ranks);
+    for (std::vector<int>& held : current) {
+      const int fill = below(4);
+      for (int expert = 0; expert < experts; ++expert) {
+        if (below(3) < fill) held.push_back(expert);
+      }
+    }
+    BalanceOptions options{.hosts = {ranks}, .current = current};
+    options.spare_slots = below((experts * (ranks - 1)) + 1) / (1 + below(4));
+    const Assignment placement = balance(counts, options).placement;
+    expect_valid(placement, experts, ranks, options.spare_slots);
+    options.current = placement;
+    options.max_moves = 0;
+    EXPECT_EQ(balance(counts, options).placement, placement);
+  }
+}
+
 TEST(Balance, EvensOutASkewedLayer) {
   Counts counts;
   for (int expert = 0; expert < 64; ++expert) counts.push_back(1e5 / (expert + 1));

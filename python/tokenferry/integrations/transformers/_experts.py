@@ -1,7 +1,7 @@
 """The experts modules of transformers: their weights, and their arithmetic on grouped rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -28,7 +28,7 @@ class BaseExperts(ABC):
 
     def __init__(self, name: str, module: Any, count: int, hidden: int) -> None:
         self.name, self.module, self.count, self.hidden = name, module, count, hidden
-        self.own = range(count)
+        self.own: Sequence[int] = range(count)
 
     @property
     @abstractmethod
@@ -63,6 +63,38 @@ class BaseExperts(ABC):
         for name, whole in list(self.module.named_parameters()) if count < self.count else ():
             own = whole.detach()[first : first + count].clone()
             setattr(self.module, name, nn.Parameter(own, whole.requires_grad))
+
+    def check_movable(self, operation: str, ranks: int) -> None:
+        """Refuses experts that `hold` cannot replace. All ranks come to the same verdict."""
+        if any(type(weight) is not nn.Parameter for weight in self.module.parameters()):
+            raise InvalidArgument(f"{operation}: {self.name} must have plain weights")
+
+    def weights_of(self, expert: int) -> list[torch.Tensor]:
+        """Of one of this rank's experts."""
+        return [weight.detach()[self.own.index(expert)] for weight in self.module.parameters()]
+
+    def outline(self) -> list[torch.Tensor]:
+        """Like `weights_of` for any expert, on the meta device."""
+        return [w.new_empty(w.shape[1:], device="meta") for w in self.module.parameters()]
+
+    def hold(self, experts: list[int], arrived: dict[int, list[torch.Tensor]]) -> None:
+        """Makes `experts` this rank's, in that order, or raises and changes nothing. `arrived` has
+        the `weights_of` those that it lacks."""
+        with torch.inference_mode(False), torch.no_grad():
+            self._replace(experts, arrived)
+        self.own = experts
+        self.module._tokenferry_experts = tuple(experts)
+
+    def _replace(self, experts: list[int], arrived: dict[int, list[torch.Tensor]]) -> None:
+        sources = [arrived.get(expert) or self.weights_of(expert) for expert in experts]
+        stacks = {}
+        for index, (name, old) in enumerate(self.module.named_parameters()):
+            new = old.new_empty(len(experts), *old.shape[1:])
+            for slot, weights in zip(new, sources, strict=True):
+                slot.copy_(weights[index])
+            stacks[name] = nn.Parameter(new, old.requires_grad)
+        for name, stack in stacks.items():
+            setattr(self.module, name, stack)
 
     def install(self, exchange: Exchange) -> None:
         """Makes the model call `exchange` in place of these experts."""

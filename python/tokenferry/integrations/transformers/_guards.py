@@ -72,6 +72,17 @@ def guard_experts(
             vars(part)["save_pretrained"] = partial(_state_dict.save_pretrained, part)
 
 
+def refuse_backward(y: torch.Tensor) -> torch.Tensor:
+    """For the output of experts that may have moved. An optimiser would still hold the old ones."""
+
+    def refuse(_: torch.Tensor) -> None:
+        raise refusal("a model has no backward pass after rebalance(), or with elastic=True")
+
+    y = y.detach().requires_grad_()
+    y.register_hook(refuse)
+    return y.clone()
+
+
 class Guard:
     """Watches one layer's experts. The module's hooks keep it alive."""
 

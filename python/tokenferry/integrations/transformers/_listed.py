@@ -1,5 +1,6 @@
 """Experts in an `nn.ModuleList`, which their block calls one by one, as openPangu's does."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -42,6 +43,8 @@ class ListedExperts(BaseExperts):
             raise InvalidArgument(f"spread_experts: {name} must hold every expert, but has gaps")
         super().__init__(name, module, len(module), hidden)
         self._block, self._model = block, model
+        kinds = {(type(e), *(w.shape for w in _tensors(e))) for e in module}
+        self._alike = len(kinds) == 1
         self._forwards: list[Callable[[torch.Tensor], torch.Tensor]] = []
         self._trained: dict[str, bool] = {}  # For each weight of an expert, its `requires_grad`.
         self._calls: list[tuple[int, torch.Tensor]] | None = None
@@ -61,6 +64,38 @@ class ListedExperts(BaseExperts):
         self._trained = {name: w.requires_grad for name, w in self.module[0].named_parameters()}
         for index in set(range(self.count)) - set(self.own):
             self.module[index] = RemoteExpert()
+
+    def check_movable(self, operation: str, ranks: int) -> None:
+        if not self._alike or self.count < ranks:  # A new expert is made after one that is there.
+            raise InvalidArgument(
+                f"{operation}: {self.name} must hold experts of one class and shape, and at least"
+                f" one for each of {ranks} ranks"
+            )
+
+    def weights_of(self, expert: int) -> list[torch.Tensor]:
+        return [tensor.detach() for tensor in _tensors(self.module[expert])]
+
+    def outline(self) -> list[torch.Tensor]:
+        return [tensor.to("meta") for tensor in self.weights_of(self.own[0])]
+
+    def _replace(self, experts: list[int], arrived: dict[int, list[torch.Tensor]]) -> None:
+        pattern, made = self.module[self.own[0]], {}
+        forwards = dict(zip(self.own, self._forwards, strict=True))
+        for expert in set(experts) - set(self.own):
+            # `deepcopy` takes what it finds here for the copies of those objects.
+            copies: dict[int, Any] = {id(pattern.forward): None}
+            if (config := getattr(pattern, "config", None)) is not None:
+                copies[id(config)] = config
+            for old, weight in zip(_tensors(pattern), arrived[expert], strict=True):
+                new = torch.empty_like(old).copy_(weight)
+                is_parameter = isinstance(old, nn.Parameter)
+                copies[id(old)] = nn.Parameter(new, old.requires_grad) if is_parameter else new
+            made[expert], forwards[expert] = copy.deepcopy((pattern, self._forwards[0]), copies)
+        made |= {expert: RemoteExpert() for expert in set(self.own) - set(experts)}
+        for expert, module in made.items():
+            module.forward = partial(self._call_expert, expert)
+            self.module[expert] = module
+        self._forwards = [forwards[expert] for expert in experts]
 
     def install(self, exchange: Exchange) -> None:
         if not self.own:
@@ -139,6 +174,10 @@ class ListedExperts(BaseExperts):
             f"spread_experts: the block of {self.name} must give its experts the same rows each"
             " time that it runs on one input, so without noise or dropout"
         )
+
+
+def _tensors(expert: nn.Module) -> list[torch.Tensor]:
+    return [*expert.parameters(), *expert.buffers()]
 
 
 def _same(first: list[tuple[int, torch.Tensor]], second: list[tuple[int, torch.Tensor]]) -> bool:

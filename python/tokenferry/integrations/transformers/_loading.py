@@ -179,7 +179,7 @@ class _Loader:
                 if expert in layer.own:
                     own[key] = _Unread(tensor)
             elif tensor.shape[:1] == (layer.count,):
-                own[key] = tensor.narrow(0, layer.own.start, len(layer.own))
+                own[key] = tensor.narrow(0, layer.own[0] if layer.own else 0, len(layer.own))
             else:
                 raise InvalidArgument(_cannot_divide(key, layer))
         return own, list(merging.values())

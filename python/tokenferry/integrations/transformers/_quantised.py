@@ -18,6 +18,10 @@ class _Quantised(BaseExperts):
         super().keep(first, count)
         self.module.num_experts = count
 
+    def hold(self, experts: list[int], arrived: dict[int, list[torch.Tensor]]) -> None:
+        super().hold(experts, arrived)
+        self.module.num_experts = len(experts)
+
     def __call__(self, batch: Batch) -> torch.Tensor:
         """To the module, each row is a token that has chosen one local expert with weight 1."""
         if len(batch.x) == 0:
@@ -68,6 +72,11 @@ class Mxfp4Experts(_Quantised):
         raise InvalidArgument(
             f"spread_experts: {self.name} is MXFP4, which cannot be divided once it is loaded;"
             " use load_spread"
+        )
+
+    def check_movable(self, operation: str, ranks: int) -> None:
+        raise InvalidArgument(
+            f"{operation}: {self.name} is MXFP4, whose experts cannot move once they are loaded"
         )
 
     def install(self, exchange: Exchange) -> None:

@@ -173,10 +173,11 @@ class _Saver:
 
         def write() -> None:
             for key, tensor in own.items():
-                place = places[key]
-                if key in stacked:
-                    place = place.narrow(0, layer.own.start, len(layer.own))
-                place.write(tensor)
+                if key not in stacked:
+                    places[key].write(tensor)
+                    continue
+                for slot, expert in enumerate(layer.own):  # Copies write the same bytes.
+                    places[key].narrow(0, expert, 1).write(tensor[slot : slot + 1])
             _sync(path)
 
         self._together.run(lambda: path.write_bytes(start) if self._first else None)

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tokenferry import _native
-from tokenferry._arguments import typed
+from tokenferry._arguments import integer, typed
 from tokenferry._closing import Closing
 from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
@@ -22,9 +22,14 @@ from tokenferry.experts._choices import check_algorithm
 from tokenferry.experts._ranks import Ranks, position
 from tokenferry.integrations.transformers._blocks import find_experts
 from tokenferry.integrations.transformers._experts import BaseExperts
-from tokenferry.integrations.transformers._guards import before_spreading, guard_experts
+from tokenferry.integrations.transformers._guards import (
+    before_spreading,
+    guard_experts,
+    refuse_backward,
+)
 from tokenferry.integrations.transformers._keepalive import Keepalive
 from tokenferry.integrations.transformers._loading import load_own_experts
+from tokenferry.integrations.transformers._placement import ROW_WORDS, LayerPlacement
 from tokenferry.integrations.transformers._saving import save_whole
 from tokenferry.integrations.transformers._shared import SharedExpert
 
@@ -132,7 +137,11 @@ class SpreadExperts(Closing):
         self._around_step: Callable[[], AbstractContextManager[object]] = nullcontext
         self._around_work: Callable[[], AbstractContextManager[object]] = nullcontext
 
-        several = position(group)[1] > 1
+        rank, self._ranks = position(group)
+        self._placements = [LayerPlacement(layer, rank, self._ranks) for layer in layers]
+        self._for_inference = False  # Once experts may have moved.
+
+        several = self._ranks > 1
         if several:
             guard_experts(model, [layer.module for layer in layers], group)
             self._keep_alive(group, min(_patience(group, timeout) / 4, _LONGEST_KEEPALIVE_PERIOD))
@@ -155,6 +164,40 @@ class SpreadExperts(Closing):
             while self._serve_step() or self._any_rank_goes_on(this_one=False):
                 pass
             self._serves += 1
+
+    @torch.no_grad()
+    def rebalance(self, spare_slots: int = 0, max_moves: int | None = None) -> int:
+        """Moves hot experts from rank to rank, by each layer's counts since the last call.
+
+        It is collective, and first serves as `serve()` does, until all ranks have called it.
+        Returns the number of moves, which is the same on all ranks. Afterwards the model has no
+        backward pass. The arguments are those of `tokenferry.balance`, for each layer.
+        """
+        for name, value in (("spare_slots", spare_slots), ("max_moves", max_moves or 0)):
+            if integer("rebalance", name, value) < 0:
+                raise InvalidArgument(f"rebalance: {name} must be at least 0, got {value}")
+        for one in self._placements:
+            one.check(spare_slots)
+        with self._exchanging():
+            self.serve()
+            self._for_inference = True
+            return self._move_experts(spare_slots, max_moves)
+
+    def _move_experts(self, spare_slots: int, max_moves: int | None) -> int:
+        members = range(self._ranks)
+        plans = [one.plan(members, spare_slots, max_moves) for one in self._placements]
+        with ExitStack() as stack:
+
+            @cache
+            def carrier() -> ExpertGroup:
+                shape = {"num_experts": self._ranks, "hidden": ROW_WORDS, "top_k": 1}
+                device = self._layers[0].weight.device
+                return stack.enter_context(
+                    self._make_group(**shape, dtype=torch.float32, device=device)
+                )
+
+            pairs = zip(self._placements, plans, strict=True)
+            return sum(one.move(lists, carrier) for one, lists in pairs)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes an ordinary, whole checkpoint. It is collective, and all ranks must see `folder`.
@@ -219,13 +262,16 @@ class SpreadExperts(Closing):
             return hidden_states  # The next call makes up for this layer.
         x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(self._layers[index].weight.dtype)
         ids, weights = top_k_index.reshape(len(x), -1), top_k_weights.reshape(len(x), -1)
-        with self._exchanging():
+        without_gradient = self._for_inference and torch.is_grad_enabled()
+        with self._exchanging(), torch.no_grad() if without_gradient else nullcontext():
             # A pass that was broken off, or that skips layers, must not meet the others at a
             # different layer. The one token keeps `serve()` from taking this rank for finished.
             while self._next != index and not _in_backward_pass():
                 self._step(self._next, *self._no_choices(tokens=1))
             y = self._step(index, x, ids, weights, shared)
         assert y is not None
+        if without_gradient:
+            y = refuse_backward(y)
         return y.to(hidden_states.dtype).view(hidden_states.shape)
 
     def _step(
@@ -262,8 +308,10 @@ class SpreadExperts(Closing):
                 experts,
                 weighted=layer.weighted,
                 wire_dtype=self._wire_dtype,
+                placement=self._placements[index].placement,
                 _meanwhile=meanwhile if shared else None,
             )
+        self._placements[index].count(group.expert_counts(reset=True))
         if group_tokens == 0:
             return None
         if not _in_backward_pass():

@@ -66,31 +66,42 @@ def _is_fresh(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
-def _marked(tensor: torch.Tensor, rank: tuple[int, int]) -> torch.Tensor:
+def _marked(tensor: torch.Tensor, rank: tuple[int, ...]) -> torch.Tensor:
     marked = tensor.as_subclass(OwnExperts)
     setattr(marked, _MARK, rank)
     return marked
 
 
+def _origin(rank: tuple[int, int], module: nn.Module) -> tuple[int, ...]:
+    """Once experts have moved, the rank no longer tells which they are."""
+    moved = vars(module).get("_tokenferry_experts")
+    return rank if moved is None else (*rank, len(moved), *moved)
+
+
 def mark(
-    rank: tuple[int, int], _: nn.Module, state: dict[str, Any], prefix: str, *rest: Any
+    rank: tuple[int, int], module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any
 ) -> None:
     """After an experts module's `state_dict`. `rank` is this rank and the number of ranks."""
     for key, value in state.items():
         if key.startswith(prefix) and type(value) is torch.Tensor:
-            state[key] = _marked(value, rank)
+            state[key] = _marked(value, _origin(rank, module))
 
 
 def check_marks(
-    rank: tuple[int, int], _: nn.Module, state: dict[str, Any], prefix: str, *rest: Any
+    rank: tuple[int, int], module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any
 ) -> None:
     """Before an experts module's `load_state_dict`, which gives it a copy of the dict."""
     for key, value in state.items():
         if key.startswith(prefix) and hasattr(value, _MARK):
-            if (origin := tuple(getattr(value, _MARK))) != rank:
+            if (origin := tuple(getattr(value, _MARK)))[:2] != rank:
                 raise refusal(
                     f"{key} holds the experts of rank {origin[0]} of {origin[1]}, and this is"
                     f" rank {rank[0]} of {rank[1]}. Each rank must load its own state dict"
+                )
+            if origin != _origin(rank, module):
+                raise InvalidArgument(
+                    f"load_state_dict: {key} holds other experts than this rank has now, since"
+                    " experts have moved. Use spread.save_pretrained and load_spread"
                 )
             state[key] = value.as_subclass(torch.Tensor)
 
