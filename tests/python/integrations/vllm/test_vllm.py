@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 from pools import map_new_pool, pools
-from vllm_replay import CHUNK, LAYOUTS, PAGE, Delayed, Replay, expected, prompt
+from vllm_replay import CHUNK, LAYOUTS, PAGE, Delayed, expected, prompt
 
 from tokenferry import Error, InvalidArgument, KVStore
 from tokenferry.bench import serve
@@ -20,33 +20,6 @@ MODES = pytest.mark.parametrize("layerwise", [False, True], ids=["background", "
 RANKS = pytest.mark.parametrize(
     "ranks", [{}, {"ranks": 2}, {"ranks": 3, "mla": True}], ids=["one", "heads", "mla"]
 )
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_thread():
-    """The model's tensors are tiny, and PyTorch's idle threads would spin in the store's way."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture(params=["native", pytest.param("torch", marks=pytest.mark.slow)])
-def backend(request):
-    return request.param
-
-
-@pytest.fixture
-def replay(device, kv_backend):
-    made = []
-
-    def make(**options):
-        made.append(Replay(device, **options))
-        return made[-1]
-
-    yield make
-    for engine in made:
-        engine.close()
 
 
 def stored(engine, *prompts):

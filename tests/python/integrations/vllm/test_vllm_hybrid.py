@@ -5,9 +5,7 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock, Mock
 
 import pytest
-import torch
 from pools import map_new_pool, pools
-from vllm_hybrid_replay import HybridReplay
 from vllm_replay import CHUNK, PAGE, Delayed, expected, prompt
 
 from tokenferry.bench.vllm_blocks import Block
@@ -19,32 +17,6 @@ from tokenferry.integrations.vllm._scheduler import Scheduler, Setting
 
 WINDOWED, RECURRENT, MIXED = ("window", "full"), ("state", "full"), ("state", "short", "full")
 MODELS = pytest.mark.parametrize("kinds", [WINDOWED, RECURRENT], ids="+".join)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture(params=["native", pytest.param("torch", marks=pytest.mark.slow)])
-def backend(request):
-    return request.param
-
-
-@pytest.fixture
-def replay(device, kv_backend):
-    made = []
-
-    def make(kinds, **options):
-        made.append(HybridReplay(device, kinds, **options))
-        return made[-1]
-
-    yield make
-    for engine in made:
-        engine.close()
 
 
 def restored(engine, tokens, count=3):

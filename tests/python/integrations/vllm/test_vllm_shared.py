@@ -5,26 +5,16 @@ import time
 
 import pytest
 import redis_server
-import torch
 from cache_server import CacheServer
 from in_process import run
 from redis_server import wait_until
-from vllm_hybrid_replay import HybridReplay
-from vllm_replay import CHUNK, Delayed, Replay, expected, prompt
+from vllm_replay import CHUNK, Delayed, expected, prompt
 
 from tokenferry import KVStore
 from tokenferry.integrations.vllm import _saves, _worker
 
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None}
 PATIENT = {"handover_timeout": 60}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -41,16 +31,13 @@ def server():
 
 
 @pytest.fixture
-def replay(keys):
-    with contextlib.ExitStack() as stack:
+def replay(keys, cpu_replay):
+    def make(kinds=None, **options):
+        engine = cpu_replay(kinds, **options | {"key_file": keys})
+        engine.step()  # The workers' first report.
+        return engine
 
-        def make(kinds=None, **options):
-            options["key_file"] = keys
-            engine = HybridReplay("cpu", kinds, **options) if kinds else Replay(**options)
-            engine.step()  # The workers' first report.
-            return stack.enter_context(contextlib.closing(engine))
-
-        yield make
+    return make
 
 
 @pytest.fixture

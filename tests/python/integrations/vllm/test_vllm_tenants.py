@@ -1,11 +1,9 @@
 """Tenants, what a request may ask, figures and events, under a replay of vLLM's calls."""
 
-import contextlib
 import json
 import socket
 
 import pytest
-import torch
 from in_process import run
 from vllm_replay import CHUNK, PAGE, Replay, prompt
 
@@ -19,20 +17,6 @@ from tokenferry.integrations.vllm._options import Options
 
 BY_SALT, BY_PARAMETER = {"tenant_from": "cache_salt"}, {"tenant_from": "vllm_xargs.customer"}
 WHOLE = 4 * CHUNK
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture
-def replay():
-    with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(contextlib.closing(Replay(**options)))
 
 
 @pytest.fixture
@@ -54,12 +38,14 @@ def twice(engine, tokens, **fields):
 
 @pytest.mark.parametrize("listed", [None, ["acme", "globex"]], ids=["by_keys", "listed"])
 @pytest.mark.parametrize("source", [BY_SALT, BY_PARAMETER], ids=["salt", "parameter"])
-def test_keys_and_the_audit_log_follow_the_tenant(replay, keys, tmp_path, caplog, source, listed):
+def test_keys_and_the_audit_log_follow_the_tenant(
+    cpu_replay, keys, tmp_path, caplog, source, listed
+):
     def of(name):
         return {"cache_salt": name} if source is BY_SALT else {"xargs": {"customer": name}}
 
     with tokenferry.observe(audit_log=tmp_path / "audit", key_file=keys):
-        engine = replay(key_file=keys, tenants=listed, **source)
+        engine = cpu_replay(key_file=keys, tenants=listed, **source)
         for name in ("acme", "globex"):
             assert twice(engine, prompt(1), **of(name)) == [0, WHOLE]
         assert twice(engine, prompt(1), **of("initech")) == [0, 0]
@@ -71,13 +57,15 @@ def test_keys_and_the_audit_log_follow_the_tenant(replay, keys, tmp_path, caplog
 
 
 @pytest.mark.parametrize(("listed", "found"), [(None, 0), (["default"], WHOLE)])
-def test_a_request_without_the_parameter_is_cached_only_if_default_is_listed(replay, listed, found):
-    assert twice(replay(tenants=listed, **BY_PARAMETER), prompt(1), xargs={}) == [0, found]
+def test_a_request_without_the_parameter_is_cached_only_if_default_is_listed(
+    cpu_replay, listed, found
+):
+    assert twice(cpu_replay(tenants=listed, **BY_PARAMETER), prompt(1), xargs={}) == [0, found]
 
 
 @pytest.mark.parametrize("name", ["", 7, ["acme"], "\ud800"])
-def test_a_malformed_tenant_is_served_without_the_cache(replay, name):
-    assert twice(replay(**BY_PARAMETER), prompt(1), xargs={"customer": name}) == [0, 0]
+def test_a_malformed_tenant_is_served_without_the_cache(cpu_replay, name):
+    assert twice(cpu_replay(**BY_PARAMETER), prompt(1), xargs={"customer": name}) == [0, 0]
 
 
 @pytest.mark.parametrize(
@@ -88,8 +76,8 @@ def test_a_key_file_that_lacks_a_tenant_stops_the_start(keys, options, lacking):
         Replay(key_file=keys, **options)
 
 
-def test_a_quota_makes_a_tenant_evict_its_own(replay):
-    engine = replay(tenants={"acme": {"pool": "128KiB"}, "globex": {}}, pack=False, **BY_SALT)
+def test_a_quota_makes_a_tenant_evict_its_own(cpu_replay):
+    engine = cpu_replay(tenants={"acme": {"pool": "128KiB"}, "globex": {}}, pack=False, **BY_SALT)
     for name, left in (("acme", 0), ("globex", WHOLE)):
         for seed in range(4):
             restored(engine, prompt(seed), cache_salt=name)
@@ -121,8 +109,8 @@ def test_bad_options_are_refused(given, message):
 
 
 @pytest.mark.parametrize("no", [0, False, "false", "no"])
-def test_a_request_can_ask_not_to_be_saved(replay, no):
-    engine, unsaved = replay(), {"xargs": {"tokenferry_save": no}}
+def test_a_request_can_ask_not_to_be_saved(cpu_replay, no):
+    engine, unsaved = cpu_replay(), {"xargs": {"tokenferry_save": no}}
     assert twice(engine, prompt(1), **unsaved) == [0, 0]
     assert engine.stats("chunks") == 0
     assert restored(engine, prompt(1), xargs={"tokenferry_save": 1}) == 0
@@ -132,17 +120,17 @@ def test_a_request_can_ask_not_to_be_saved(replay, no):
 @pytest.mark.parametrize(
     ("seconds", "most", "left"), [(60, 60, WHOLE), (1e9, 60, WHOLE), (60, 0, 0), ("long", 60, 0)]
 )
-def test_a_pinned_prompt_outlasts_a_full_pool(replay, seconds, most, left):
-    engine = replay(capacity="256KiB", pack=False, max_pin_seconds=most)
+def test_a_pinned_prompt_outlasts_a_full_pool(cpu_replay, seconds, most, left):
+    engine = cpu_replay(capacity="256KiB", pack=False, max_pin_seconds=most)
     restored(engine, prompt(0), xargs={"tokenferry_pin_seconds": seconds})
     for seed in range(1, 9):
         twice(engine, prompt(seed))
     assert restored(engine, prompt(0)) == left
 
 
-def test_a_reserved_share_outlasts_another_tenants_prompts(replay):
+def test_a_reserved_share_outlasts_another_tenants_prompts(cpu_replay):
     tenants = {"acme": {"reserved": "96KiB"}, "globex": {}}
-    engine = replay(capacity="256KiB", pack=False, tenants=tenants, **BY_SALT)
+    engine = cpu_replay(capacity="256KiB", pack=False, tenants=tenants, **BY_SALT)
     restored(engine, prompt(0), cache_salt="acme")
     for seed in range(1, 9):
         twice(engine, prompt(seed), cache_salt="globex")
@@ -150,10 +138,10 @@ def test_a_reserved_share_outlasts_another_tenants_prompts(replay):
 
 
 @pytest.mark.parametrize("tiered", [False, True], ids=["pool", "disk"])
-def test_a_reset_ends_a_revoked_tenants_service(replay, tmp_path, caplog, tiered):
+def test_a_reset_ends_a_revoked_tenants_service(cpu_replay, tmp_path, caplog, tiered):
     run("keygen", keys := tmp_path / "keys")
     tier = {"disk": str(tmp_path / "kv")} if tiered else {}
-    engine = replay(key_file=str(keys), **tier, **BY_SALT)
+    engine = cpu_replay(key_file=str(keys), **tier, **BY_SALT)
     assert twice(engine, prompt(1), cache_salt="acme") == [0, WHOLE]
     run("keys", "revoke", keys, "--tenant=acme")
     engine.scheduler.reset()
@@ -164,12 +152,12 @@ def test_a_reset_ends_a_revoked_tenants_service(replay, tmp_path, caplog, tiered
     assert "keeps the keys that it had" in caplog.text
 
 
-def test_figures_count_each_token_once_by_its_tier(replay, key_file, tmp_path):
+def test_figures_count_each_token_once_by_its_tier(cpu_replay, key_file, tmp_path):
     tier = {"disk": str(tmp_path / "kv"), "disk_capacity": "64MiB", "key_file": str(key_file)}
-    first = replay(ranks=2, **tier)
+    first = cpu_replay(ranks=2, **tier)
     first.answer(prompt(1))
     first.close()
-    engine = replay(ranks=2, **tier)
+    engine = cpu_replay(ranks=2, **tier)
     line = engine.workers[0].start_up_line()
     assert f"the pool of 8.0 MiB fits {8 * 2**20 // (3 * 2 * 32 * 2):,} tokens" in line
     assert "and held 4 chunks" in line
@@ -189,10 +177,10 @@ def test_figures_count_each_token_once_by_its_tier(replay, key_file, tmp_path):
     assert doubled["Disk usage (%)"] == summary(data)["Disk usage (%)"] > 0
 
 
-def test_events_announce_a_save_and_withdraw_a_miss(replay):
+def test_events_announce_a_save_and_withdraw_a_miss(cpu_replay):
     hashes = list(range(WHOLE // PAGE))
-    assert replay().scheduler.events is None
-    engine = replay(kv_events=True)
+    assert cpu_replay().scheduler.events is None
+    engine = cpu_replay(kv_events=True)
     restored(engine, prompt(1), block_hashes=hashes)
     assert [n for event in engine.scheduler.events.take() for n in event.blocks] == hashes
     assert restored(engine, prompt(1), block_hashes=hashes) == WHOLE
@@ -210,12 +198,14 @@ def test_events_withdraw_the_oldest_blocks_that_cannot_fit():
     assert events.take() == [Stored(old, range(3)), Removed(["c"]), Stored(new, range(2))]
 
 
-def test_a_metrics_port_in_use_costs_only_the_metrics(replay, keys, tmp_path, monkeypatch, caplog):
+def test_a_metrics_port_in_use_costs_only_the_metrics(
+    cpu_replay, keys, tmp_path, monkeypatch, caplog
+):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         monkeypatch.setenv("TOKENFERRY_METRICS_PORT", str(taken.getsockname()[1]))
         monkeypatch.setenv("TOKENFERRY_AUDIT_LOG", str(tmp_path / "audit"))
         monkeypatch.setenv("TOKENFERRY_KEY_FILE", keys)
-        engine = replay()
+        engine = cpu_replay()
     with observer.running[0] as started:
         assert started.metrics_port is None
         assert twice(engine, prompt(1)) == [0, WHOLE]
