@@ -25,6 +25,7 @@ _OPERATION = "KVStore: remote"
 _TIMEOUT = 2.0
 _READ_BYTES = 1 << 20
 _LISTED = 256  # Names in one request.
+_RESHAPED = "the cluster's primaries or their slots changed during the scan"
 # Every value gets an expiry, since the `volatile-` policies evict no others.
 _DEFAULT_TTL = 365 * 24 * 3600
 # Some proxies hang up on a command that they lack, so a connection sends no HELLO and no CLIENT.
@@ -190,22 +191,24 @@ class Remote:
         return []
 
     def _list(self, position: str) -> bytes:
-        """A position is the number of a cluster's node, its cursor, and a digest of all nodes."""
+        """A position is the number of a cluster's node, its cursor, and a digest of the slots."""
         client = self._client_for(0, self._cluster) if position else self.client()
         nodes: list[Any] = [client]
         members = 0
         if isinstance(client, redis.RedisCluster):
-            if not position:
-                client.nodes_manager.initialize()
+            members = _slot_digest(client, refresh=not position)
             primaries = sorted(client.get_primaries(), key=lambda node: node.name)
             nodes = [client.get_redis_connection(node) for node in primaries]
-            members = hash(tuple(node.name for node in primaries))
         number, cursor, before = map(int, (position or f"0 0 {members}").split())
         if before != members:
-            raise redis.InvalidResponse("the cluster's primaries changed during the scan")
+            raise redis.InvalidResponse(_RESHAPED)
         root = _native.remote_root()
         cursor, names = nodes[number].scan(cursor, match=f"{root}*", count=_LISTED)
         number += cursor == 0
+        # The client hears of a failover or a moved slot only if it asks for a value there.
+        last = number == len(nodes) and isinstance(client, redis.RedisCluster)
+        if last and _slot_digest(client, refresh=True) != before:
+            raise redis.InvalidResponse(_RESHAPED)
         following = b"%d %d %d" % (number, cursor, members) if number < len(nodes) else b""
         return b"\n".join([following, *(n for n in set(names) if re.fullmatch(rb"[\w:]+", n))])
 
@@ -253,6 +256,13 @@ def _parse(url: str) -> tuple[str, float, int | None]:
     rest = "&".join(pair for name, pair in pairs if name not in ("socket_timeout", "ttl"))
     timeout = float(options.get("socket_timeout", _TIMEOUT))
     return f"{address}?{rest}", timeout, None if ttl is None else int(ttl)
+
+
+def _slot_digest(client: Any, refresh: bool) -> int:
+    if refresh:
+        client.nodes_manager.initialize()
+    slots = client.nodes_manager.slots_cache
+    return hash(tuple((slot, slots[slot][0].name) for slot in sorted(slots)))
 
 
 def _raise_first(replies: list[Any]) -> list[Any]:

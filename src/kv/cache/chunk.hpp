@@ -136,6 +136,8 @@ struct Erasure {
   std::int64_t bytes = 0;
   std::int64_t unattributed = 0;  ///< Chunks that stay, and that may be the tenant's.
   std::string failure{};          ///< Why some of the tenant's bytes may stay.
+
+  void fail(std::string_view cause) { failure.append(failure.empty() ? "" : "; ").append(cause); }
 };
 using Erasures = std::map<std::string, Erasure>;
 

@@ -94,8 +94,10 @@ class Index : public std::enable_shared_from_this<Index> {
   /// part of the room can take. Returns that stop.
   std::int64_t pin(const Prompt& prompt, Share* share, Seconds time);
 
-  /// Finds the tenants of restored chunks, outside the lock. `read` may give 0.
-  void attribute(const std::function<Pseudonym(const Records&)>& read);
+  /// Finds the tenants of restored chunks, outside the lock. `read` gives 0 for a chunk that names
+  /// none, and nothing for one that is damaged. Such a chunk may be the `suspect`'s, and counts so.
+  void attribute(Pseudonym suspect,
+                 const std::function<std::optional<Pseudonym>(const Records&)>& read);
   /// Forgets and unpins a tenant's chunks, and counts them. Returns the room that leases still
   /// keep from being free.
   Records drop_tenant(const DropOrder& order, Erasure& erasure);

@@ -146,40 +146,43 @@ void Index::end_pins() {
   while (!pins_.empty() && std::get<0>(*pins_.begin()) <= now) unpin(*std::get<2>(*pins_.begin()));
 }
 
-// All chunks of a chain have one tenant, so most need no read.
-void Index::attribute(const std::function<Pseudonym(const Records&)>& read) {
-  std::vector<Key> unknown;
-  {
-    const std::scoped_lock lock(mutex_);
-    for (const Chunk& chunk : chunks_) {
-      if (!chunk.dropped &&
-          (chunk.tenant == 0 || (chunk.before != nullptr && chunk.before->tenant == 0)))
-        unknown.push_back(chunk.key);
-    }
+// All chunks of a chain have one tenant. Each is read all the same: version 2 has no check of the
+// name, and after a power failure a slot may lead to another tenant's chunk.
+void Index::attribute(Pseudonym suspect,
+                      const std::function<std::optional<Pseudonym>(const Records&)>& read) {
+  std::vector<std::pair<Key, Records>> unknown;
+  std::unique_lock lock(mutex_);
+  for (const Chunk& chunk : chunks_) {
+    if (!chunk.dropped && chunk.tenant == 0) unknown.emplace_back(chunk.key, chunk.records);
   }
-  for (const Key& key : unknown) {
-    std::unique_lock lock(mutex_);
-    Chunk* chunk = by_key_.find(key);
-    if (chunk == nullptr) continue;
-    Pseudonym tenant = chunk->tenant;
-    if (tenant == 0 && chunk->before != nullptr) tenant = chunk->before->tenant;
-    if (tenant == 0) {
-      const Records records = chunk->records;
-      lock.unlock();
-      tenant = read(records);
-      lock.lock();
-      chunk = by_key_.find(key);
-    }
-    while (chunk != nullptr && tenant != 0) {
-      chunk->tenant = tenant;
-      chunk = chunk->before != nullptr && chunk->before->tenant == 0 ? chunk->before : nullptr;
-    }
+  std::vector<Key> damaged;
+  for (const auto& [key, records] : unknown) {
+    lock.unlock();
+    const auto tenant = read(records);
+    lock.lock();
+    if (!tenant) damaged.push_back(key);
+    if (Chunk* chunk = by_key_.find(key)) chunk->tenant = tenant.value_or(0);
+  }
+  // A chunk that names none is of its chain's tenant. Where the names differ, the suspect's counts.
+  for (auto next = chunks_.rbegin(); next != chunks_.rend(); ++next) {
+    const Chunk& chunk = *next;
+    if (chunk.dropped || chunk.before == nullptr) continue;
+    if (chunk.before->tenant == 0 || chunk.tenant == suspect) chunk.before->tenant = chunk.tenant;
+  }
+  for (Chunk& chunk : chunks_) {
+    if (!chunk.dropped && chunk.before != nullptr && chunk.tenant == 0)
+      chunk.tenant = chunk.before->tenant;
+  }
+  for (const Key& key : damaged) {
+    if (Chunk* chunk = by_key_.find(key)) chunk->tenant = suspect;
   }
 }
 
 Records Index::drop_tenant(const DropOrder& order, Erasure& erasure) {
   const auto chosen = [&](const Chunk& chunk) {
-    return chunk.tenant == order.tenant || (order.unattributed && chunk.tenant == 0);
+    // One that a load has dropped as damaged keeps its room while it is leased.
+    return chunk.tenant == order.tenant ||
+           (chunk.tenant == 0 && (order.unattributed || chunk.dropped));
   };
   const std::scoped_lock lock(mutex_);
   for (auto pin = pins_.begin(); pin != pins_.end();) {
@@ -190,11 +193,12 @@ Records Index::drop_tenant(const DropOrder& order, Erasure& erasure) {
   for (Chunk& chunk : chunks_) {
     const bool follows = !chunk.dropped && chunk.before != nullptr && chunk.before->dropped;
     if (!follows && !chosen(chunk)) {
-      erasure.unattributed += chunk.tenant == 0 && !chunk.dropped ? 1 : 0;
+      erasure.unattributed += chunk.tenant == 0 ? 1 : 0;
       continue;
     }
     if (chunk.leases > 0) leased.insert(leased.end(), chunk.records.begin(), chunk.records.end());
     if (chunk.dropped) continue;
+    chunk.tenant = order.tenant;
     ++erasure.chunks;
     erasure.bytes += bytes_of(chunk.records);
     if (!chunk.loose) eviction_.remove(chunk);

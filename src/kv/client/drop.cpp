@@ -24,8 +24,9 @@ std::string shortfall_of(const Erasures& erasures, const char* remedy) {
   for (const auto& [tier, one] : erasures) {
     if (!one.failure.empty()) add(tier, ": ", one.failure);
     if (one.unattributed == 0) continue;
-    add(tier, ": ", one.unattributed, " chunks name no tenant, as in release 0.1.0, and stay (",
-        remedy, " erases them, whoever's they are)");
+    add(tier, ": ", one.unattributed,
+        " chunks name no tenant, being damaged or of release 0.1.0, and stay (", remedy,
+        " erases them, whoever's they are)");
   }
   return text;
 }

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 from cache_server import CacheServer, Relay
+from drops import chunks_in, drop, files, values
 from either_cache import cache_options, pseudonym
 from hybrid import Hybrid
-from in_process import attempt, refusal, run
+from in_process import refusal, run
 from paths import DATA
 from redis_server import Server, cluster
-from tiered import CHUNK, Engine, kv_of, prompt
+from tiered import CHUNK, Engine, prompt
 
 from tokenferry import (
     AccessDenied,
@@ -44,12 +45,6 @@ def keys(tmp_path):
     return tmp_path / "keys"
 
 
-def chunks_in(data, tokens):
-    """How many chunks of an unsealed, unpacked prompt have left a row in these bytes."""
-    rows = [kv_of(tokens, layer, 128).view(-1, CHUNK, 128)[:, 0].numpy() for layer in range(3)]
-    return sum(any(row.tobytes() in data for row in chunk) for chunk in zip(*rows, strict=True))
-
-
 def pools():
     """All shared memory of this process, which has its stores' pools and spare buffers."""
     data = b""
@@ -59,21 +54,6 @@ def pools():
             if "memfd:" in line and end - start <= 1 << 20:
                 data += os.pread(memory.fileno(), end - start, start)
     return data
-
-
-def files(folder):
-    return b"".join(path.read_bytes() for path in folder.rglob("tokenferry-data-*"))
-
-
-def values(redis):
-    return b"".join(map(redis.admin.get, redis.admin.keys()))
-
-
-def drop(*arguments):
-    done = attempt("cache", "drop", "--json", *arguments)
-    counts = json.loads(done.out)
-    assert counts.pop("complete") == (done.status == 0), done
-    return counts, done.err
 
 
 def drops_in(log):
@@ -222,9 +202,10 @@ def test_chunks_of_format_1_name_no_tenant_and_are_reported(redis, tmp_path):
     assert (any(files(folder)), redis.admin.dbsize()) == (False, 0)
 
 
+@pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("seal", [True, False])
-def test_the_stored_sample_of_format_2_opens_and_names_its_tenants(tmp_path, seal):
-    sample = DATA / "disk-tenants-v2" / ("sealed" if seal else "plain")
+def test_the_stored_samples_open_and_name_their_tenants(tmp_path, seal, version):
+    sample = DATA / f"disk-tenants-v{version}" / ("sealed" if seal else "plain")
     options = {"disk": shutil.copytree(sample, tmp_path / "kv"), "key_file": DATA / "keys-v1.txt"}
     with Engine(layers=2, width=64, seal=seal, **options) as engine:
         assert engine.restore(list(range(2 * CHUNK))) == 2

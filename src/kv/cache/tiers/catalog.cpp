@@ -76,16 +76,15 @@ Catalog::Catalog(const std::filesystem::path& folder, const Owner& owner)
   check_owner();
 }
 
-std::optional<Catalog::Owner> Catalog::owner_in(const std::filesystem::path& folder) {
+Catalog::Owner Catalog::owner_in(const std::filesystem::path& folder) {
   const auto path = path_in(folder);
   const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file.valid() && errno == ENOENT) return kUnknown;
   if (!file.valid()) fail_system(errno, "cannot open ", path.string());
   CatalogHeader header{};
-  if (read_at(file, path, 0, std::as_writable_bytes(std::span(&header, 1))) == 0)
-    return std::nullopt;
-  if (header.magic != kCatalogMagic || header.check != header_check(header))
-    throw Error(concat("the header of ", path.string(), " is damaged"));
-  return header.owner;
+  read_at(file, path, 0, std::as_writable_bytes(std::span(&header, 1)));
+  const bool sound = header.magic == kCatalogMagic && header.check == header_check(header);
+  return sound ? header.owner : kUnknown;
 }
 
 void Catalog::raise_generation(std::uint32_t generation) {
@@ -216,7 +215,7 @@ Catalog::Contents Catalog::read(std::int64_t most, const DiskFiles& files) {
 }
 
 void Catalog::write_header() {
-  if (header_current_) return;
+  if (header_current_ || owner_.sealed == kUnknown.sealed) return;
   CatalogHeader header{kCatalogMagic, kCatalogVersion, owner_, 0};
   header.check = header_check(header);
   write_at(file_, path_, 0, std::as_bytes(std::span(&header, 1)));

@@ -33,6 +33,8 @@ class Catalog {
   };
   /// A server's folder has chunks of any ring, sealed or not, under labelled keys.
   static constexpr Owner kServer{{}, 2, 0};
+  /// For a drop in a folder whose header is missing or damaged. It writes none.
+  static constexpr Owner kUnknown{{}, 3, 0};
 
   /// Locks the file. Throws, and changes nothing, if it is another process's or another owner's.
   Catalog(const std::filesystem::path& folder, const Owner& owner);
@@ -43,8 +45,8 @@ class Catalog {
   static std::filesystem::path path_in(const std::filesystem::path& folder) {
     return folder / "tokenferry-index";
   }
-  /// As the header says. Throws Error if that is damaged.
-  static std::optional<Owner> owner_in(const std::filesystem::path& folder);
+  /// As the header says, or `kUnknown`.
+  static Owner owner_in(const std::filesystem::path& folder);
   /// For a store that has read a later key file.
   void raise_generation(std::uint32_t generation);
   /// Whether the path still leads to the file that is locked, and no other store's index has been

@@ -95,21 +95,22 @@ class DiskFolder {
   }
 
   /// Evicted chunks have left their bytes in the free room, so all of that is wiped too. A load
-  /// from wiped room fails its check.
+  /// from wiped room fails its check. No failure keeps it from erasing the rest.
   void drop(const DropOrder& order, Erasure& erasure) {
-    index_->attribute([this](const Records& stored) {
-      const auto block = buffer_.of(kDiskBlock);
-      files_.read(stored.front().offset, block);
-      return stored_chunk::tenant_of(block);
-    });
+    index_->attribute(order.tenant, [this](const Records& stored) { return read_tenant(stored); });
     buffer_ = {};
     Records wiped = index_->drop_tenant(order, erasure);
     wiped.insert(wiped.end(), unavailable_.begin(), unavailable_.end());
     for (std::optional<std::int64_t> offset = 0; offset;)
       offset = index_->visit_free(*offset, INT64_MAX, [&](Extent gap) { wiped.push_back(gap); });
-    catalog_.sweep();
-    for (const Extent extent : wiped) files_.wipe(extent);
-    sync();
+    try {
+      catalog_.sweep();
+    } catch (const Error& error) {
+      if (!catalog_.in_place()) throw;  // The files may be another store's.
+      erasure.fail(error.what());
+    }
+    for (const std::string& cause : files_.wipe(wiped)) erasure.fail(cause);
+    catalog_.sync();
   }
 
   void clear() {
@@ -144,6 +145,15 @@ class DiskFolder {
   std::shared_ptr<Index> make_index() {
     return std::make_shared<Index>(Extent{0, blocks_ * kDiskBlock},
                                    [this](std::int64_t slot) { catalog_.retire(slot); });
+  }
+
+  std::optional<Pseudonym> read_tenant(const Records& stored) try {
+    const auto block = buffer_.of(kDiskBlock);
+    files_.read(stored.front().offset, block);
+    return stored_chunk::tenant_of(block);
+  } catch (const Error& error) {
+    tier_.fault(error.what());
+    return std::nullopt;
   }
 
   /// Writes the chunk after `prefix`; false if there is no room. Evicted slots are emptied, then
@@ -260,10 +270,7 @@ class Disk final : public Tier {
 
   void write(const PooledChunks& source, Held& held) override {
     check_folder();
-    if (!folder_) {
-      require_vacant();
-      open();
-    }
+    ensure_open();
     if (const auto& prompt = source.sequence->prompt;
         prompt && options_.owner.sealed == 1 && prompt->newest_key > options_.owner.generation) {
       folder_->catalog().raise_generation(options_.owner.generation = prompt->newest_key);
@@ -274,7 +281,8 @@ class Disk final : public Tier {
   void drop(const DropOrder& order, Erasure& erasure) override {
     if (closed_) throw Error("the store is closed");
     check_folder();
-    folder_ ? folder_->drop(order, erasure) : require_vacant();
+    if (fs::exists(options_.path)) ensure_open();  // Data files may have outlived their index.
+    if (folder_) folder_->drop(order, erasure);
   }
 
   void sync() override {
@@ -339,6 +347,12 @@ class Disk final : public Tier {
     lost_ = true;
     fault(concat(options_.path.string(), " was removed, emptied or replaced while in use"));
     if (ours) open();  // It keeps the chunks that still have their data.
+  }
+
+  void ensure_open() {
+    if (folder_) return;
+    require_vacant();
+    open();
   }
 
   void require_vacant() const {

@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <charconv>
 #include <iterator>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -18,6 +19,16 @@ namespace {
 
 constexpr std::string_view kDataStem = "tokenferry-data-";
 
+std::optional<std::int64_t> data_file_number(const std::filesystem::path& path) {
+  const std::string name = path.filename();
+  if (!name.starts_with(kDataStem)) return std::nullopt;
+  const auto digits = std::string_view(name).substr(kDataStem.size());
+  std::uint16_t number = 0;
+  std::from_chars(digits.begin(), digits.end(), number);
+  if (name != concat(kDataStem, number)) return std::nullopt;
+  return number;
+}
+
 }  // namespace
 
 DiskFiles::DiskFiles(std::filesystem::path folder, std::int64_t file_bytes)
@@ -29,6 +40,10 @@ DiskFiles::DiskFiles(std::filesystem::path folder, std::int64_t file_bytes)
   for (const auto& [number, size] : found_) files_[number].bytes = size;
 }
 
+bool DiskFiles::is_data_file(const std::filesystem::path& path) {
+  return data_file_number(path).has_value();
+}
+
 std::filesystem::path DiskFiles::path_of(std::int64_t number) const {
   return folder_ / concat(kDataStem, number);
 }
@@ -36,13 +51,8 @@ std::filesystem::path DiskFiles::path_of(std::int64_t number) const {
 std::map<std::int64_t, std::int64_t> DiskFiles::list() const {
   std::map<std::int64_t, std::int64_t> sizes;
   for (const auto& entry : std::filesystem::directory_iterator(folder_)) {
-    const std::string name = entry.path().filename();
-    if (!name.starts_with(kDataStem) || !entry.is_regular_file()) continue;
-    const auto digits = std::string_view(name).substr(kDataStem.size());
-    std::uint16_t number = 0;
-    std::from_chars(digits.begin(), digits.end(), number);
-    if (entry.path() == path_of(number))
-      sizes[number] = static_cast<std::int64_t>(entry.file_size());
+    if (const auto number = data_file_number(entry.path()); number && entry.is_regular_file())
+      sizes[*number] = static_cast<std::int64_t>(entry.file_size());
   }
   return sizes;
 }
@@ -116,27 +126,43 @@ void DiskFiles::read(std::int64_t offset, std::span<std::byte> bytes) {
   }
 }
 
-void DiskFiles::wipe(Extent extent) {
-  constexpr std::int64_t kZeroBytes = 2 << 20;
+std::vector<std::string> DiskFiles::wipe(std::span<const Extent> extents) {
   std::unique_lock lock(mutex_);
   const auto files = files_;
   lock.unlock();
-  for (const auto& [number, file] : files) {
-    const std::int64_t own = extent.offset - (number * file_bytes_);
-    if (own >= file_bytes_ || own + extent.bytes <= 0) continue;
-    const auto path = path_of(number);
-    const auto descriptor = open_file(number, 0);
-    // A write that failed may have left more than `file.bytes`.
-    const std::int64_t size = std::max(file.bytes, size_in_place(*descriptor, path));
-    const std::int64_t first = std::max<std::int64_t>(own, 0);
-    const std::int64_t end = std::min(own + extent.bytes, round_up(size, kDiskBlock));
-    const int punch = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
-    if (first >= end || fallocate(descriptor->get(), punch, first, end - first) == 0) continue;
-    if (errno != EOPNOTSUPP) fail_writing(errno, path);
-    const auto zeros = device::map_private(kZeroBytes);
-    for (auto at = first; at < end; at += kZeroBytes)
-      write_at(*descriptor, path, at, std::span(zeros.get(), std::min(kZeroBytes, end - at)));
+  std::vector<std::string> causes;
+  for (const auto& numbered : files) {
+    const std::int64_t number = numbered.first;
+    const auto attempt = [&, earlier = causes.size()](const auto& action) {
+      try {
+        action();
+      } catch (const Error& error) {
+        if (causes.size() == earlier) causes.emplace_back(error.what());
+      }
+    };
+    for (const Extent extent : extents)
+      attempt([&] { wipe_in(number, numbered.second.bytes, extent); });
+    attempt([&] { sync_file(*open_file(number, 0), path_of(number)); });
   }
+  return causes;
+}
+
+void DiskFiles::wipe_in(std::int64_t number, std::int64_t bytes, Extent extent) {
+  constexpr std::int64_t kZeroBytes = 2 << 20;
+  const std::int64_t own = extent.offset - (number * file_bytes_);
+  if (own >= file_bytes_ || own + extent.bytes <= 0) return;
+  const auto path = path_of(number);
+  const auto descriptor = open_file(number, 0);
+  // A write that failed may have left more than `bytes`.
+  const std::int64_t size = std::max(bytes, size_in_place(*descriptor, path));
+  const std::int64_t first = std::max<std::int64_t>(own, 0);
+  const std::int64_t end = std::min(own + extent.bytes, round_up(size, kDiskBlock));
+  const int punch = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+  if (first >= end || fallocate(descriptor->get(), punch, first, end - first) == 0) return;
+  if (errno != EOPNOTSUPP) fail_writing(errno, path);
+  const auto zeros = device::map_private(kZeroBytes);
+  for (auto at = first; at < end; at += kZeroBytes)
+    write_at(*descriptor, path, at, std::span(zeros.get(), std::min(kZeroBytes, end - at)));
 }
 
 void DiskFiles::sync() {

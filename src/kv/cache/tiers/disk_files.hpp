@@ -6,6 +6,8 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "core/files.hpp"
 #include "kv/cache/space.hpp"
@@ -26,6 +28,8 @@ class DiskFiles {
 
   explicit DiskFiles(std::filesystem::path folder, std::int64_t file_bytes = kFileBytes);
 
+  static bool is_data_file(const std::filesystem::path& path);
+
   /// The size of all files when this object was made.
   [[nodiscard]] std::int64_t bytes_found() const;
   /// Whether the files then reached over this extent.
@@ -36,8 +40,9 @@ class DiskFiles {
 
   void write(std::int64_t offset, std::span<const std::byte> bytes);
   void read(std::int64_t offset, std::span<std::byte> bytes);
-  /// Makes it read as zeros, and frees its blocks where the file system can. No file grows.
-  void wipe(Extent extent);
+  /// Makes the extents read as zeros, durably, and frees their blocks where the file system can. No
+  /// file grows. It goes on after a failure, and returns the first cause in each file.
+  [[nodiscard]] std::vector<std::string> wipe(std::span<const Extent> extents);
   void sync();
   /// Frees all from `end` on.
   void cut(std::int64_t end);
@@ -51,6 +56,8 @@ class DiskFiles {
 
   [[nodiscard]] std::filesystem::path path_of(std::int64_t number) const;
   [[nodiscard]] std::map<std::int64_t, std::int64_t> list() const;
+  /// The part of `extent` that lies in one file, which has at least `bytes`.
+  void wipe_in(std::int64_t number, std::int64_t bytes, Extent extent);
   /// `flags` may be O_CREAT.
   std::shared_ptr<const FileDescriptor> open_file(std::int64_t number, int flags);
 

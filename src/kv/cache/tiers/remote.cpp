@@ -193,7 +193,8 @@ class Remote final : public Tier {
       std::vector<RemoteRequest::Item> chosen;
       for (std::size_t i = 0; i < listed.size(); ++i) {
         if (starts[i].empty()) continue;
-        const Pseudonym tenant = stored_chunk::tenant_of(std::as_bytes(std::span(starts[i])));
+        const Pseudonym tenant =
+            stored_chunk::tenant_of(std::as_bytes(std::span(starts[i]))).value_or(0);
         if (tenant == order.tenant || (tenant == 0 && order.unattributed)) {
           chosen.push_back({listed[i].name});
         } else if (tenant == 0) {

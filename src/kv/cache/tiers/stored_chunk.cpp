@@ -11,12 +11,13 @@ namespace {
 
 struct Head {
   std::uint64_t check;  // Of the rest of the table.
-  std::uint32_t version;
+  std::uint8_t version;
+  std::array<std::byte, 3> tenant_check;  // Zeros before version 3.
   std::uint32_t key_id;
 };
 static_assert(sizeof(Head) == 16);
 
-constexpr std::uint32_t kVersion = 2;
+constexpr std::uint8_t kVersion = 3;
 constexpr std::size_t kLineBytes = 16;
 /// From version 2 on, the tenant takes the end of the first line.
 constexpr std::size_t kTenantAt = kNamingBytes - sizeof(Pseudonym);
@@ -26,6 +27,17 @@ Sum sum_of(const Key& key, ByteView bytes) {
   Sum sum{};
   std::memcpy(&sum, record::checksum(key, bytes).data(), sizeof sum);
   return sum;
+}
+
+/// A drop has neither a chunk's format nor, in a server's folder, its key. So it cannot use
+/// `Head::check`.
+auto tenant_check(std::uint8_t version, Pseudonym tenant) {
+  decltype(Head::tenant_check) check{};
+  if (version < 3) return check;
+  thread_local record::Sha256 sha;
+  sha.add(std::as_bytes(std::span(&tenant, 1)));
+  std::copy_n(sha.finish().begin(), check.size(), check.begin());
+  return check;
 }
 
 }  // namespace
@@ -41,7 +53,8 @@ std::int64_t bytes_of(const PooledChunks& source, std::int64_t chunk) {
 
 void write(const PooledChunks& source, std::int64_t chunk, std::byte* to) {
   const Key key = source.sequence->name(chunk);
-  Head head{0, kVersion, 0};
+  const Pseudonym tenant = source.sequence->pseudonym();
+  Head head{0, kVersion, tenant_check(kVersion, tenant), 0};
   std::byte* next_line = to + sizeof head;
   std::byte* next_record = to + table_bytes(source.sequence->format);
   for (const Extent extent : source.lease->records(chunk - source.first)) {
@@ -55,7 +68,6 @@ void write(const PooledChunks& source, std::int64_t chunk, std::byte* to) {
     std::memcpy(next_line, &line, kLineBytes);
     next_line += kLineBytes;
   }
-  const Pseudonym tenant = source.sequence->pseudonym();
   std::memcpy(to + kTenantAt, &tenant, sizeof tenant);
   std::memcpy(to, &head, sizeof head);
   head.check = sum_of<std::uint64_t>(key, {to + sizeof head.check, next_line});
@@ -66,7 +78,7 @@ std::optional<Table> read_table(const ChunkFormat& format, const Key& key, ByteV
   if (std::ssize(table) != table_bytes(format)) return std::nullopt;
   Head head{};
   std::memcpy(&head, table.data(), sizeof head);
-  if (head.version < 1 || head.version > kVersion ||
+  if (!tenant_of(table) ||
       head.check != sum_of<std::uint64_t>(key, table.subspan(sizeof head.check))) {
     return std::nullopt;
   }
@@ -88,13 +100,17 @@ std::optional<Table> read_table(const ChunkFormat& format, const Key& key, ByteV
   return allowed ? std::optional(std::move(read)) : std::nullopt;
 }
 
-Pseudonym tenant_of(ByteView start) {
+std::optional<Pseudonym> tenant_of(ByteView start) {
   Head head{};
   Pseudonym tenant = 0;
-  if (std::ssize(start) < kNamingBytes) return 0;
+  if (std::ssize(start) < kNamingBytes) return std::nullopt;
   std::memcpy(&head, start.data(), sizeof head);
   std::memcpy(&tenant, &start[kTenantAt], sizeof tenant);
-  return head.version == kVersion ? tenant : 0;
+  if (head.version < 1 || head.version > kVersion ||
+      head.tenant_check != tenant_check(head.version, tenant)) {
+    return std::nullopt;
+  }
+  return head.version == 1 ? 0 : tenant;
 }
 
 bool sound(const ChunkFormat& format, const Key& key, const Line& line, ByteView record) {

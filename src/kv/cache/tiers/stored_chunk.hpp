@@ -42,9 +42,10 @@ void write(const PooledChunks& source, std::int64_t chunk, std::byte* to);
 
 /// Nothing unless this is the whole table of that chunk, with sizes that the format allows.
 std::optional<Table> read_table(const ChunkFormat& format, const Key& key, ByteView table);
-/// The tenant that a stored chunk names in its first `kNamingBytes`, or 0. Version 1 names none.
 inline constexpr std::int64_t kNamingBytes = 32;
-Pseudonym tenant_of(ByteView start);
+/// The tenant that a stored chunk names in its first `kNamingBytes`, or 0 in version 1, which names
+/// none. Nothing if those bytes are damaged, and then no store can load the chunk.
+std::optional<Pseudonym> tenant_of(ByteView start);
 /// False for damage that opening the record would not notice.
 bool sound(const ChunkFormat& format, const Key& key, const Line& line, ByteView record);
 

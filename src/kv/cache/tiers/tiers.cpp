@@ -153,7 +153,7 @@ Erasures Tiers::drop(const DropOrder& order) {
       try {
         tier.drop(order, *erasure);
       } catch (const std::exception& error) {
-        erasure->failure = error.what();
+        erasure->fail(error.what());
       }
     };
     tasks.emplace_back(&level, level.writer.submit(erase), erasure);

@@ -90,7 +90,8 @@ TEST(StoredChunk, ATableWithATrueCheckIsStillHeldToTheLayoutsSizes) {
   const std::int64_t most = layout.layers[0].largest_record;
   EXPECT_TRUE(accepts(most));
   EXPECT_TRUE(accepts(most, 2));
-  EXPECT_FALSE(accepts(most, 3));
+  EXPECT_FALSE(accepts(most, 3));  // It lacks the check of its tenant.
+  EXPECT_FALSE(accepts(most, 4));
   for (const std::int64_t bytes : {std::int64_t{0}, std::int64_t{16}, most - 1, most + 16, -most})
     EXPECT_FALSE(accepts(bytes)) << bytes;
 }
