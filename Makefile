@@ -63,6 +63,7 @@ sanitize: $(VENV)/.installed
 kv-sample: build
 	tokenferry bench sample build/kv-sample.npy
 
+FUZZ_SECONDS ?= 60
 # A minute of libFuzzer on the parsers, and one on the cache server. Needs clang and its sanitizer runtime.
 fuzz: build
 	mkdir -p build/fuzz/corpus
@@ -72,7 +73,7 @@ fuzz: build
 	  src/ep/{dispatch_layout,header,validation}.cpp \
 	  src/core/{secret_memory,tensor,thread_pool}.cpp src/device/{backend,cuda/absent}.cpp \
 	  -lcrypto -o build/fuzz/parsers
-	build/fuzz/parsers -max_total_time=60 -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/data
+	build/fuzz/parsers -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/data
 	mkdir -p build/fuzz/requests
 	clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
 	  -Isrc -Iinclude -Itests/cpp -DTF_VERSION='"fuzz"' tests/cpp/kv/cache/server_fuzz.cpp \
@@ -81,7 +82,7 @@ fuzz: build
 	  src/core/{environment,thread_pool,worker}.cpp src/device/{host_memory,cpu/vectors}.cpp \
 	  build/python/src/CMakeFiles/*_loops.dir/device/cpu/vector_loops.cpp.o \
 	  -lcrypto -o build/fuzz/server
-	build/fuzz/server -max_total_time=60 -artifact_prefix=build/fuzz/ build/fuzz/requests
+	build/fuzz/server -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ build/fuzz/requests
 
 # Needs Open MPI or MPICH, for the MPI baseline.
 bench: kv-sample
