@@ -10,10 +10,10 @@ SHELL := /bin/bash
 DEMO_MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 CPP = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: test cuda-check demo build test-slow lint format sanitize fuzz kv-sample bench gpu-check \
-  gpu-sanitize clean
+.PHONY: test cuda-check demo demo-env build servers wheel test-vllm test-slow lint format sanitize \
+  fuzz kv-sample bench gpu-check gpu-sanitize clean
 
-test: build
+test: build servers
 	ctest --test-dir build/python --verbose --no-tests=error --tests-regex host
 	test ! -d build/python/tests/cpp/CMakeFiles/cuda_under_test.dir || scripts/cuda-check.py build/python
 	pytest
@@ -22,9 +22,13 @@ test: build
 cuda-check: build
 	scripts/cuda-check.py build/python
 
-demo: build
+# A checkout that is set up for the tests keeps its build.
+demo: $(if $(wildcard $(VENV)/.installed),build,demo-env)
 	tokenferry run --model $(DEMO_MODEL) --ranks 2 --context examples/harbour.txt \
 	  --prompt "Which ferry may carry horses, and when does it leave?"
+
+demo-env:
+	@scripts/demo-env.sh $(PYTHON) $(VENV)
 
 # An editable install, with the C++ tests built beside it.
 build: $(VENV)/.installed
@@ -32,12 +36,30 @@ build: $(VENV)/.installed
 	  -Ccmake.define.TOKENFERRY_TESTS=ON -Ccmake.define.TOKENFERRY_WERROR=$(if $(CI),ON,OFF)
 
 $(VENV)/.installed: requirements-dev.txt
-	scripts/system-packages.sh $(PYTHON)
+	scripts/system-packages.sh $(PYTHON) tests
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	pip install --quiet --requirement requirements-dev.txt
+	pip install --quiet --no-compile --requirement requirements-dev.txt
 	touch $@
 
-test-slow: build
+servers: $(VENV)/.installed
+	scripts/test-servers.sh $(VENV)/bin
+
+# One wheel for every supported Python, in dist/. It holds OpenSSL and the CUDA images.
+wheel:
+	scripts/system-packages.sh $(PYTHON) build
+	rm -rf build/wheel/raw
+	$(PYTHON) -m venv build/wheel/env
+	build/wheel/env/bin/pip install --quiet auditwheel patchelf
+	TOKENFERRY_CUDA=$${TOKENFERRY_CUDA:-ON} build/wheel/env/bin/pip wheel --no-deps \
+	  --wheel-dir build/wheel/raw -Cwheel.py-api=cp311 .
+	PATH=$(CURDIR)/build/wheel/env/bin:$$PATH auditwheel repair --wheel-dir dist build/wheel/raw/*.whl
+
+# A real `vllm serve` with a dense and a hybrid model.
+test-vllm: build
+	scripts/vllm-env.sh $(VENV)/bin/python
+	pytest -m slow tests/python/integrations/vllm/test_vllm_serve_short.py
+
+test-slow: build servers
 	scripts/vllm-env.sh $(VENV)/bin/python
 	pytest -m slow
 

@@ -1,9 +1,13 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+# For a wheel of the stable ABI, the code that depends on Python's release is in nanobind's own package.
+if(SKBUILD_SABI_VERSION)
+  set(split_mode BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${split_mode}
   collective.cpp credentials.cpp experts.cpp integers.cpp keys.cpp kv.cpp module.cpp observe.cpp plan.cpp replay.cpp
   cache_server.cpp system.cpp device_requests.cpp remote.cpp router.cpp torch.cpp)
 unite_folders(_native)

@@ -29,7 +29,7 @@ void read_list(const char* operation, const char* name, const nb::list& list,
                std::span<std::int32_t> values) {
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (list.size() != values.size()) refuse(operation, name, " must not change during the call");
-    if (read_item(PyList_GET_ITEM(list.ptr(), i), values[i])) continue;
+    if (read_item(NB_LIST_GET_ITEM(list.ptr(), i), values[i])) continue;
     PyErr_Clear();
     const nb::object item = list[i];
     const auto shown = nb::isinstance<nb::int_>(item) ? nb::repr(item) : nb::inst_name(item);

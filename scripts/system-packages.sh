@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs the compiler, headers and programs that the build and the tests need, if any is missing.
-# Usage: system-packages.sh PYTHON
+# Installs the compiler, headers and programs that a build or also the tests need, if any is missing.
+# None of them is a service.
+# Usage: system-packages.sh PYTHON build|tests
 set -euo pipefail
 python=$1
 
@@ -9,9 +10,10 @@ has_header() { "${CXX:-g++}" -E -x c++ -include "$1" /dev/null >/dev/null 2>&1; 
 missing=()
 command -v "${CXX:-g++}" >/dev/null || missing+=(g++)
 has_header openssl/evp.h || missing+=(libssl-dev)
-has_header gtest/gtest.h || missing+=(libgtest-dev)
-command -v ip >/dev/null || missing+=(iproute2)
-command -v valkey-server >/dev/null || command -v redis-server >/dev/null || missing+=(redis-server)
+if [ "$2" = tests ]; then
+  has_header gtest/gtest.h || missing+=(libgtest-dev)
+  command -v ip >/dev/null || missing+=(iproute2)
+fi
 "$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
 [ -e "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ] ||
   missing+=(python3-dev)
@@ -25,4 +27,4 @@ echo "Installing ${missing[*]}"
 as_root=()
 [ "$(id -u)" = 0 ] || as_root=(sudo)
 "${as_root[@]}" apt-get update -qq
-"${as_root[@]}" apt-get install -y -qq "${missing[@]}"
+"${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}"
