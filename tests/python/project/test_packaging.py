@@ -79,14 +79,14 @@ def from_wheel(wheel, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_wheel_serves_every_python_and_holds_the_cuda_images(wheel, from_wheel, tmp_path):
+def test_the_wheel_serves_every_python_and_holds_the_cuda_images(wheel, from_wheel):
     assert "-cp311-abi3-manylinux" in wheel.name
     if not ask_doctor(from_wheel)["versions"]["cuda_runtime"]:
         assert not shutil.which("nvcc")
         return
-    module = zipfile.ZipFile(wheel).extract("tokenferry/_native.abi3.so", tmp_path)
-    images = set(re.findall(r"sm_\d+", run("cuobjdump", "--list-elf", module)))
-    assert images >= {"sm_80", "sm_90", "sm_100", "sm_120"}
+    module = zipfile.ZipFile(wheel).read("tokenferry/_native.abi3.so")
+    images = set(re.findall(rb"-arch sm_(\d+)", module))  # ptxas notes its options in each.
+    assert images >= {b"80", b"90", b"100", b"120"}
 
 
 @pytest.mark.slow
