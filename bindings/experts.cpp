@@ -45,6 +45,7 @@ struct DispatchFlags {
   bool with_slots;
   bool zeroes_tail;
   int parts;
+  bool int8;
 };
 
 class Group {
@@ -70,17 +71,17 @@ class Group {
   /// `inputs` is (x, scales or None, ids, weights).
   Call dispatch(const Objects& inputs, DispatchFlags flags, const PlacementMap* placement_map,
                 bool deferred) {
-    const ep::DispatchRequest request{
-        view_of("dispatch", "x", inputs[0]),
-        view_of("dispatch", "topk_ids", inputs[2]),
-        view_of("dispatch", "topk_weights", inputs[3]),
-        view_if_any("dispatch", "x's scales", inputs[1]),
-        flags.fp8,
-        flags.power_of_two,
-        flags.with_slots,
-        flags.zeroes_tail,
-        flags.parts,
-        placement_map != nullptr ? placement_map->placement_map : nullptr};
+    ep::DispatchRequest request{view_of("dispatch", "x", inputs[0]),
+                                view_of("dispatch", "topk_ids", inputs[2]),
+                                view_of("dispatch", "topk_weights", inputs[3]),
+                                view_if_any("dispatch", "x's scales", inputs[1]),
+                                flags.fp8,
+                                flags.power_of_two,
+                                flags.with_slots,
+                                flags.zeroes_tail,
+                                flags.parts,
+                                placement_map != nullptr ? placement_map->placement_map : nullptr};
+    request.int8 = flags.int8;
     const ep::Start start{current_stream(device_), deferred, share(inputs)};
     return {without_gil([&] { return engine_->dispatch(request, start); })};
   }
@@ -239,13 +240,14 @@ void bind_experts(nb::module_& module) {
       .def(
           "dispatch",
           [](Group& self, const Objects& inputs, bool fp8, bool power_of_two, bool with_slots,
-             bool zeroes_tail, int parts, const PlacementMap* placement_map, bool deferred) {
-            return self.dispatch(inputs, {fp8, power_of_two, with_slots, zeroes_tail, parts},
+             bool zeroes_tail, int parts, const PlacementMap* placement_map, bool deferred,
+             bool int8) {
+            return self.dispatch(inputs, {fp8, power_of_two, with_slots, zeroes_tail, parts, int8},
                                  placement_map, deferred);
           },
           "inputs"_a, "fp8"_a = false, "power_of_two"_a = false, "with_slots"_a = false,
           "zeroes_tail"_a = false, "parts"_a = 1, "placement_map"_a = nb::none(),
-          "deferred"_a = false)
+          "deferred"_a = false, "int8"_a = false)
       .def("dispatch_padded", &Group::dispatch_padded)
       .def("combine_padded", &Group::combine_padded)
       .def("finish", &Group::finish)

@@ -110,19 +110,19 @@ void bind_calls(nb::class_<ep::Router>& router) {
           "dispatch",
           [](const Router& self, const Outline& x, const std::optional<Outline>& scales,
              const Outline& ids, const Outline& weights, bool fp8, int parts,
-             const PlacementMap* placement_map) {
-            return self.dispatch({.x = outlined("dispatch", "x", x),
-                                  .ids = outlined("dispatch", "topk_ids", ids),
-                                  .weights = outlined("dispatch", "topk_weights", weights),
-                                  .scales = outlined("dispatch", "x's scales", scales),
-                                  .fp8 = fp8,
-                                  .parts = parts,
-                                  .placement_map = placement_map != nullptr
-                                                       ? placement_map->placement_map
-                                                       : nullptr});
+             const PlacementMap* placement_map, bool int8) {
+            return self.dispatch(
+                {.x = outlined("dispatch", "x", x),
+                 .ids = outlined("dispatch", "topk_ids", ids),
+                 .weights = outlined("dispatch", "topk_weights", weights),
+                 .scales = outlined("dispatch", "x's scales", scales),
+                 .fp8 = fp8,
+                 .parts = parts,
+                 .placement_map = placement_map != nullptr ? placement_map->placement_map : nullptr,
+                 .int8 = int8});
           },
           "x"_a, "scales"_a.none(), "ids"_a, "weights"_a, "fp8"_a, "parts"_a,
-          "placement_map"_a.none())
+          "placement_map"_a.none(), "int8"_a)
       .def(
           "follow",
           [](const Router& self, bool sums, const std::shared_ptr<ep::GatherPlan>& gather_plan,

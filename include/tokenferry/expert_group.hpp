@@ -56,7 +56,7 @@ struct Batch {
   Tensor weights;  ///< float32 [rows].
   std::int64_t group_tokens = 0;  ///< The tokens that all ranks together passed; -1 if static.
   std::shared_ptr<const ep::Routing> routing;
-  Tensor scales;  ///< With FP8 rows: float32 [rows, ceil(hidden / 128)].
+  Tensor scales;  ///< float32: [rows, ceil(hidden / 128)] with FP8 rows, [rows, 1] with INT8.
 };
 
 // Calls that have begun. `ExpertGroup::wait` gives their results.
@@ -72,6 +72,8 @@ struct DispatchOptions {
   /// Rows travel and arrive as E4M3 values, each to be multiplied by the scale of its run of 128.
   bool fp8 = false;
   std::optional<TensorView> scales{};  ///< With these, `x` holds such values already.
+  /// In place of `fp8`: the values are INT8, with one scale for a row.
+  bool int8 = false;
 };
 
 struct CombineOptions {

@@ -19,6 +19,7 @@ struct DType {
   friend constexpr bool operator==(DType, DType) = default;
 };
 
+inline constexpr DType kInt8{0, 8};
 inline constexpr DType kInt32{0, 32};
 inline constexpr DType kInt64{0, 64};
 inline constexpr DType kUInt8{1, 8};

@@ -152,9 +152,11 @@ fabric::Settings shared_settings(const ExpertGroupOptions& options, std::int64_t
 
 void read_dispatch(const ExpertGroupOptions& options, const DispatchRequest& request,
                    Operation& operation) {
+  if (request.fp8 && request.int8) refuse("dispatch", "fp8 and int8 exclude each other");
+  const DType narrow_type = request.int8 ? kInt8 : kFloat8E4M3;
   const TensorView& x = request.x;
   Argument{"dispatch", request.scales ? "x's values" : "x", x}.require_rows(
-      options.device, -1, options.hidden, request.scales ? kFloat8E4M3 : options.dtype);
+      options.device, -1, options.hidden, request.scales ? narrow_type : options.dtype);
   const std::int64_t tokens = x.shape[0];
   if (tokens < 0 || tokens > options.max_tokens) {
     refuse("dispatch", "x must have at most max_tokens = ", options.max_tokens, " rows, got ",
@@ -162,7 +164,7 @@ void read_dispatch(const ExpertGroupOptions& options, const DispatchRequest& req
   }
   if (request.scales) {
     Argument{"dispatch", "x's scales", *request.scales}.require_rows(
-        options.device, tokens, divide_up(options.hidden, kScaledRun), kFloat32);
+        options.device, tokens, Payload::scale_columns(narrow_type, options.hidden), kFloat32);
   }
   require_range("apply", "parts", request.parts, 1, kMostParts);
   check_ids({"dispatch", "topk_ids", request.ids}, options, tokens);
@@ -174,13 +176,13 @@ void read_dispatch(const ExpertGroupOptions& options, const DispatchRequest& req
   routing.placement_map = request.placement_map;
   if (request.placement_map) routing.shape.placement = request.placement_map->on_host();
   operation.routing = operation.new_routing;
-  operation.quantises = request.fp8 && !request.scales;
+  operation.quantises = (request.fp8 || request.int8) && !request.scales;
   operation.with_slots = request.with_slots;
   operation.zeroes_tail = request.zeroes_tail;
   operation.parts = request.parts;
   operation.padded = request.padded;
   if (operation.quantises) {
-    operation.payload = Payload::fp8(options.hidden);
+    operation.payload = Payload::quantised(narrow_type, options.hidden);
   } else {
     operation.payload.add(x);
     if (request.scales) operation.payload.add(*request.scales);
@@ -190,7 +192,7 @@ void read_dispatch(const ExpertGroupOptions& options, const DispatchRequest& req
 void check_padded(const ExpertGroupOptions& options, std::int64_t expert_rows, int local_experts,
                   const DispatchRequest& request) {
   const char* operation = "dispatch";
-  if (!request.padded || expert_rows == 0 || !options.invariant || request.scales ||
+  if (!request.padded || expert_rows == 0 || !options.invariant || request.scales || request.int8 ||
       request.fp8 != request.padded->scales.has_value()) {
     refuse(operation, "a padded batch needs a group made for it, and scales only with FP8");
   }

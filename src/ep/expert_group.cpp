@@ -20,7 +20,12 @@ class Alone final : public Collective {
 
 ep::DispatchRequest request_of(const TensorView& x, const TensorView& ids,
                                const TensorView& weights, const DispatchOptions& options) {
-  return {.x = x, .ids = ids, .weights = weights, .scales = options.scales, .fp8 = options.fp8};
+  return {.x = x,
+          .ids = ids,
+          .weights = weights,
+          .scales = options.scales,
+          .fp8 = options.fp8,
+          .int8 = options.int8};
 }
 
 Batch batch_of(const ep::Outcome& outcome) {

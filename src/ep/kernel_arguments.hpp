@@ -129,6 +129,7 @@ struct SendArgs {
   std::byte* own;  ///< If not null, it gets a copy of every row as it is sent.
   /// The one plane becomes FP8 values and, from `scales_at` on, their scales. This needs `own`.
   bool quantises;
+  bool int8;  ///< In place of FP8.
   bool power_of_two;
   std::int64_t scales_at;
   /// Of a static dispatch: routes the tokens too, and sends the counts and slots.

@@ -100,6 +100,7 @@ void Launches::send_tokens(Operation& operation, const DispatchRequest& request,
     Payload input;
     input.add(request.x);
     args.quantises = true;
+    args.int8 = request.int8;
     args.power_of_two = request.power_of_two;
     args.scales_at = payload.planes[1].at;
     args.planes = planes_of(operation, input.planes, nullptr);

@@ -37,11 +37,16 @@ struct Payload {
   }
   void add(const TensorView& rows) { add(rows.dtype, rows.shape[1], rows.data, rows.strides[0]); }
 
-  static Payload fp8(std::int64_t hidden) {
+  /// FP8 or INT8 values, and their scales.
+  static Payload quantised(DType dtype, std::int64_t hidden) {
     Payload payload;
-    payload.add(kFloat8E4M3, hidden);
-    payload.add(kFloat32, divide_up(hidden, kScaledRun));
+    payload.add(dtype, hidden);
+    payload.add(kFloat32, scale_columns(dtype, hidden));
     return payload;
+  }
+  static Payload fp8(std::int64_t hidden) { return quantised(kFloat8E4M3, hidden); }
+  static std::int64_t scale_columns(DType dtype, std::int64_t hidden) {
+    return dtype == kInt8 ? 1 : divide_up(hidden, kScaledRun);
   }
 };
 
@@ -90,14 +95,15 @@ struct DispatchRequest {
   TensorView x;
   TensorView ids;
   TensorView weights;
-  std::optional<TensorView> scales{};  ///< With these, `x` is FP8 already.
+  std::optional<TensorView> scales{};  ///< With these, `x` is quantised already.
   bool fp8 = false;
-  bool power_of_two = false;  ///< Rounds the scales up.
+  bool power_of_two = false;  ///< Rounds FP8's scales up.
   bool with_slots = false;
   bool zeroes_tail = false;  ///< As in `Operation`.
   int parts = 1;             ///< As in `Header`.
   std::shared_ptr<const PlacementMap> placement_map{};
   std::optional<PaddedBatch> padded{};
+  bool int8 = false;  ///< In place of `fp8`.
 };
 
 /// For a call that follows a dispatch's routing.

@@ -26,7 +26,8 @@ class Batch:
     weights: torch.Tensor
     """float32 [rows], for experts that apply the weight themselves."""
     scales: torch.Tensor | None
-    """With FP8 rows, float32 [rows, ceil(hidden / 128)]: a value is `x` times its run's scale."""
+    """With FP8 rows, float32 [rows, ceil(hidden / 128)]: a value is `x` times its run's scale.
+    With INT8 rows, float32 [rows, 1]."""
     _origin: "Origin" = field(repr=False)
 
 

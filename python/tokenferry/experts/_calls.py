@@ -21,6 +21,8 @@ from tokenferry.experts._gradients import (
 from tokenferry.experts._starts import AbandonOnFailure, unit_stride
 
 T = TypeVar("T")
+Wire = torch.dtype | None
+"""The type of quantised rows."""
 
 
 @dataclass(eq=False, slots=True)
@@ -40,6 +42,10 @@ class MappedPlacement:
     local: list[int]
     native: _native.PlacementMap | None = None
     has_copies: bool = False
+
+
+def scale_columns(wire: Wire, hidden: int) -> int:
+    return 0 if wire is None else 1 if wire is torch.int8 else (hidden + 127) // 128
 
 
 def _trained(tensor: object) -> bool:
@@ -81,7 +87,7 @@ class Calls:
         self._combining = AbandonOnFailure(native, "combine")
 
     def dispatch(
-        self, tokens: Tokens, mapped: MappedPlacement, fp8: bool, deferred: bool, parts: int = 1
+        self, tokens: Tokens, mapped: MappedPlacement, wire: Wire, deferred: bool, parts: int = 1
     ) -> Callable[[], Batch]:
         trains_x = _trained(tokens.x) or _trained(tokens.scales)
         trains_weights = _trained(tokens.weights)
@@ -91,13 +97,14 @@ class Calls:
             inputs = (unit_stride(tokens.x), unit_stride(tokens.scales), tokens.ids, tokens.weights)
         call = self.native.dispatch(
             inputs,
-            fp8,
+            wire is torch.float8_e4m3fn,
             self.power_of_two,
             with_slots=trains_weights,
             zeroes_tail=_may_train(),
             parts=parts,
             placement_map=mapped.native,
             deferred=deferred,
+            int8=wire is torch.int8,
         )
         started = self.order.started(outward=True)
 
@@ -113,7 +120,7 @@ class Calls:
         if not (trains_x or trains_weights):
             return _repeatable(lambda: batch_of(self.native.finish(call)))
         trained = Trained(trains_x, trains_weights)
-        link = DispatchLink(self.native, self.order, deferred, tokens.ids.shape[1], fp8, trained)
+        link = DispatchLink(self.native, self.order, deferred, tokens.ids.shape[1], wire, trained)
         token = link.start(None, tokens.x, tokens.weights, tokens.scales)
 
         def finish() -> Batch:

@@ -48,6 +48,7 @@ class Engine(Protocol):
         parts: int = 1,
         placement_map: _native.PlacementMap | None = None,
         deferred: bool = False,
+        int8: bool = False,
     ) -> Any: ...
     def scatter(
         self,

@@ -197,20 +197,26 @@ class DispatchLink(Link):
     slots: torch.Tensor
 
     def __init__(
-        self, native: Engine, order: Order, deferred: bool, top_k: int, fp8: bool, trained: Trained
+        self,
+        native: Engine,
+        order: Order,
+        deferred: bool,
+        top_k: int,
+        wire: torch.dtype | None,
+        trained: Trained,
     ) -> None:
         super().__init__(native, order, deferred)
         self._top_k = top_k
-        self._fp8 = fp8
+        self._wire = wire
         self._trained = trained
 
     def frozen(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
-        trained = (self._trained.x and not self._fp8, self._trained.weights)
+        trained = (self._trained.x and self._wire is None, self._trained.weights)
         return [result for result, wanted in zip(results, trained, strict=True) if not wanted]
 
     def offer(self, gradients: Gradients) -> torch.Tensor:
-        if self._fp8 and self._trained.x:
-            raise Error("backward: rows sent in FP8 have no gradient; train without wire_dtype")
+        if self._wire is not None and self._trained.x:
+            raise no_gradient(self._wire)
         return super().offer(gradients)
 
     def _send(self, gradients: Gradients, kept: torch.Tensor | None, deferred: bool) -> object:
@@ -273,3 +279,8 @@ class _Finish(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Gradients:
         return None, ctx.link.offer(gradients), None
+
+
+def no_gradient(wire: torch.dtype) -> Error:
+    kind = "INT8" if wire is torch.int8 else "FP8"
+    return Error(f"backward: rows sent in {kind} have no gradient; train without wire_dtype")

@@ -22,7 +22,7 @@ from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import _operators
 from tokenferry.experts._batch import Batch, Handle
-from tokenferry.experts._calls import Calls, MappedPlacement, Tokens
+from tokenferry.experts._calls import Calls, MappedPlacement, Tokens, Wire
 from tokenferry.experts._choices import check_algorithm, choose
 from tokenferry.experts._engine import Engine
 from tokenferry.experts._pipeline import Pipeline, choose_parts
@@ -210,21 +210,22 @@ class ExpertGroup(Closing):
         """Sends each token to the ranks of its experts, once to each.
 
         Args:
-            x: [T, hidden]. T may differ between ranks, and may be 0. Rows that are FP8 already
-                come as `(values, scales)`.
+            x: [T, hidden]. T may differ between ranks, and may be 0. Rows that are quantised
+                already come as `(values, scales)`.
             topk_ids: [T, top_k], int32 or int64. -1 means no expert; repeats are separate rows.
             topk_weights: [T, top_k], floating.
-            wire_dtype: `torch.float8_e4m3fn` sends and delivers FP8 rows, with `batch.scales`.
+            wire_dtype: `torch.float8_e4m3fn` or `torch.int8` sends and delivers rows of that type,
+                with `batch.scales`.
             placement: The expert ids of each rank, the same on all. An expert that is on several
                 gets an even share of its tokens on each.
             wait: False returns a handle at once, and the rows travel beside the caller's work.
         """
-        tokens, fp8 = _tokens("dispatch", x, topk_ids, topk_weights, wire_dtype)
+        tokens, wire = _tokens("dispatch", x, topk_ids, topk_weights, wire_dtype)
         typed("dispatch", "wait", wait, bool)
         if self._sizes and placement is None and torch.compiler.is_compiling():
-            batch = _operators.dispatch(self._sizes, tokens, self.local_experts, fp8)
+            batch = _operators.dispatch(self._sizes, tokens, self.local_experts, wire)
             return batch if wait else Handle(lambda: batch)
-        return _eagerly(self._dispatch)(tokens, fp8, placement, wait)
+        return _eagerly(self._dispatch)(tokens, wire, placement, wait)
 
     @overload
     def combine(
@@ -289,14 +290,14 @@ class ExpertGroup(Closing):
         if parts is not None and not 1 <= integer("apply", "parts", parts) <= most:
             static = " in a static group" if self._sizes else ""
             raise InvalidArgument(f"apply: parts must be from 1 to {most}{static}, got {parts}")
-        tokens, fp8 = _tokens("apply", x, topk_ids, topk_weights, wire_dtype)
+        tokens, wire = _tokens("apply", x, topk_ids, topk_weights, wire_dtype)
         if self._sizes and placement is None and torch.compiler.is_compiling():
-            batch = _operators.dispatch(self._sizes, tokens, self.local_experts, fp8)
+            batch = _operators.dispatch(self._sizes, tokens, self.local_experts, wire)
             return _operators.combine(self._sizes, experts(batch), batch._origin, weighted)
 
         def run() -> torch.Tensor:
             mapped = self._mapped(placement)
-            pipeline = Pipeline(self._calls, mapped, fp8, weighted, experts, _meanwhile)
+            pipeline = Pipeline(self._calls, mapped, wire, weighted, experts, _meanwhile)
             with AbandonOnFailure(self._native, "apply"):
                 own_parts = choose_parts(self._native, tokens, parts, self._limits)
             return pipeline.run(tokens, own_parts)
@@ -330,9 +331,9 @@ class ExpertGroup(Closing):
             return self._placements.mapped(placement)
 
     def _dispatch(
-        self, tokens: Tokens, fp8: bool, placement: Placement, wait: bool
+        self, tokens: Tokens, wire: Wire, placement: Placement, wait: bool
     ) -> Batch | Handle[Batch]:
-        finish = self._calls.dispatch(tokens, self._mapped(placement), fp8, not wait)
+        finish = self._calls.dispatch(tokens, self._mapped(placement), wire, not wait)
         return finish() if wait else Handle(lambda: _eagerly(finish)())
 
     def _combine(
@@ -350,15 +351,17 @@ def _eagerly(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def _tokens(
-    operation: str, x: Rows, ids: torch.Tensor, weights: torch.Tensor, wire_dtype: object
-) -> tuple[Tokens, bool]:
-    """Also returns whether the rows travel in FP8."""
-    if wire_dtype not in (None, torch.float8_e4m3fn):
+    operation: str, x: Rows, ids: torch.Tensor, weights: torch.Tensor, wire_dtype: Wire
+) -> tuple[Tokens, Wire]:
+    """Also returns the type in which the rows travel, if they are quantised."""
+    if wire_dtype not in (None, torch.float8_e4m3fn, torch.int8):
         raise InvalidArgument(
-            f"{operation}: wire_dtype must be None or torch.float8_e4m3fn, got {wire_dtype!r}"
+            f"{operation}: wire_dtype must be None, torch.float8_e4m3fn or torch.int8,"
+            f" got {wire_dtype!r}"
         )
     if not isinstance(x, tuple):
-        return Tokens(x, None, ids, weights), wire_dtype is not None
+        return Tokens(x, None, ids, weights), wire_dtype
     if len(x) != 2 or x[1] is None:
         raise InvalidArgument(f"{operation}: x must be a tensor or a pair (values, scales)")
-    return Tokens(x[0], x[1], ids, weights), True
+    given = torch.int8 if getattr(x[0], "dtype", None) is torch.int8 else torch.float8_e4m3fn
+    return Tokens(x[0], x[1], ids, weights), wire_dtype or given

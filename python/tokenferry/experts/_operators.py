@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from tokenferry import _native
-from tokenferry.errors import Error
 from tokenferry.experts._batch import Batch, Origin
-from tokenferry.experts._calls import Calls, Tokens
-from tokenferry.experts._gradients import Gradients
+from tokenferry.experts._calls import Calls, Tokens, Wire, scale_columns
+from tokenferry.experts._gradients import Gradients, no_gradient
 from tokenferry.experts._starts import AbandonOnFailure, by_slot, unit_stride
 
 groups: WeakValueDictionary[int, Calls] = WeakValueDictionary()
@@ -31,12 +30,12 @@ def _prepare(
         return calls.native, tuple(map(unit_stride, planes))
 
 
-def dispatch(sizes: list[int], tokens: Tokens, experts: list[int], fp8: bool) -> Batch:
+def dispatch(sizes: list[int], tokens: Tokens, experts: list[int], wire: Wire) -> Batch:
     x, weights, scales, offsets, counts, _, exports, lists = _dispatch(
-        sizes, tokens.x, tokens.scales, tokens.ids, tokens.weights, fp8, torch.is_grad_enabled()
+        sizes, tokens.x, tokens.scales, tokens.ids, tokens.weights, wire, torch.is_grad_enabled()
     )
     origin = Origin(sizes[0], (exports, lists), weights)
-    return Batch(x, experts, offsets, counts, weights, scales if fp8 else None, origin)
+    return Batch(x, experts, offsets, counts, weights, None if wire is None else scales, origin)
 
 
 def combine(sizes: list[int], rows: Tensor, origin: Origin, weighted: bool) -> Tensor:
@@ -53,13 +52,14 @@ def _dispatch(
     scales: Tensor | None,
     ids: Tensor,
     weights: Tensor,
-    fp8: bool,
+    wire: torch.dtype | None,
     trains: bool,
 ) -> list[Tensor]:
     group, planes = _prepare(sizes, "dispatch", x, scales)
     inputs = (*planes, ids, weights)
-    out = group.finish(group.dispatch(inputs, fp8, with_slots=True, zeroes_tail=trains))
-    scales = out.planes[1] if fp8 else out.weights.new_empty(len(out.weights), 0)
+    fp8, int8 = wire is torch.float8_e4m3fn, wire is torch.int8
+    out = group.finish(group.dispatch(inputs, fp8, with_slots=True, zeroes_tail=trains, int8=int8))
+    scales = out.planes[1] if fp8 or int8 else out.weights.new_empty(len(out.weights), 0)
     return [
         out.planes[0],
         out.weights,
@@ -73,13 +73,19 @@ def _dispatch(
 
 @_dispatch.register_fake
 def _(
-    sizes: list[int], x: Tensor, scales: object, ids: object, weights: object, fp8: bool, *_: object
+    sizes: list[int],
+    x: Tensor,
+    scales: object,
+    ids: object,
+    weights: object,
+    wire: Wire,
+    *_: object,
 ) -> list[Tensor]:
     rows, list_bytes, experts, export_width = sizes[1:]
     results = [
-        ((rows, x.shape[1]), torch.float8_e4m3fn if fp8 else x.dtype),
+        ((rows, x.shape[1]), wire or x.dtype),
         ((rows,), torch.float32),
-        ((rows, (x.shape[1] + 127) // 128 if fp8 else 0), torch.float32),
+        ((rows, scale_columns(wire, x.shape[1])), torch.float32),
         ((experts + 1,), torch.int32),
         ((experts,), torch.int32),
         ((rows,), torch.int32),
@@ -135,15 +141,15 @@ def _(sizes: list[int], x: Tensor, others: Tensor | None, *_: object) -> list[Te
 
 
 def _keep_of_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.sizes, x, scales, ids, _, ctx.fp8, _ = inputs
+    ctx.sizes, x, scales, ids, _, ctx.wire, _ = inputs
     ctx.trains_x = x.requires_grad or (scales is not None and scales.requires_grad)
     ctx.top_k = ids.shape[1]
     ctx.save_for_backward(*output[-3:])
 
 
 def _dispatch_backward(ctx: Any, gradients: list[Tensor]) -> Gradients:
-    if ctx.fp8 and ctx.trains_x:
-        raise Error("backward: rows sent in FP8 have no gradient; train without wire_dtype")
+    if ctx.wire is not None and ctx.trains_x:
+        raise no_gradient(ctx.wire)
     slots, *route = ctx.saved_tensors
     planes = [*gradients[: ctx.trains_x], by_slot(gradients[1], slots, ctx.top_k)]
     sums = _combine(ctx.sizes, planes, None, *route, False, True)

@@ -9,7 +9,7 @@ import torch
 
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts._batch import Batch
-from tokenferry.experts._calls import Calls, MappedPlacement, Tokens
+from tokenferry.experts._calls import Calls, MappedPlacement, Tokens, Wire
 from tokenferry.experts._engine import Engine
 from tokenferry.experts._starts import is_matrix
 
@@ -24,7 +24,7 @@ class Pipeline:
 
     calls: Calls
     mapped: MappedPlacement
-    fp8: bool
+    wire: Wire
     weighted: bool
     experts: Callable[[Batch], torch.Tensor]
     meanwhile: Callable[[], None] | None = None
@@ -44,13 +44,13 @@ class Pipeline:
         sizes = part_sizes(len(tokens.x), own_parts) if own_parts > 1 else []
         inputs = _split(tokens, sizes) if sizes else [tokens]
         deferred = own_parts > 1 or self.meanwhile is not None
-        first = self.calls.dispatch(inputs[0], self.mapped, self.fp8, deferred, own_parts)
+        first = self.calls.dispatch(inputs[0], self.mapped, self.wire, deferred, own_parts)
         self.unmade = True
 
         def dispatch(part: int) -> Callable[[], Batch]:
             if part == len(inputs):
                 inputs.append(_nothing(inputs[-1]))
-            return self.calls.dispatch(inputs[part], self.mapped, self.fp8, True)
+            return self.calls.dispatch(inputs[part], self.mapped, self.wire, True)
 
         coming = deque([dispatch(1)] if own_parts > 1 else [])
         if self.meanwhile is not None:

@@ -8,6 +8,7 @@
 #endif
 
 #include "core/floats.hpp"
+#include "core/int8.hpp"
 #include "device/cpu/vectors.hpp"
 
 namespace tokenferry::device {
@@ -398,8 +399,49 @@ void quantise(DType dtype, const RowQuantise& row) {
   });
 }
 
+/// `narrow_to_int8`, for a finite scale.
+template <class Format>
+void convert_run_to_int8(const std::byte* from, float scale, std::byte* to) {
+  for (std::int64_t at = 0; at < kRunBytes<Format>; at += kVector) {
+    Floats parts[Format::kParts];
+    Format::unpack(load(from + at), parts);
+    Words codes[Format::kParts];
+    for (int p = 0; p < Format::kParts; ++p) {
+      codes[p] = reinterpret_cast<Words>((parts[p] / scale) + kRoundsToInteger) & 0xffU;
+    }
+    Format::store_bytes(to + (at * Format::kParts / 4), codes);
+  }
+}
+
+void quantise_to_int8(DType dtype, const RowQuantise& row) {
+  with_format(dtype, [&]<class Format>(Format) {
+    const std::int64_t runs = row.count / kScaledRun;
+    const std::int64_t rest = row.count % kScaledRun;
+    std::byte padded[kRunBytes<Format>] = {};
+    std::memcpy(padded, row.from + (runs * kRunBytes<Format>), rest * 4 / Format::kParts);
+    std::uint32_t largest = largest_of_run<Format>(padded);
+    for (std::int64_t run = 0; run < runs; ++run) {
+      const std::uint32_t found = largest_of_run<Format>(row.from + (run * kRunBytes<Format>));
+      largest = largest > found ? largest : found;
+    }
+    const float scale = row.scales[0] = row.scale_of(largest);
+    if (scale == __builtin_inff()) {
+      std::memset(row.values, 0, row.count);
+      return;
+    }
+    for (std::int64_t run = 0; run < runs; ++run) {
+      convert_run_to_int8<Format>(row.from + (run * kRunBytes<Format>), scale,
+                                  row.values + (run * kScaledRun));
+    }
+    convert_run_to_int8<Format>(padded, scale, padded);
+    std::memcpy(row.values + (runs * kScaledRun), padded, rest);
+  });
+}
+
 }  // namespace
 
-Vectors TF_VECTOR_FUNCTION() { return {TF_VECTOR_NAME, copy, sum, scale, quantise, fence}; }
+Vectors TF_VECTOR_FUNCTION() {
+  return {TF_VECTOR_NAME, copy, sum, scale, quantise, quantise_to_int8, fence};
+}
 
 }  // namespace tokenferry::device

@@ -46,7 +46,7 @@ struct RowScale {
   const std::byte* next;   ///< What the next call will read as `other`, or null.
 };
 
-/// Turns a row into FP8 values, and a scale for each run of them.
+/// Turns a row into FP8 values and a scale for each run of them, or into INT8 values and one scale.
 struct RowQuantise {
   const std::byte* from;
   std::int64_t count;
@@ -64,6 +64,7 @@ struct Vectors {
   void (*sum)(DType, const RowSum&, Stores);
   float (*scale)(DType, const RowScale&, Stores);
   void (*quantise)(DType, const RowQuantise&);
+  void (*quantise_to_int8)(DType, const RowQuantise&);
   void (*fence)();
 };
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <span>
 
+#include "core/int8.hpp"
 #include "core/thread_pool.hpp"
 #include "device/cpu/vectors.hpp"
 #include "ep/cpu/routing.hpp"
@@ -193,15 +194,17 @@ class CpuKernels final : public Kernels {
     const auto stores = device::stores_for(args.outbox_rows * stride);
     const auto plain = +[](std::uint32_t largest) { return fp8_scale(largest, false); };
     const auto rounded = +[](std::uint32_t largest) { return fp8_scale(largest, true); };
+    const auto fp8_rule = args.power_of_two ? rounded : plain;
+    const auto quantise = args.int8 ? vectors_.quantise_to_int8 : vectors_.quantise;
     threads_.for_ranges(args.tokens, 4 * plane.bytes, [&](auto begin, auto end) {
       Targets targets;
       for (auto token = begin; token < end; ++token) {
         std::byte* own = args.own + (token * stride);
         const std::byte* from = plane.data + (token * plane.stride);
         if (args.quantises) {
-          vectors_.quantise(plane.dtype, {from, plane.bytes / plane.dtype.bytes(), own,
-                                          reinterpret_cast<float*>(own + args.scales_at),
-                                          args.power_of_two ? rounded : plain});
+          quantise(plane.dtype, {from, plane.bytes / plane.dtype.bytes(), own,
+                                 reinterpret_cast<float*>(own + args.scales_at),
+                                 args.int8 ? int8_scale : fp8_rule});
         } else {
           std::memcpy(own, from, plane.bytes);
         }

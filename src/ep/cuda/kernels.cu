@@ -29,7 +29,8 @@ class CudaKernels final : public Kernels {
  public:
   explicit CudaKernels(int index) : launcher_(index) {
     launcher_.load(upload_words, route_few, number_tiles, scan_tiles, finish_tiles, send_rows,
-                   send_fp8, receive_static, receive_rows, receive_weighted, sum_rows, sum_static);
+                   send_fp8, send_int8, receive_static, receive_rows, receive_weighted, sum_rows,
+                   sum_static);
   }
 
   [[nodiscard]] bool waits_for_peers() const override { return true; }
@@ -64,7 +65,8 @@ class CudaKernels final : public Kernels {
       if (!Tiling(args.route.shape.top_k, args.tokens).one_block) route(args.route, stream);
       grid = {grid.blocks + 1, kRouteThreads};
     }
-    launcher_.launch(args.quantises ? send_fp8 : send_rows, grid, stream, args);
+    const auto quantising = args.int8 ? send_int8 : send_fp8;
+    launcher_.launch(args.quantises ? quantising : send_rows, grid, stream, args);
   }
 
   void lay_out(const LayoutArgs& args, Stream stream) override {

@@ -2,6 +2,7 @@
 
 #include <cuda_fp8.h>
 
+#include "core/int8.hpp"
 #include "ep/cuda/route.cuh"
 #include "ep/cuda/rows.cuh"
 #include "ep/cuda/signals.cuh"
@@ -59,6 +60,23 @@ __device__ __forceinline__ std::uint32_t two_codes(float low, float high) {
 #endif
 }
 
+/// A row's values from `first` on, with zeros past its end. Returns the largest magnitude.
+template <class Unit>
+__device__ __forceinline__ std::uint32_t load_values(float (&values)[kWide], const std::byte* row,
+                                                     int first, int columns) {
+#pragma unroll
+  for (int i = 0; i < kWide; i += Unit::kItems) {
+    const Unit unit =
+        first + i < columns ? load_unit<Unit>(row, (first + i) / Unit::kItems) : Unit{};
+#pragma unroll
+    for (int e = 0; e < Unit::kItems; ++e) values[i + e] = widen(unit.items[e]);
+  }
+  std::uint32_t largest = 0;
+#pragma unroll
+  for (const float value : values) largest = max(largest, magnitude(value));
+  return largest;
+}
+
 /// A thread takes kWide values, so that its codes are one store, and a few lanes share a scale.
 template <class Unit>
 __device__ void quantise_row(const SendArgs& args, const std::byte* from, const Destinations& to) {
@@ -67,16 +85,7 @@ __device__ void quantise_row(const SendArgs& args, const std::byte* from, const 
   for (int start = 0; start < columns; start += kWide * blockDim.x) {
     const int first = start + (kWide * threadIdx.x);
     float values[kWide];
-    std::uint32_t largest = 0;
-#pragma unroll
-    for (int i = 0; i < kWide; i += Unit::kItems) {
-      const Unit unit =
-          first + i < columns ? load_unit<Unit>(from, (first + i) / Unit::kItems) : Unit{};
-#pragma unroll
-      for (int e = 0; e < Unit::kItems; ++e) values[i + e] = widen(unit.items[e]);
-    }
-#pragma unroll
-    for (const float value : values) largest = max(largest, magnitude(value));
+    std::uint32_t largest = load_values<Unit>(values, from, first, columns);
 #pragma unroll
     for (int step = 1; step < kScaledRun / kWide; step *= 2) {
       largest = max(largest, __shfl_xor_sync(kAllLanes, largest, step));
@@ -92,6 +101,40 @@ __device__ void quantise_row(const SendArgs& args, const std::byte* from, const 
       store_unit(to.rows[j], first / kWide, codes);
       if (first % kScaledRun == 0)
         store_unit(to.rows[j] + args.scales_at, first / kScaledRun, scale);
+    }
+  }
+}
+
+/// The whole block shares the scale, so it reads the row twice; the second time from the cache.
+template <class Unit>
+__device__ void quantise_row_to_int8(const SendArgs& args, const std::byte* from,
+                                     const Destinations& to, std::uint32_t* largest_of_warps) {
+  const auto columns = static_cast<int>(args.planes.items[0].bytes / sizeof(ElementOf<Unit>));
+  float values[kWide];
+  std::uint32_t largest = 0;
+#pragma unroll 1
+  for (int first = kWide * threadIdx.x; first < columns; first += kWide * blockDim.x) {
+    largest = max(largest, load_values<Unit>(values, from, first, columns));
+  }
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, step));
+  }
+  if (lane() == 0) largest_of_warps[warp()] = largest;
+  __syncthreads();
+#pragma unroll 1
+  for (unsigned i = 0; i < blockDim.x / kWarp; ++i) largest = max(largest, largest_of_warps[i]);
+  const float scale = int8_scale(largest);
+#pragma unroll 1
+  for (int first = kWide * threadIdx.x; first < columns; first += kWide * blockDim.x) {
+    load_values<Unit>(values, from, first, columns);
+    Pack<std::uint8_t, kWide> codes;
+#pragma unroll
+    for (int i = 0; i < kWide; ++i) codes.items[i] = narrow_to_int8(values[i] / scale);
+#pragma unroll 1
+    for (int j = 0; j < to.count; ++j) {
+      store_unit(to.rows[j], first / kWide, codes);
+      if (first == 0) store_unit(to.rows[j] + args.scales_at, 0, scale);
     }
   }
 }
@@ -149,6 +192,16 @@ __global__ void __launch_bounds__(kRowThreads, 1) send_fp8(const __grid_constant
   send_tokens(args, [&](std::int64_t token, const Destinations& to) {
     with_pack(plane.dtype, plane.low_bits(), [&]<class Unit>(Unit) {
       quantise_row<Unit>(args, plane.data + (token * plane.stride), to);
+    });
+  });
+}
+
+__global__ void __launch_bounds__(kRowThreads, 1) send_int8(const __grid_constant__ SendArgs args) {
+  __shared__ std::uint32_t largest_of_warps[kRowThreads / kWarp];
+  const PlaneArgs& plane = args.planes.items[0];
+  send_tokens(args, [&](std::int64_t token, const Destinations& to) {
+    with_pack(plane.dtype, plane.low_bits(), [&]<class Unit>(Unit) {
+      quantise_row_to_int8<Unit>(args, plane.data + (token * plane.stride), to, largest_of_warps);
     });
   });
 }

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <random>
 
+#include "core/int8.hpp"
 #include "support/elements.hpp"
 
 namespace tokenferry::device {
@@ -96,6 +97,24 @@ TEST_P(EachVectorSet, QuantisesEveryBitPatternAsScalarCodeDoes) {
       if ((i + 1) % kScaledRun == 0 || i + 1 == count) {
         ASSERT_EQ(scale, scale_of(largest));
       }
+    }
+  }
+}
+
+TEST_P(EachVectorSet, QuantisesToInt8AsScalarCodeDoes) {
+  for (const DType dtype : {kBFloat16, kFloat16, kFloat32}) {
+    for (std::int64_t count = 1; count < 400; count += 3) {
+      const Bytes row = random_bytes(random_, count * dtype.bytes());
+      Bytes codes(count);
+      float scale = 0;
+      GetParam().quantise_to_int8(dtype, {row.data(), count, codes.data(), &scale, int8_scale});
+      std::uint32_t largest = 0;
+      for (std::int64_t i = 0; i < count; ++i) {
+        const float value = testing::read_element(dtype, row.data(), i);
+        ASSERT_EQ(codes[i], std::byte{narrow_to_int8(value / scale)}) << i;
+        largest = std::max(largest, magnitude(value));
+      }
+      ASSERT_EQ(scale, int8_scale(largest));
     }
   }
 }

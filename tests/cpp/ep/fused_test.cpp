@@ -57,6 +57,31 @@ TEST_P(Fused, QuantisesAsScalarCodeDoes) {
   });
 }
 
+TEST_P(Fused, QuantisesToInt8WithOneScaleForARow) {
+  each_case([](Rig& rig, Tokens& tokens, const Outcome& plain) {
+    auto request = tokens.request(rig);
+    request.int8 = true;
+    const Outcome batch = rig->finish(rig->dispatch(request, {{}, true}), {});
+    rig->check();
+    ASSERT_EQ(batch.planes[0].dtype, kInt8);
+    ASSERT_EQ(batch.planes[1].shape[1], 1);
+    const auto* codes = static_cast<const std::int8_t*>(batch.planes[0].data);
+    const auto value = [&](auto at) {
+      return read_element(tokens.dtype, plain.planes[0].data, at);
+    };
+    for (std::int64_t row = 0; row < rows_of(plain); ++row) {
+      const std::int64_t first = row * tokens.hidden;
+      float largest = 0;
+      for (auto at = first; at < first + tokens.hidden; ++at)
+        largest = std::max(largest, std::abs(value(at)));
+      const float scale = read_element(kFloat32, batch.planes[1].data, row);
+      ASSERT_EQ(scale, std::max(largest / 127, 0x1p-126F));
+      for (auto at = first; at < first + tokens.hidden; ++at)
+        ASSERT_EQ(codes[at], std::lrint(value(at) / scale));
+    }
+  });
+}
+
 TEST_P(Fused, WeighsRowsAndTakesTheirDotProducts) {
   each_case([](Rig& rig, Tokens& tokens, const Outcome& batch) {
     const Followup request{batch.routing, {tokens.request(rig).x}, true, batch.planes[0]};

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ep_reference import Tokens, check_batch, check_sum, make_tokens, run_experts
+from ep_reference import Tokens, check_batch, check_sum, make_tokens, quantise_to_int8, run_experts
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -67,18 +67,22 @@ def quantise(x):
     return (runs / scales[..., None]).flatten(1)[:, : x.shape[1]].to(FP8), scales
 
 
-def check_fp8(rank, ranks, device, more, **options):
+def check_int8(rank, ranks, device, more, **options):
+    check_fp8(rank, ranks, device, more, torch.int8, **options)
+
+
+def check_fp8(rank, ranks, device, more, wire=FP8, **options):
     everyone = uneven(ranks, **options)
     everyone[0].x[1, :128] = 0
-    quantised = [quantise(tokens.x) for tokens in everyone]
+    quantised = [(quantise if wire == FP8 else quantise_to_int8)(tokens.x) for tokens in everyone]
     x, ids, weights = everyone[rank].to(device)
     with ExpertGroup(device=device, **(OPTIONS | options), **more) as group:
         given = tuple(tensor.to(device) for tensor in quantised[rank])
         for batch in (
-            group.dispatch(x, ids, weights, wire_dtype=FP8),
+            group.dispatch(x, ids, weights, wire_dtype=wire),
             group.dispatch(given, ids, weights, wait=False).wait(),
         ):
-            assert batch.x.dtype == FP8
+            assert batch.x.dtype == wire
             y = group.combine(x.new_ones(batch.x.shape), batch, weighted=False)
             assert torch.equal(y, (ids >= 0).sum(1, keepdim=True).expand_as(y).to(y.dtype))
             rows = batch.offsets[-1]
@@ -201,5 +205,12 @@ def check_placement(rank, ranks, device, more):
 
 
 def check_everything(rank, ranks, device, more):
-    for check in (check_parts, check_handles, check_fp8, check_gradients, check_placement):
+    for check in (
+        check_parts,
+        check_handles,
+        check_fp8,
+        check_int8,
+        check_gradients,
+        check_placement,
+    ):
         check(rank, ranks, device, more)

@@ -99,6 +99,7 @@ def recognise(rank):
     with ExpertGroup(hccl, device="npu", **OPTIONS) as group:
         with pytest.raises(InvalidArgument, match="wire_dtype needs FP8, which npu:0 lacks"):
             group.dispatch(*tokens.to("npu"), wire_dtype=FP8)
+        assert group.dispatch(*tokens.to("npu"), wire_dtype=torch.int8).x.dtype == torch.int8
         check_sum(group.apply(*tokens.to("npu"), run_experts), tokens, exact=False)
 
     # One rank is enough to keep all from asking for the CCU.

@@ -84,7 +84,7 @@ def test_a_batch_feeds_the_grouped_product_as_it_is(group, device):
     ("named", "words"),
     [
         ({"parts": 0}, "parts must be from 1 to 16, got 0"),
-        ({"wire_dtype": torch.int8}, "wire_dtype must be None or torch.float8_e4m3fn"),
+        ({"wire_dtype": torch.uint8}, "wire_dtype must be None, torch.float8_e4m3fn or"),
         ({"placement": 3}, "placement must be a list of expert ids for each rank"),
         ({"placement": [[0], [1]]}, "a list for each of 1 ranks, got 2"),
         ({"placement": [range(10)]}, "expert 10 has none"),

@@ -8,7 +8,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from ep_reference import check_batch, check_sum, expert_function, make_tokens
-from ep_scenarios import FP8, OPTIONS, Layer, check_fp8, check_gradients, check_layer, uneven
+from ep_scenarios import (
+    FP8,
+    OPTIONS,
+    Layer,
+    check_fp8,
+    check_gradients,
+    check_int8,
+    check_layer,
+    uneven,
+)
 from ranks import run_ranks
 
 from tokenferry import ExpertGroup, InvalidArgument, PeerLost
@@ -35,6 +44,7 @@ def round_trips(rank, ranks, device):
                 check_batch(batch, call, group.local_experts, more.get("expert_alignment", 1))
             group.check()
     check_fp8(rank, ranks, device, {"static": True})
+    check_int8(rank, ranks, device, {"static": True})
     check_gradients(rank, ranks, device, {"static": True})
 
 

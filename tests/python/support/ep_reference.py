@@ -56,6 +56,11 @@ def strided(tensor, kind):
     return room[:, kind // 3 :][:, :columns].copy_(tensor)
 
 
+def quantise_to_int8(x):
+    scales = (x.float().abs().amax(1, keepdim=True) / 127).clamp(min=2**-126)
+    return (x.float() / scales).round().to(torch.int8), scales
+
+
 def expert_function(rows, experts):
     return rows * (1 + experts % 5)[:, None].to(rows.dtype)
 

@@ -25,7 +25,7 @@ import tokenferry
 
 FLOATS = {torch.bfloat16, torch.float16, torch.float32}
 INDICES = {torch.int32, torch.int64}
-PLAIN = FLOATS | INDICES | {torch.uint8, torch.int16, torch.bool}
+PLAIN = FLOATS | INDICES | {torch.uint8, torch.int8, torch.int16, torch.bool}
 FP8 = {torch.float8_e4m3fn}
 
 # What tokenferry may call, and on which types. Each has a kernel in op-plugin's
@@ -54,6 +54,7 @@ OPERATORS = {
     "mul": INDICES,
     "mul_": FLOATS,
     "new_empty": FLOATS,
+    "round_": {torch.float32},
     "stack": INDICES,
     "sum": FLOATS,
     "where": FLOATS | {torch.bool},

@@ -8,7 +8,7 @@ from torch import Tensor
 from tokenferry import _native
 from tokenferry.experts._ranks import Ranks
 from tokenferry.experts._torch.device import Device, Event
-from tokenferry.experts._torch.rows import Route, Rows
+from tokenferry.experts._torch.rows import Quantise, Route, Rows
 from tokenferry.experts._torch.transports import DeviceTransport, HostTransport
 
 
@@ -49,18 +49,17 @@ class Exchange:
         """The most that one call has held."""
 
     def dispatch(
-        self, load: Inputs, choices: tuple[Tensor, Tensor] | None, power_of_two: bool | None
+        self, load: Inputs, choices: tuple[Tensor, Tensor] | None, quantise: Quantise | None
     ) -> Received:
-        """`choices` are the host's ids and weights, unless the call is routed already. The rows
-        are quantised unless `power_of_two` is None."""
+        """`choices` are the host's ids and weights, unless the call is routed already."""
         if choices is not None:
             self._device.reach(load.ready)
             self._router.route(load.pending, *choices)
         self._router.agree(load.pending)
         with self._device.beside(load.ready):
             planes = load.planes
-            if power_of_two is not None:
-                planes = [*self._rows.quantise(planes[0], power_of_two)]
+            if quantise is not None:
+                planes = [*quantise(planes[0])]
             return self._go_out(load, self._rows.route(load.pending.gather_plan), planes)
 
     def scatter(self, load: Inputs, route: Route) -> Received:

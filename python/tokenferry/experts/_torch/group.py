@@ -19,7 +19,7 @@ from tokenferry.experts._starts import AbandonOnFailure
 from tokenferry.experts._torch.call_queue import CallQueue, Job
 from tokenferry.experts._torch.device import Device, blank
 from tokenferry.experts._torch.exchange import Exchange, Inputs, Received
-from tokenferry.experts._torch.rows import SCALED_RUN, Route, Rows
+from tokenferry.experts._torch.rows import SCALED_RUN, Quantise, Route, Rows
 from tokenferry.experts._torch.transports import DeviceTransport
 
 Outline = tuple[Tensor, Sequence[int]]
@@ -98,6 +98,7 @@ class TorchGroup:
         parts: int = 1,
         placement_map: _native.PlacementMap | None = None,
         deferred: bool = False,
+        int8: bool = False,
     ) -> Call:
         """`zeroes_tail` is for batches with fixed shapes, and these have no tail."""
         x, scales, ids, weights = inputs
@@ -113,6 +114,7 @@ class TorchGroup:
                 fp8,
                 parts,
                 placement_map,
+                int8,
             )
             with AbandonOnFailure(self, "dispatch"):
                 choices: Any = (device.download(ids), device.download(weights.detach()))
@@ -125,12 +127,17 @@ class TorchGroup:
                     self._router.route(pending, *choices)
                     self._router.check_ids(pending)
                     choices = None
-                rounding = power_of_two if fp8 and scales is None else None
+                quantise: Quantise | None = None
                 kinds = [(x.dtype, self._hidden)]
                 if fp8:
                     runs = -(-self._hidden // SCALED_RUN)
                     kinds = [(torch.float8_e4m3fn, self._hidden), (torch.float32, runs)]
-                work = partial(self._exchange.dispatch, load, choices, rounding)
+                    quantise = partial(self._rows.quantise, power_of_two=power_of_two)
+                elif int8:
+                    kinds = [(torch.int8, self._hidden), (torch.float32, 1)]
+                    quantise = self._rows.quantise_to_int8
+                quantise = quantise if scales is None else None
+                work = partial(self._exchange.dispatch, load, choices, quantise)
                 return self._send(load, work, partial(self._batch, kinds, with_slots))
 
     def scatter(

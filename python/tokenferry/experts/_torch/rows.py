@@ -4,6 +4,7 @@ Rows are only ever gathered. A scatter would need atomic adds, whose order varie
 Every operator here must be one that torch_npu has: tests/python/support/mock_npu.py lists them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,9 @@ from tokenferry.experts._torch.device import Device
 
 SCALED_RUN = 128
 _LARGEST_FP8 = 448.0
+_LARGEST_INT8 = 127.0
+Quantise = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From rows to their values and scales."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +165,21 @@ class Rows:
                 torch.bitwise_and(bits, 0x7F800000, out=bits)
             by_run.div_(scale[:, :, None])
             values[tile].copy_(wide[:, :width])
+        return values, scales
+
+    def quantise_to_int8(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """INT8 values and a scale for each row, likewise."""
+        tokens, width = x.shape
+        values = self._device.buffer([tokens, width], torch.int8)
+        scales = self._device.buffer([tokens, 1], torch.float32)
+        scratch = self._device.buffer([min(tokens, self.tile_terms), width], torch.float32)
+        largest = self._device.buffer([1], torch.float32).fill_(_LARGEST_INT8)
+        for first in range(0, tokens, self.tile_terms):
+            tile = slice(first, first + self.tile_terms)
+            scale = scales[tile]
+            wide = scratch[: len(scale)].copy_(x[tile])
+            torch.amax(wide.abs(), 1, keepdim=True, out=scale).div_(largest).clamp_min_(2.0**-126)
+            values[tile].copy_(wide.div_(scale).round_())
         return values, scales
 
 

@@ -64,7 +64,7 @@ class DeviceTransport(_links.DeviceLink):
         self, out: torch.Tensor, sent: Sequence[int], receive: torch.Tensor, received: Sequence[int]
     ) -> None:
         """Behind the current stream. It returns once the rows have arrived."""
-        if out.dtype == torch.int16 and self._name != "hccl":  # FP8 rows. NCCL has no such type.
+        if out.dtype == torch.int16 and self._name != "hccl":  # 8-bit rows. NCCL lacks int16.
             out, receive = out.view(torch.uint8), receive.view(torch.uint8)
         with self._reaching(self._peers):
             work = self._backend.alltoall_base(receive, out, received, sent, dist.AllToAllOptions())
