@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1] / "python"
 PACKAGES = ["", ".integrations.transformers", ".integrations.deep_ep", ".integrations.vllm"]
 # Their methods are another project's interface, and the page that is named describes them.
 FOREIGN = dict.fromkeys(["Buffer", "Config", "EventHandle", "EventOverlap"], "deep_ep.md")
+FOREIGN |= dict.fromkeys(["ElasticBuffer", "EPHandle"], "deep_ep.md")
 FOREIGN["TokenferryConnector"] = "vllm.md"
 # Calls return these, and users do not make them.
 RETURNED = {"Alert", "Batch", "Handle", "Hit", "Observer", "SpreadExperts", "Transfer"}

@@ -29,35 +29,54 @@ PLAIN = FLOATS | INDICES | {torch.uint8, torch.int8, torch.int16, torch.bool}
 FP8 = {torch.float8_e4m3fn}
 
 # What tokenferry may call, and on which types. Each has a kernel in op-plugin's
-# op_plugin_functions.yaml or in torch_npu's own aten folder, and these types are among those that
-# torch_npu's docs/zh/api/native_api lists. Only the 950 casts to FP8.
+# op_plugin_functions.yaml or in torch_npu's own aten folder, or PyTorch makes it of such. These
+# types are among those that torch_npu's docs/zh/api/native_api lists.
+# Only the 950 casts to FP8.
 OPERATORS = {
     "_to_copy": PLAIN,
     "abs": FLOATS,
-    "add": INDICES,
+    "add": FLOATS | INDICES,
     "add_": FLOATS | INDICES,
     "amax": {torch.float32} | INDICES,
     "amin": INDICES,
+    "any": {torch.bool},
     "arange": INDICES,
-    "bitwise_and": INDICES,
-    "cat": FLOATS | {torch.uint8},
+    "bitwise_and": INDICES | {torch.bool},
+    "bitwise_not": {torch.bool},
+    "bitwise_or": {torch.bool},
+    "cat": FLOATS | INDICES | {torch.uint8},
+    "clamp": INDICES,
     "clamp_min_": {torch.float32},
     "clone": PLAIN,
     "copy_": PLAIN | FP8,
+    "cumsum": INDICES,
     "div_": FLOATS,
     "empty_like": PLAIN,
     "eq": INDICES,
-    "fill_": FLOATS,
+    "fill_": FLOATS | INDICES,
+    "floor_divide": INDICES,
+    "gather": FLOATS | INDICES,
+    "ge": INDICES,
+    "index": INDICES | {torch.bool},
     "index_copy_": {torch.int16} | INDICES,
     "index_select": FLOATS | INDICES | {torch.int16},
+    "lt": INDICES,
+    "masked_fill": FLOATS | INDICES | {torch.bool},
     "masked_fill_": FLOATS | {torch.bool},
-    "mul": INDICES,
+    "mul": FLOATS | INDICES,
     "mul_": FLOATS,
-    "new_empty": FLOATS,
+    "new_empty": PLAIN,
+    "new_full": INDICES,
+    "new_zeros": PLAIN,
+    "ones_like": FLOATS | INDICES,
     "round_": {torch.float32},
+    "scatter_": INDICES | {torch.bool},
+    "scatter_add_": INDICES,
     "stack": INDICES,
-    "sum": FLOATS,
-    "where": FLOATS | {torch.bool},
+    "sub": INDICES,
+    "sum": FLOATS | INDICES | {torch.bool},
+    "tril": {torch.bool},
+    "where": FLOATS | INDICES | {torch.bool},
     "zero_": PLAIN,
 }
 
@@ -92,6 +111,9 @@ class Stream:
 
     def wait_event(self, event):
         assert isinstance(event, Event)
+
+    def wait_stream(self, stream):
+        assert isinstance(stream, Stream)
 
 
 class Event:

@@ -6,11 +6,11 @@ import torch.distributed as dist
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import Rows
 from tokenferry.experts._starts import AbandonOnFailure
-from tokenferry.integrations.deep_ep import _checks, _normal
+from tokenferry.integrations.deep_ep import _ascend, _checks, _normal
 from tokenferry.integrations.deep_ep._groups import Groups
 from tokenferry.integrations.deep_ep._hints import Config, Hints
 from tokenferry.integrations.deep_ep._low_latency_calls import LowLatencyCalls
-from tokenferry.integrations.deep_ep._normal import Planes, Routing
+from tokenferry.integrations.deep_ep._normal import Routing
 from tokenferry.integrations.deep_ep._streams import EventHandle, EventOverlap, Streams
 
 Maybe = torch.Tensor | None
@@ -62,8 +62,7 @@ class Buffer(Hints, LowLatencyCalls):
         return EventOverlap(EventHandle())
 
     def get_comm_stream(self) -> torch.Stream:
-        device = self._groups.device
-        return self._streams.side(device) if device.type == "cuda" else torch.Stream(device)
+        return self._streams.side(self._groups.device)
 
     def get_dispatch_layout(
         self,
@@ -78,7 +77,7 @@ class Buffer(Hints, LowLatencyCalls):
         name = "get_dispatch_layout"
         _checks.tensor(name, "topk_idx", topk_idx, (None, None), _checks.IDS)
         _checks.expert_count(name, "num_experts", num_experts, self.group_size)
-        if previous_event is None and topk_idx.is_cuda:
+        if previous_event is None and topk_idx.device.type != "cpu":
             previous_event = self.capture()  # A dispatch that waits for an older event follows too.
         with self._streams.run(topk_idx.device, previous_event, async_finish) as (share, event):
             layout = _normal.layout(topk_idx, num_experts, self._groups.hosts)
@@ -101,13 +100,17 @@ class Buffer(Hints, LowLatencyCalls):
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
+        *,
+        quant_mode: str | None = None,
         **others: object,
     ) -> tuple[Rows, Maybe, Maybe, list[int] | None, Routing | None, EventOverlap]:
         """Returns the rows by (source rank, token), their local ids and weights, the slots of each
-        local expert, the handle and the event. With `handle`, only the rows and the event."""
+        local expert, the handle and the event. With `handle`, only the rows and the event. On an
+        NPU, rows are by expert and have no ids or weights, and `quant_mode` may be "int8"."""
         name, groups, beside = "dispatch", self._groups, bool(async_finish)
         _checks.unsupported(name, num_worst_tokens=num_worst_tokens, **others)
         if handle is not None:
+            _checks.unsupported(name, quant_mode=quant_mode)
             routing = self._own_routing(name, handle)
             if topk_idx is not None or topk_weights is not None:
                 raise InvalidArgument(f"{name}: handle excludes topk_idx and topk_weights")
@@ -118,7 +121,7 @@ class Buffer(Hints, LowLatencyCalls):
             ):
                 got = routing.scatter(planes, beside)
                 share(*planes.values(), *got.values())
-            return _rows(got), None, None, None, None, event
+            return _normal.rows_of(got), None, None, None, None, event
 
         planes = _normal.planes_of(x, None, None)
         (tokens, hidden), device, ranks = planes["x"].shape, planes["x"].device, groups.ranks
@@ -136,6 +139,17 @@ class Buffer(Hints, LowLatencyCalls):
             planes["topk_weights"] = _checks.tensor(
                 name, "topk_weights", topk_weights, ids.shape, _checks.ROWS, device
             )
+        int8 = _ascend.wants_int8(name, planes["x"], quant_mode)
+        if device.type == "npu":
+            with (
+                AbandonOnFailure(groups, name),
+                self._streams.run(device, previous_event, beside) as (share, event),
+            ):
+                got, counts, routing = _ascend.dispatch(
+                    groups, planes, experts, alignment, int8, beside
+                )
+                share(*planes.values(), *got.values())
+            return _normal.rows_of(got), None, None, counts, routing, event
         dtype = torch.bfloat16 if "scales" in planes else planes["x"].dtype
         counter = groups.for_counts(name, device)
         native = groups.by_rank(name, device, dtype, hidden)
@@ -148,12 +162,19 @@ class Buffer(Hints, LowLatencyCalls):
                 _checks.ids_in_range(name, topk_idx, experts)
             destinations = _normal.destinations(in_rank)
             counts = _normal.trade_counts(counter, per_expert, ranks)
-            got, routing = _normal.dispatch(groups, native, planes, destinations, beside)
+            got, routing, _ = _normal.dispatch(groups, native, planes, destinations, beside)
             if topk_idx is not None:
                 _normal.keep_local(got, self.rank * len(counts), len(counts))
             share(in_rank, per_expert, *planes.values(), *got.values())
         aligned = [count + -count % alignment for count in counts]
-        return _rows(got), got.get("topk_idx"), got.get("topk_weights"), aligned, routing, event
+        return (
+            _normal.rows_of(got),
+            got.get("topk_idx"),
+            got.get("topk_weights"),
+            aligned,
+            routing,
+            event,
+        )
 
     def combine(
         self,
@@ -172,22 +193,18 @@ class Buffer(Hints, LowLatencyCalls):
         name = "combine"
         _checks.unsupported(name, **others)
         routing = self._own_routing(name, handle)
+        if isinstance(routing, _ascend.AscendRouting):
+            topk_weights = None  # As there, those of the dispatch count.
         planes = {"x": x} if topk_weights is None else {"x": x, "topk_weights": topk_weights}
         for key, plane in planes.items():
             _checks.tensor(name, key, plane, (routing.received, None), _checks.ROWS, routing.device)
-        sums = (routing.route.tokens, x.shape[1])
-        biases = [
-            _checks.tensor(name, "bias", one, sums, _checks.ROWS, x.device)
-            for one in (bias if isinstance(bias, tuple) else [bias])
-            if one is not None
-        ]
+        biases = _normal.biases_of(bias, routing.route.tokens, x)
         with (
             AbandonOnFailure(self._groups, name),
             self._streams.run(x.device, previous_event, async_finish) as (share, event),
         ):
             got = routing.combine(planes, bool(async_finish))
-            if biases:
-                got["x"].copy_(sum(biases, got["x"].float()))
+            _normal.add_biases(got["x"], biases)
             share(*planes.values(), *biases, *got.values())
         return got["x"], got.get("topk_weights"), event
 
@@ -196,7 +213,3 @@ class Buffer(Hints, LowLatencyCalls):
         if not isinstance(handle, Routing) or handle.owner is not self._groups:
             raise InvalidArgument(f"{operation}: handle must come from this buffer's dispatch")
         return handle
-
-
-def _rows(planes: Planes) -> Rows:
-    return (planes["x"], planes["scales"]) if "scales" in planes else planes["x"]

@@ -1,20 +1,27 @@
 """The expert groups behind a Buffer, made as needed, since only its calls tell the shapes."""
 
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from tokenferry import _native
+from tokenferry._backends import choose_backend
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import ExpertGroup, _Setup
 from tokenferry.experts._engine import Engine
 from tokenferry.experts._ranks import position
-from tokenferry.integrations.deep_ep._streams import capturing
+from tokenferry.integrations.deep_ep._streams import accelerator, capturing
 
 # A limit only: no memory is sized by it.
 _MOST_TOKENS = 1 << 24
 MOST_DESTINATIONS = 32
+
+
+@cache
+def _is_native(device: torch.device) -> bool:
+    return choose_backend("Buffer", "auto", device) == "native"
 
 
 class Groups:
@@ -25,9 +32,7 @@ class Groups:
         self._group = group
         self._made: dict[tuple[object, ...], ExpertGroup] = {}
         self._closed = False
-        self.device = torch.device("cpu")
-        if torch.cuda.is_available():
-            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.device = accelerator()
         self.hosts: list[list[int]] = self.for_counts("Buffer", self.device).hosts()
 
     def for_counts(self, operation: str, device: torch.device) -> Engine:
@@ -41,11 +46,28 @@ class Groups:
         destinations = min(self.ranks, MOST_DESTINATIONS)
         return self._get(operation, device, dtype, hidden, self.ranks, destinations, _MOST_TOKENS)
 
+    def for_rows(
+        self,
+        operation: str,
+        x: torch.Tensor,
+        num_experts: int,
+        top_k: int,
+        tokens: int | None = None,
+        **more: object,
+    ) -> Engine:
+        """`more` is for `ExpertGroup`. Quantised rows come back in BF16."""
+        dtype = torch.bfloat16 if x.dtype.itemsize == 1 else x.dtype
+        sizes = (x.shape[1], num_experts, top_k, tokens or _MOST_TOKENS)
+        return self._get(operation, x.device, dtype, *sizes, 0, **more)
+
+    def can_fix_shapes(self, device: torch.device) -> bool:
+        return len(self.hosts) == 1 and _is_native(device)
+
     def padded(
         self, operation: str, x: torch.Tensor, num_experts: int, top_k: int, tokens: int
     ) -> _native.ExpertGroup | None:
         """Each expert has a row for every token of every rank. None where the engine cannot."""
-        if len(self.hosts) > 1 or top_k > MOST_DESTINATIONS:
+        if not self.can_fix_shapes(x.device) or top_k > MOST_DESTINATIONS:
             return None
         sizes = (x.shape[1], num_experts, top_k, tokens, self.ranks * tokens)
         native = self._get(operation, x.device, x.dtype, *sizes)
@@ -85,6 +107,7 @@ class Groups:
         top_k: int,
         max_tokens: int,
         expert_rows: int = 0,
+        **more: object,
     ) -> Engine:
         self.require_open(operation)
         options: dict[str, Any] = {
@@ -97,12 +120,12 @@ class Groups:
             "static": expert_rows > 0,
             "invariant": expert_rows > 0,  # Rows return singly, to be weighted at home.
             "_setup": _Setup(expert_rows=expert_rows),
-        }
-        key = tuple(options.values())
-        if capturing(device) and not (expert_rows and key in self._made):
+        } | more
+        key = tuple(options.items())
+        if capturing(device) and not (options["static"] and key in self._made):
             raise InvalidArgument(
-                f"{operation}: a CUDA graph can capture only low-latency calls on one host, after"
-                " one with the same sizes has run outside it"
+                f"{operation}: a CUDA graph can capture only low-latency calls on one host, or"
+                " those with do_cpu_sync=False, after one with the same sizes has run outside it"
             )
         if key not in self._made:
             self._made[key] = ExpertGroup(self._group, **options)

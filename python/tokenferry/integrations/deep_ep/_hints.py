@@ -52,3 +52,30 @@ class Hints:
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
         """The two modes share no memory, so neither leaves anything for the other to clean."""
+
+
+class ElasticHints:
+    """The same for `ElasticBuffer`."""
+
+    _NUM_SMS = 20
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: object,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        """What a rank sends in one call. Callers compare it, to learn when they need more room."""
+        return 2 * num_max_tokens_per_rank * hidden
+
+    def get_theoretical_num_sms(
+        self, num_experts: int, num_topk: int, *rates: float, **named_rates: float
+    ) -> int:
+        return self._NUM_SMS
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        return 1

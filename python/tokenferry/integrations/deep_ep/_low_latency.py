@@ -10,8 +10,9 @@ from torch import Tensor
 
 from tokenferry import _native
 from tokenferry.experts._calls import unit_stride
-from tokenferry.experts._engine import Engine
+from tokenferry.experts._engine import Engine, Outcome
 from tokenferry.integrations.deep_ep._groups import Groups
+from tokenferry.integrations.deep_ep._streams import lend
 
 E = TypeVar("E", covariant=True)
 Finish = Callable[[], None]
@@ -34,7 +35,7 @@ class LowLatencyHandle(ABC, Generic[E]):
     """One dispatch and its way back. It keeps none of the rows that arrive."""
 
     def __init__(
-        self, owner: Groups, native: E, x: Tensor, ids: Tensor, shape: tuple[int, int, int]
+        self, owner: Groups, native: E, x: Tensor, ids: Tensor, shape: tuple[int, ...]
     ) -> None:
         """`shape` is that of `Padded.rows`."""
         self.owner = owner
@@ -45,6 +46,18 @@ class LowLatencyHandle(ABC, Generic[E]):
         self.staged: Tensor | None = None
         self.route: _native.Route | None = None
         """Set once the dispatch is finished."""
+
+    def empty(
+        self, quantised: bool, packs_scales: bool, local: int, totals: Tensor | None
+    ) -> Padded:
+        kind = torch.float8_e4m3fn if quantised else self.dtype
+        rows, scales = torch.empty(self.shape, dtype=kind, device=self.device), None
+        if quantised:
+            _, room, hidden = self.shape
+            columns = hidden // 512 if packs_scales else -(-hidden // 128)
+            kind = torch.int32 if packs_scales else torch.float32
+            scales = rows.new_empty((local, columns, room), dtype=kind)
+        return Padded(rows, scales, rows.new_empty(local, dtype=torch.int32), totals)
 
     @abstractmethod
     def dispatch(self, x: Tensor, ids: Tensor, out: Padded, power_of_two: bool) -> Finish: ...
@@ -97,19 +110,13 @@ class SlotHandle(LowLatencyHandle[Engine]):
         ids = ids.masked_fill(repeats, -1).reshape(-1, 1)
         x = unit_stride(x.repeat_interleave(self.top_k, 0))
         inputs = (x, None, ids, torch.ones_like(ids, dtype=torch.float32))
-        call = self._native.dispatch(inputs, out.scales is not None, power_of_two, deferred=True)
+        fp8, int8 = out.rows.dtype == torch.float8_e4m3fn, out.rows.dtype == torch.int8
+        call = self._native.dispatch(inputs, fp8, power_of_two, deferred=True, int8=int8)
 
         def finish() -> None:
             got = self._native.finish(call)
             self.route = got.route
-            total = len(got.planes[0])
-            experts = torch.repeat_interleave(got.counts.long(), output_size=total)
-            within = torch.arange(total, device=self.device) - got.offsets[experts]
-            self._places = torch.stack([experts, within])
-            # PyTorch cannot index FP8.
-            out.rows.view(torch.uint8)[experts, within] = got.planes[0].view(torch.uint8)
-            if out.scales is not None:
-                out.scales.mT[experts, within] = _stored(got.planes[1], out.scales.dtype)
+            self._place(got, out)
             out.counts.copy_(got.counts)
             if out.running_counts is not None:
                 out.running_counts.add_(got.counts)
@@ -119,17 +126,29 @@ class SlotHandle(LowLatencyHandle[Engine]):
     def combine(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> Finish:
         counted = self._carried_by & (ids >= 0)[:, :, None]
         weights = torch.where(counted, weights.float()[:, :, None], 0).sum(1)[:, :, None]
-        if x.is_cuda:  # The dispatch may have been finished on the side stream.
-            self._places.record_stream(torch.cuda.current_stream(x.device))
-        call = self._native.combine(self.route, (x[self._places.unbind()],), deferred=True)
+        call = self._native.combine(self.route, (self._collect(x),), deferred=True)
 
         def finish() -> None:
-            if x.is_cuda:
-                weights.record_stream(torch.cuda.current_stream(x.device))
+            lend(weights)
             back = self._native.finish(call).planes[0].unflatten(0, (self.tokens, self.top_k))
             out.copy_((back * weights).sum(1))
 
         return finish
+
+    def _place(self, got: Outcome, out: Padded) -> None:
+        total = len(got.planes[0])
+        experts = torch.repeat_interleave(got.counts.long(), output_size=total)
+        within = torch.arange(total, device=self.device) - got.offsets[experts]
+        self._places = torch.stack([experts, within])
+        # PyTorch cannot index FP8.
+        out.rows.view(torch.uint8)[experts, within] = got.planes[0].view(torch.uint8)
+        if out.scales is not None:
+            out.scales.mT[experts, within] = _stored(got.planes[1], out.scales.dtype)
+
+    def _collect(self, x: Tensor) -> Tensor:
+        """The rows that `_place` has filled, in the engine's order."""
+        lend(self._places)  # The dispatch may have been finished on the side stream.
+        return x[self._places.unbind()]
 
 
 def _stored(scales: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,12 +8,11 @@ import torch
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import Rows
 from tokenferry.experts._starts import AbandonOnFailure
-from tokenferry.integrations.deep_ep import _checks
+from tokenferry.integrations.deep_ep import _ascend, _checks
 from tokenferry.integrations.deep_ep._groups import Groups
 from tokenferry.integrations.deep_ep._low_latency import (
     Finish,
     LowLatencyHandle,
-    Padded,
     PaddedHandle,
     SlotHandle,
 )
@@ -39,10 +38,15 @@ class LowLatencyCalls:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        topk_weights: torch.Tensor | None = None,
+        quant_mode: str | None = None,
         **others: object,
     ) -> tuple[Rows, torch.Tensor, LowLatencyHandle[object], EventOverlap, Hook]:
         """Returns rows [local experts, ranks * most tokens, hidden] (with `use_fp8`, a pair with
-        their scales), how many of each expert's are valid, the handle, the event and the hook."""
+        their scales), how many of each expert's are valid, the handle, the event and the hook.
+        On an NPU, rows are one matrix without gaps, and `use_fp8` means INT8. `topk_weights` is not
+        read: those of the combine count."""
         name, groups = "low_latency_dispatch", self._groups
         _checks.unsupported(
             name, dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats, **others
@@ -61,6 +65,10 @@ class LowLatencyCalls:
         if totals is not None:
             stats = "cumulative_local_expert_recv_stats"
             _checks.tensor(name, stats, totals, (local,), _checks.IDS, x.device)
+        on_npu, int8 = x.device.type == "npu", _ascend.wants_int8(name, x, quant_mode)
+        quantised = bool(use_fp8) if quant_mode is None else int8
+        if on_npu:
+            _checks.unsupported(name, use_ue8m0=use_ue8m0)
         if use_fp8 and use_ue8m0 and (not round_scale or hidden % 512):
             raise InvalidArgument(
                 f"{name}: use_ue8m0 needs round_scale=True and rows of a multiple of 512 values,"
@@ -69,28 +77,29 @@ class LowLatencyCalls:
         room, top_k = groups.ranks * most, topk_idx.shape[1]
         shape = (local, room, hidden)
         handle: LowLatencyHandle[object]
-        if padded := groups.padded(name, x, num_experts, top_k, most):
+        if on_npu:
+            by_slot = groups.by_slot(name, x, num_experts, most * top_k)
+            handle = _ascend.AscendHandle(
+                groups, by_slot, x, topk_idx, (room * min(top_k, local), hidden)
+            )
+        elif padded := groups.padded(name, x, num_experts, top_k, most):
             handle = PaddedHandle(groups, padded, x, topk_idx, shape)
         else:
             by_slot = groups.by_slot(name, x, num_experts, most * top_k)
             handle = SlotHandle(groups, by_slot, x, topk_idx, shape)
         with AbandonOnFailure(groups, name):
-            if not (x.is_cuda and padded):
+            if not (x.is_cuda and isinstance(handle, PaddedHandle)):
                 _checks.ids_in_range(name, topk_idx, num_experts)
-
-            scales = None
-            if use_fp8:
-                columns = hidden // 512 if use_ue8m0 else -(-hidden // 128)
-                kind = torch.int32 if use_ue8m0 else torch.float32
-                scales = x.new_empty((local, columns, room), dtype=kind)
-            rows = x.new_empty(shape, dtype=torch.float8_e4m3fn if use_fp8 else x.dtype)
-            out = Padded(rows, scales, x.new_empty(local, dtype=torch.int32), totals)
+            out = handle.empty(quantised, bool(use_ue8m0), local, totals)
 
             # On the caller's stream, which is then free to overwrite the inputs.
             finish = handle.dispatch(x.detach(), topk_idx, out, bool(round_scale))
+        rows, scales = out.rows, out.scales
         used = (rows, scales, out.counts, totals)
         waits = self._finish(x.device, finish, used, async_finish, return_recv_hook)
-        return rows if scales is None else (rows, scales.mT), out.counts, handle, *waits
+        if scales is None:
+            return rows, out.counts, handle, *waits
+        return (rows, scales if on_npu else scales.mT), out.counts, handle, *waits
 
     def low_latency_combine(
         self,
@@ -128,7 +137,7 @@ class LowLatencyCalls:
         device, slots, sums = (
             handle.device,
             (handle.tokens, handle.top_k),
-            (handle.tokens, handle.shape[2]),
+            (handle.tokens, handle.shape[-1]),
         )
         _checks.tensor(name, "x", x, handle.shape, [handle.dtype], device)
         _checks.tensor(name, "topk_idx", topk_idx, slots, _checks.IDS, device)
@@ -164,7 +173,7 @@ class LowLatencyCalls:
     ) -> tuple[EventOverlap, Hook]:
         """Leaves `finish` to the hook, so that nothing runs until then, or else queues it. On one
         host's CPUs nothing would travel meanwhile."""
-        if hooked and (device.type == "cuda" or len(self._groups.hosts) > 1):
+        if hooked and (device.type != "cpu" or len(self._groups.hosts) > 1):
             return EventOverlap(), cache(torch.no_grad()(finish))
         with self._streams.run(device, None, bool(async_finish)) as (share, event):
             share(*used, finish)

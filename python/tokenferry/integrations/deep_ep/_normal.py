@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from tokenferry.errors import InvalidArgument
-from tokenferry.experts._calls import unit_stride
-from tokenferry.experts._engine import Engine, Route
+from tokenferry.experts import Rows
+from tokenferry.experts._calls import scale_columns, unit_stride
+from tokenferry.experts._engine import Engine, Outcome, Route
 from tokenferry.integrations.deep_ep import _checks
 from tokenferry.integrations.deep_ep._groups import MOST_DESTINATIONS, Groups
 
@@ -42,11 +43,38 @@ def planes_of(x: object, tokens: int | None, device: torch.device | None) -> Pla
         return {"x": _checks.tensor("dispatch", "x", x, (tokens, None), _checks.ROWS, device)}
     if len(x) != 2:
         raise InvalidArgument("dispatch: x must be a tensor or a pair (values, scales)")
-    values = _checks.tensor("dispatch", "x's values", x[0], (tokens, None), [FP8], device)
+    values = _checks.tensor(
+        "dispatch", "x's values", x[0], (tokens, None), [FP8, torch.int8], device
+    )
     kinds = (torch.float32, torch.int32)
     shape = (len(values), None)
     scales = _checks.tensor("dispatch", "x's scales", x[1], shape, kinds, values.device)
     return {"x": values, "scales": scales}
+
+
+def rows_of(planes: Planes) -> Rows:
+    return (planes["x"], planes["scales"]) if "scales" in planes else planes["x"]
+
+
+def biases_of(bias: object, tokens: int, x: torch.Tensor) -> list[torch.Tensor]:
+    """Checks a combine's `bias`."""
+    return [
+        _checks.tensor("combine", "bias", one, (tokens, x.shape[1]), _checks.ROWS, x.device)
+        for one in (bias if isinstance(bias, tuple) else [bias])
+        if one is not None
+    ]
+
+
+def add_biases(sums: torch.Tensor, biases: list[torch.Tensor]) -> None:
+    if biases:
+        sums.copy_(sum(biases, sums.float()))
+
+
+def tally(ids: torch.Tensor, bins: int) -> torch.Tensor:
+    """How often each id from 0 to `bins - 1` occurs. No other but -1 may."""
+    places = ids.flatten().long() + 1
+    counts = places.new_zeros(bins + 1, dtype=torch.int32)
+    return counts.scatter_add_(0, places, torch.ones_like(places, dtype=torch.int32))[1:]
 
 
 def layout(
@@ -56,8 +84,7 @@ def layout(
     ranks = sum(map(len, hosts))
     # One bin past the last takes the slots without an expert, so that no shape depends on the ids.
     bins = ids.long().masked_fill((ids < 0) | (ids >= num_experts), num_experts)
-    per_expert = bins.new_zeros(num_experts + 1, dtype=torch.int32)
-    per_expert.index_add_(0, bins.flatten(), per_expert.new_ones(bins.numel()))
+    per_expert = tally(bins, num_experts + 1)
     in_rank = bins.new_zeros((len(ids), ranks + 1), dtype=torch.bool)
     in_rank = in_rank.scatter_(1, bins // (num_experts // ranks), True)[:, :ranks].contiguous()
     per_host = None
@@ -93,24 +120,34 @@ def trade_counts(native: Engine, per_expert: torch.Tensor, ranks: int) -> list[i
 
 
 def dispatch(
-    groups: Groups, native: Engine, planes: Planes, ids: torch.Tensor, beside: bool
-) -> tuple[Planes, Routing]:
+    groups: Groups,
+    native: Engine,
+    planes: Planes,
+    ids: torch.Tensor,
+    beside: bool,
+    weights: torch.Tensor | None = None,
+    with_slots: bool = False,
+) -> tuple[Planes, Routing, Outcome]:
     """The rows go with the routing, since the engine chooses their path by its size."""
     rest = dict(planes)
     first = {"x": rest.pop("x")}
     x, scales = first["x"], None
     if "scales" in rest:
-        shape = (len(x), -(-x.shape[1] // 128))
+        shape = (len(x), scale_columns(x.dtype, x.shape[1]))
         if rest["scales"].dtype == torch.float32 and rest["scales"].shape == shape:
             scales = first["scales"] = rest.pop("scales")
         else:
-            scales = torch.zeros(shape, dtype=torch.float32, device=x.device)
-    weights = torch.ones_like(ids, dtype=torch.float32)
+            scales = x.new_zeros(shape, dtype=torch.float32)
+    if weights is None:
+        weights = torch.ones_like(ids, dtype=torch.float32)
     inputs = (unit_stride(x), unit_stride(scales), ids, weights)
-    out = native.finish(native.dispatch(inputs, scales is not None, deferred=beside))
+    fp8, int8 = x.dtype == FP8, x.dtype == torch.int8
+    out = native.finish(
+        native.dispatch(inputs, fp8, with_slots=with_slots, deferred=beside, int8=int8)
+    )
     arrived = dict(zip(first, out.planes, strict=False))
     routing = Routing(groups, native, out.route, x.device, len(arrived["x"]))
-    return arrived | (routing.scatter(rest, beside) if rest else {}), routing
+    return arrived | (routing.scatter(rest, beside) if rest else {}), routing, out
 
 
 def keep_local(planes: Planes, first: int, count: int) -> None:

@@ -2,25 +2,44 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 import torch
 
-from tokenferry._arguments import typed
+from tokenferry.errors import InvalidArgument
+
+
+def _module() -> Any:
+    """That of this process's accelerator, such as `torch.cuda`. None if it has none."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return kind and torch.get_device_module(kind)
+
+
+def accelerator() -> torch.device:
+    """The current one, or else the CPU."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return torch.device(kind.type, _module().current_device()) if kind else torch.device("cpu")
+
+
+def lend(tensor: torch.Tensor) -> None:
+    """Keeps memory that another stream has allocated until the current one has used it."""
+    if tensor.device.type != "cpu":
+        tensor.record_stream(torch.get_device_module(tensor.device).current_stream(tensor.device))
 
 
 class EventHandle:
-    """The point that the current CUDA stream has reached. On the CPU, work is done on return."""
+    """The point that the current stream has reached. On the CPU, work is done on return."""
 
     def __init__(self) -> None:
-        self._event: torch.cuda.Event | None = None
+        self._event: Any = None
         self._held: list[object] = []
-        if torch.cuda.is_initialized():
-            self._event = torch.cuda.current_stream().record_event()
+        self._module = _module()
+        if self._module and self._module.is_initialized():
+            self._event = self._module.current_stream().record_event()
 
     def current_stream_wait(self) -> None:
         if self._event is not None:
-            torch.cuda.current_stream().wait_event(self._event)
+            self._module.current_stream().wait_event(self._event)
 
 
 class EventOverlap:
@@ -36,6 +55,7 @@ class EventOverlap:
     ) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
+        self._releases = False
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
         if self.event is not None:
@@ -43,32 +63,48 @@ class EventOverlap:
         if release_handle:
             self.event = None
 
+    def __call__(self, release_handle: bool = False) -> Self:
+        """For `with event(release_handle=True)`."""
+        self._releases = release_handle
+        return self
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.current_stream_wait()
+        self.current_stream_wait(self._releases)
 
 
 def capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    asks = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
+    return asks is not None and bool(asks())
+
+
+def _handle_of(name: str, event: object) -> EventHandle | None:
+    """`Buffer` takes an `EventOverlap`, and `ElasticBuffer` the handle in it."""
+    found = event.event if isinstance(event, EventOverlap) else event
+    if found is not None and not isinstance(found, EventHandle):
+        raise InvalidArgument(f"Buffer: {name} must be an event, got {type(event).__name__}")
+    return found
 
 
 class Streams:
-    """One side stream for each GPU."""
+    """One side stream for each device."""
 
     def __init__(self) -> None:
-        self._sides: dict[torch.device, torch.cuda.Stream] = {}
+        self._sides: dict[torch.device, torch.Stream] = {}
 
-    def side(self, device: torch.device) -> torch.cuda.Stream:
+    def side(self, device: torch.device) -> torch.Stream:
+        if device.type == "cpu":
+            return torch.Stream(device)
         if device not in self._sides:
             # Its kernels are short, and other ranks wait for them.
-            self._sides[device] = torch.cuda.Stream(device, priority=-1)
+            self._sides[device] = torch.get_device_module(device).Stream(device, priority=-1)
         return self._sides[device]
 
     @contextmanager
     def run(
-        self, device: torch.device, after: EventOverlap | None, beside: bool
+        self, device: torch.device, after: object, beside: bool, also_after: object = None
     ) -> Iterator[tuple[Callable[..., None], EventOverlap]]:
         """Queues the block after `after`, or else after the current stream's work so far. Unless
         `beside`, the current stream then waits for it.
@@ -77,27 +113,29 @@ class Streams:
         """
         shared: list[object] = []
         done = EventOverlap()
-        previous = None
-        if after is not None:
-            previous = typed("Buffer", "previous_event", after, EventOverlap).event
+        previous = _handle_of("previous_event", after)
+        another = _handle_of("previous_event_before_epilogue", also_after)
 
         def share(*things: object) -> None:
             shared.extend(things)
 
-        if device.type != "cuda" or not (beside or previous):
+        if device.type == "cpu" or not (beside or previous or another):
             with torch.no_grad():
                 yield share, done
             done.event = EventHandle() if beside else None
             return
 
-        caller, side = torch.cuda.current_stream(device), self.side(device)
+        module = torch.get_device_module(device)
+        caller, side = module.current_stream(device), self.side(device)
         in_graph = capturing(device)
         if previous is None or previous._event is None or in_graph:
             side.wait_stream(caller)
         else:
             side.wait_event(previous._event)
         try:
-            with torch.cuda.stream(side), torch.no_grad():
+            with module.stream(side), torch.no_grad():
+                if another is not None:
+                    another.current_stream_wait()
                 yield share, done
                 end = EventHandle()
         except BaseException:

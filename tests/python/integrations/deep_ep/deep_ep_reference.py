@@ -1,11 +1,13 @@
 """What DeepEP's calls return, in plain PyTorch on the CPU, from every rank's inputs."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import torch
 from ep_reference import expert_function, make_tokens
 
-from tokenferry import ExpertGroup
+from tokenferry import ExpertGroup, _backends
 from tokenferry.integrations.deep_ep import _groups
 
 EXPERTS, HIDDEN, TOP_K, MOST_TOKENS = 6, 512, 4, 13
@@ -86,3 +88,15 @@ def check_padded(got, counts, everyone, planes, rank):
     for expert, count in enumerate(counts.tolist()):
         wanted = (ids == rank * local + expert).any(1)
         assert torch.equal(bits(got)[expert, :count], rows[wanted])
+
+
+def use_torch_backend():
+    """In a rank's own process. Its device then stands for one without native kernels."""
+    _backends._why_not_native = lambda device: "the test says so"
+
+
+def install_apart(folder, *arguments):
+    """Packages without their dependencies. Returns the folder, for a rank's `sys.path`."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+    subprocess.run([*pip, *arguments], check=True)
+    return str(folder)

@@ -35,13 +35,14 @@ def test_imports_find_it(tmp_path):
     assert find_spec("deep_ep").origin == import_module("deep_ep").__file__
     ours.install()
     assert os.environ["PYTHONPATH"].split(os.pathsep) == [sys.path[0], str(tmp_path)]
-    from deep_ep import Buffer, Config
+    from deep_ep import Buffer, Config, ElasticBuffer, EPHandle
     from deep_ep.utils import EventHandle, EventOverlap
 
     assert (Buffer, Config) == (ours.Buffer, ours.Config)
+    assert (ElasticBuffer, EPHandle) == (ours.ElasticBuffer, ours.EPHandle)
     assert (EventHandle, EventOverlap) == (ours.EventHandle, ours.EventOverlap)
     with pytest.raises(ImportError):  # So frameworks know not to use it.
-        from deep_ep import ElasticBuffer  # noqa: F401
+        from deep_ep import HybridEPBuffer  # noqa: F401
 
 
 def test_it_is_too_late_once_another_is_imported():

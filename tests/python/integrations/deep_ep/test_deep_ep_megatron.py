@@ -1,24 +1,27 @@
 """Megatron-Core's own flex dispatcher, forward and backward."""
 
-import subprocess
 import sys
+import typing
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+import typing_extensions
+from deep_ep_reference import install_apart
 from ranks import run_ranks
 
-from tokenferry.integrations.deep_ep import install
+from tokenferry.integrations.deep_ep import Buffer, ElasticBuffer, install
 
-RELEASE = "megatron-core==0.16.1"
+RELEASE = "megatron-core==0.21.0"
 RANKS, EXPERTS, HIDDEN, TOP_K = 2, 8, 32, 3
 
 
-def make_dispatcher(rank, folder):
+def make_dispatcher(rank, folder, backend):
     install()
     sys.path.append(folder)
-    if not hasattr(torch.jit, "script"):  # This release names it on import; new PyTorch lacks it.
+    typing.override = typing_extensions.override  # All that these modules need of Python 3.12.
+    if not hasattr(torch.jit, "script"):  # Megatron names it on import; new PyTorch lacks it.
         torch.jit.script = lambda function: function
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.moe.token_dispatcher import MoEFlexTokenDispatcher
@@ -32,7 +35,7 @@ def make_dispatcher(rank, folder):
         moe_router_topk=TOP_K,
         expert_model_parallel_size=RANKS,
         moe_token_dispatcher_type="flex",
-        moe_flex_dispatcher_backend="deepep",
+        moe_flex_dispatcher_backend=backend,
     )
     alone, _ = dist.new_subgroups(1)
     groups = SimpleNamespace(ep=dist.group.WORLD, tp_ep=dist.group.WORLD, expt_tp=alone)
@@ -61,8 +64,11 @@ def dense(x, router, matrices):
     return (choose(x, router)[1].T[..., None] * rows).sum(0).view(x.shape)
 
 
-def trains(rank, device, folder):
-    dispatcher = make_dispatcher(rank, folder)
+def trains(rank, device, folder, backend):
+    if device == "cpu":  # Megatron starts NCCL with an all-reduce of a zero on the GPU.
+        zeros = torch.zeros
+        torch.zeros = lambda *size, device=None, **more: zeros(*size, **more)
+    dispatcher = make_dispatcher(rank, folder, backend)
     for beside in (False, True):
         torch.manual_seed(beside)
         router, matrices = (
@@ -76,18 +82,20 @@ def trains(rank, device, folder):
             results.append([y, *torch.autograd.grad(y.square().sum(), leaves)])
             dist.all_reduce(results[-1][-1])  # An expert learns from the tokens of all ranks.
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    return type(sys.modules["megatron.core.transformer.moe.fused_a2a"]._buffer).__module__
+    calls = sys.modules["megatron.core.transformer.moe.fused_a2a"]
+    return type(calls._buffer or calls._elastic_buffer)
 
 
 @pytest.fixture(scope="module")
 def megatron(tmp_path_factory):
-    folder = str(tmp_path_factory.mktemp("megatron"))
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
-    subprocess.run([*pip, RELEASE], check=True)
-    return folder
+    folder = tmp_path_factory.mktemp("megatron")
+    return install_apart(folder, "--python-version=3.12", "--ignore-requires-python", RELEASE)
 
 
 @pytest.mark.slow
-def test_the_flex_dispatcher_matches_a_dense_layer(device, megatron):
-    used = run_ranks(RANKS, trains, device, megatron, variables={"TORCHDYNAMO_DISABLE": "1"})
-    assert used == ["tokenferry.integrations.deep_ep._buffer"] * RANKS
+@pytest.mark.parametrize(("backend", "kind"), [("deepep", Buffer), ("deepepv2", ElasticBuffer)])
+def test_the_flex_dispatcher_matches_a_dense_layer(device, megatron, backend, kind):
+    used = run_ranks(
+        RANKS, trains, device, megatron, backend, variables={"TORCHDYNAMO_DISABLE": "1"}
+    )
+    assert used == [kind] * RANKS

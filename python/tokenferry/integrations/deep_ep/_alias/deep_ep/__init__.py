@@ -2,6 +2,21 @@
 
 from torch import int64 as topk_idx_t
 
-from tokenferry.integrations.deep_ep import Buffer, Config, EventHandle, EventOverlap
+from tokenferry.integrations.deep_ep import (
+    Buffer,
+    Config,
+    ElasticBuffer,
+    EPHandle,
+    EventHandle,
+    EventOverlap,
+)
 
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]
+__all__ = [
+    "Buffer",
+    "Config",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "topk_idx_t",
+]
