@@ -36,4 +36,5 @@ if [ ! -d "$ours/tokenferry" ]; then
   echo "$python has no tokenferry; run make build first" >&2
   exit 1
 fi
-ln -sfn "$ours/tokenferry" "$ours"/_editable_skbc_tokenferry.{pth,py} "$packages/"
+# vLLM finds the plugin among the entry points in the dist-info folder.
+ln -sfn "$ours/tokenferry" "$ours"/tokenferry-*.dist-info "$ours"/_editable_skbc_tokenferry.{pth,py} "$packages/"

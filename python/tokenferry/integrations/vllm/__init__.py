@@ -1,4 +1,4 @@
-"""vLLM: a KV connector, switched on by `--kv-transfer-config`."""
+"""vLLM: a KV connector, switched on by `--kv-transfer-config`, and a plugin for its experts."""
 
 from typing import TYPE_CHECKING
 

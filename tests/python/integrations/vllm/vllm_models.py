@@ -57,7 +57,7 @@ def llama(folder):
     return _write(folder, transformers.LlamaForCausalLM, **_TEXT)
 
 
-def mla(folder):
+def mla(folder, **changes):
     settings = _TEXT | {
         "num_key_value_heads": 4,
         "first_k_dense_replace": 2,
@@ -67,7 +67,39 @@ def mla(folder):
         "qk_nope_head_dim": 128,
         "v_head_dim": 128,
     }
-    return _write(folder, transformers.DeepseekV3ForCausalLM, **settings)
+    return _write(folder, transformers.DeepseekV3ForCausalLM, **settings | changes)
+
+
+def qwen3_moe(folder, **changes):
+    """Its experts do not divide evenly among 2 or 4 ranks."""
+    settings = _TEXT | {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+    return _write(folder, transformers.Qwen3MoeForCausalLM, **settings | changes)
+
+
+def pangu_ultra(folder):
+    """transformers has no openPangu-Ultra. It is DeepSeek-V3 with two more norms in a layer."""
+    experts = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 3}
+    experts |= {"moe_intermediate_size": 64, "n_group": 1, "topk_group": 1}
+    mla(folder, **experts, num_hidden_layers=3, first_k_dense_replace=1)
+    weights = load_file(folder / "model.safetensors")
+    weights = {name: w.clone() for name, w in weights.items() if "e_score_corr" not in name}
+    for layer in range(3):
+        for norm in ("pre_mlp_layernorm", "post_mlp_layernorm"):
+            weights[f"model.layers.{layer}.{norm}.weight"] = torch.ones(_TEXT["hidden_size"])
+    save_file(weights, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {
+        "architectures": ["PanguUltraMoEForCausalLM"],
+        "model_type": "pangu_ultra_moe",
+        "auto_map": {"AutoConfig": "pangu.PanguConfig"},
+        "sandwich_norm": True,
+        "num_nextn_predict_layers": 0,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "pangu.py").write_text(
+        "from transformers import PreTrainedConfig\n"
+        "class PanguConfig(PreTrainedConfig):\n    model_type = 'pangu_ultra_moe'\n"
+    )
+    return folder
 
 
 def gemma(folder, window=192, length=2048):
