@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -48,6 +49,16 @@ void bind_observer(nb::module_& module) {
            })
       .def("stop", &Observer::stop, kNoGil);
   module.def("stands_out", [](const std::vector<double>& of) { return observe::stands_out(of); });
+  module.def(
+      "trace_serving",
+      [](const std::string& name, double begin, double end,
+         const std::map<std::string, std::int64_t>& counts) {
+        const auto at = [now = observe::Clock::now()](double seconds) {
+          return now + std::chrono::round<observe::Clock::duration>(Seconds(seconds));
+        };
+        observe::post({observe::Served{name, at(begin), at(end), counts}});
+      },
+      "name"_a, "begin"_a, "end"_a, "counts"_a, "Times are seconds from now.");
 }
 
 void bind_audit(nb::module_& module) {

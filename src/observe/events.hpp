@@ -140,6 +140,14 @@ struct Wait {
   Interval call{};
 };
 
+/// A stage of a request in a serving engine. Only the trace takes it.
+struct Served {
+  std::string name;
+  Time begin{};
+  Time end{};
+  std::map<std::string, std::int64_t> counts;
+};
+
 struct Refusal {
   std::string operation;
   const char* kind = nullptr;  ///< "access" or "integrity".
@@ -162,7 +170,7 @@ struct Alert {
 
 struct Event {
   std::variant<Joined, Left, Handshake, ExpertCall, Transfer, Written, Reset, Dropped, Lookup, Wait,
-               Refusal, KeyEvent, Alert>
+               Served, Refusal, KeyEvent, Alert>
       body;
   std::shared_ptr<device::Backend> backend{};  ///< That of the stamps.
   Time time = Clock::now();

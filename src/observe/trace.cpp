@@ -135,6 +135,12 @@ void Trace::add(const Wait& wait, Time /*time*/) {
   span("exposed", std::string(wait.name) + " wait", wait.call.begin.time, wait.call.end.time);
 }
 
+void Trace::add(const Served& served, Time /*time*/) {
+  Members details;
+  for (const auto& [name, count] : served.counts) details.add(name, count);
+  span("serving", served.name, served.begin, served.end, details);
+}
+
 void Trace::add(const Alert& alert, Time time) {
   const auto subject = shortened(alert.subject, kLongestTracedName);
   instant("alert", alert.kind, time,

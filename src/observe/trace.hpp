@@ -29,6 +29,7 @@ class Trace final : public Sink {
   void add(const Transfer& transfer, Time time);
   void add(const Lookup& lookup, Time time);
   void add(const Wait& wait, Time time);
+  void add(const Served& served, Time time);
   void add(const Alert& alert, Time time);
 
   void write(const Members& event);

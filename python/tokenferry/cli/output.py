@@ -1,6 +1,8 @@
 """Figures go to standard output, and progress to standard error."""
 
 import json
+import shutil
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -31,6 +33,14 @@ def print_table(title: str, header: Sequence[str] | None, rows: Sequence[Sequenc
     console.print(Text(printable(title), style="bold"), soft_wrap=True)
     console.print(table)
     console.print()
+
+
+def say(sentences: str, lead: str = "", end: str = "\n") -> None:
+    width = max(min(shutil.get_terminal_size().columns, 100), 40)
+    lines = textwrap.wrap(
+        sentences, width - len(lead), break_long_words=False, break_on_hyphens=False
+    )
+    print(lead + f"\n{' ' * len(lead)}".join(lines), end=end)
 
 
 def duration(seconds: float) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tokenferry.cli import output
-from tokenferry.cli.plan import PlotOption
+from tokenferry.cli.plan import PlotOption, count_option
 from tokenferry.errors import Error
 from tokenferry.planning import topology as topologies
 
@@ -25,10 +25,14 @@ def report(
         str | None,
         typer.Option(help=f"For the links' limits: {', '.join(topologies.platforms())}, or TOML."),
     ] = None,
+    prefill_rate: Annotated[
+        int | None, count_option("Tokens computed a second. Default: as a vLLM trace shows.")
+    ] = None,
     json: output.JsonFlag = False,
     plot: PlotOption = None,
 ) -> None:
-    """Merge the ranks' traces, and say where the time went and what to try next."""
+    """Merge the ranks' traces, and say what the KV cache saved, where the time went, and what to
+    try next."""
     # The other commands must work where this one's parser is missing.
     if find_spec("ijson") is None:
         raise Error("report: needs the package ijson; install it with pip")
@@ -46,7 +50,7 @@ def report(
     with output.progress(shown=sys.stderr.isatty() or size > _LONG_BYTES) as step:
         run = loading.load(files, step)
         step("Merging the ranks")
-        figures = summary.summarise(run, description)
+        figures = summary.summarise(run, description, prefill_rate)
         steps = advice.advise(figures)
         if plot is not None:
             step("Drawing")

@@ -1,9 +1,6 @@
 """The text of `tokenferry report`."""
 
-import shutil
-import textwrap
-
-from tokenferry.cli import output
+from tokenferry.cli import output, report_serving
 from tokenferry.report.advice import Step
 from tokenferry.report.links import NAMES
 from tokenferry.report.model import ALLTOALL, COLLECTIVES, KINDS
@@ -26,26 +23,20 @@ def title(summary: Summary) -> str:
 
 
 def show(summary: Summary, steps: list[Step]) -> None:
+    if summary.serving:
+        report_serving.show(summary.serving, len(summary.ranks))
     for section in (_time, _causes, _links, _ranks, _experts, _cache, _incidents):
         section(summary)
     if steps:
         print("Try next")
-    else:
-        _say("Nothing to try: no cause that the traces show exposes 2% of the time.")
+    elif not (summary.serving and summary.serving.requests):
+        output.say("Nothing to try: no cause that the traces show exposes 2% of the time.")
     for number, step in enumerate(steps, start=1):
-        _say(step.text, f"{number:2}. ")
+        output.say(step.text, f"{number:2}. ")
     if summary.notes:
         print()
     for note in summary.notes:
-        _say(f"{note}.", "Note: ")
-
-
-def _say(sentences: str, lead: str = "", end: str = "\n") -> None:
-    width = max(min(shutil.get_terminal_size().columns, 100), 40)
-    lines = textwrap.wrap(
-        sentences, width - len(lead), break_long_words=False, break_on_hyphens=False
-    )
-    print(lead + f"\n{' ' * len(lead)}".join(lines), end=end)
+        output.say(f"{note}.", "Note: ")
 
 
 def _time(summary: Summary) -> None:
@@ -62,7 +53,7 @@ def _time(summary: Summary) -> None:
             f"{max(1 - time.exposed_share / time.share, 0):.0%}" if time.share else "",
         )
         for kind, time in summary.time.items()
-        if time.share or kind != COLLECTIVES
+        if time.share or kind not in (COLLECTIVES, *[ALLTOALL] * (summary.cache is not None))
     ]
     if (compute := summary.compute_share) is not None:
         rows.append(
@@ -71,13 +62,13 @@ def _time(summary: Summary) -> None:
     header = ("", "Time", "Share", "Exposed", "Moving", "Waiting", "Hidden part")
     output.print_table(title(summary), header, rows)
     if not known and summary.time[ALLTOALL].share:
-        _say(
+        output.say(
             "The exposed time includes any wait for slower ranks. To tell the two apart, give each"
             " rank's trace of the same steps.",
             end="\n\n",
         )
     if summary.source == "tokenferry" and 0 < summary.active_share < 0.8:
-        _say(
+        output.say(
             f"From the first call to the last is {summary.active_share:.0%} of the recording, and"
             f" {summary.time['all'].exposed_share / summary.active_share:.1%} of that is exposed.",
             end="\n\n",
@@ -97,7 +88,7 @@ def _causes(summary: Summary) -> None:
 def _links(summary: Summary) -> None:
     if not summary.links:
         if summary.time["all"].share:
-            _say("No link's rate is known: the traces record no bytes over one.", end="\n\n")
+            output.say("No link's rate is known: the traces record no bytes over one.", end="\n\n")
         return
     rows = [
         (
@@ -123,7 +114,7 @@ def _links(summary: Summary) -> None:
     if summary.source == "profiler" and summary.traffic:
         left_out = "leave out the estimated" if summary.waiting else "include the"
         words += f" Rates between ranks {left_out} wait for the last one."
-    _say(words, end="\n\n")
+    output.say(words, end="\n\n")
 
 
 def _ranks(summary: Summary) -> None:
@@ -147,7 +138,9 @@ def _ranks(summary: Summary) -> None:
         output.print_table(heading, header[: len(rows[0][1])], [row for _, row in rows])
     if waiting is None:
         if len(summary.ranks) > 1 and summary.time["alltoall"].share:
-            _say("Who waits for whom is not known: the ranks' calls do not match.", end="\n\n")
+            output.say(
+                "Who waits for whom is not known: the ranks' calls do not match.", end="\n\n"
+            )
         return
     words = "No one rank holds the others up."
     if late := waiting.straggler:
@@ -159,7 +152,7 @@ def _ranks(summary: Summary) -> None:
         )
     if waiting.estimated:
         words += " Waits are estimated: in each call, the shortest span is taken to have come last."
-    _say(words.strip(), end="\n\n")
+    output.say(words.strip(), end="\n\n")
 
 
 def _experts(summary: Summary) -> None:
@@ -172,7 +165,7 @@ def _experts(summary: Summary) -> None:
     rows = [(str(hot.expert), f"{hot.share:.1%}", f"{hot.over_mean:.2f}") for hot in group.hot]
     output.print_table(heading, ("Expert", "Slots", "Over the mean"), rows)
     if group.placed:
-        _say(
+        output.say(
             f"Under the run's placement the hottest rank gets {group.hottest_over_mean:.2f} times"
             f" the mean. Contiguous experts would give {group.contiguous_hottest_over_mean:.2f}.",
             end="\n\n",
@@ -189,7 +182,7 @@ def _cache(summary: Summary) -> None:
         )
     if cache.hit_share is not None:
         words += f"; lookups hit {cache.hit_share:.1%} of their tokens"
-    _say(words + ".", end="\n\n")
+    output.say(words + ".", end="\n\n")
     if len(cache.tenants) > 1:
         rows = [(name, output.amount(size)) for name, size in cache.tenants[:_MOST_ROWS]]
         output.print_table("Busiest tenants", ("Tenant", "Moved"), rows)

@@ -236,6 +236,8 @@ def _cache(summary: Summary) -> Iterator[Step]:
         "save wait": "Let saves run behind the next step, and poll done() before reusing pages.",
         "lookup": "Pass tokens as an array or a tensor, and look up before the request's turn.",
     }
+    if summary.serving and summary.serving.requests:  # The connector makes these calls.
+        return
     for cause in summary.causes:
         if summary.source == "tokenferry" and cause.name in remedies:
             lead = f"{cause.name.capitalize()}s take {cause.exposed_share:.1%} of the time."

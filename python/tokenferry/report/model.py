@@ -1,5 +1,6 @@
 """What is kept of a trace, whichever program wrote it."""
 
+from array import array
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -11,6 +12,7 @@ from tokenferry.report.spans import Floats, Spans, union
 
 ALLTOALL, TRANSFERS, COLLECTIVES = "alltoall", "host_transfers", "other_collectives"
 KINDS = {ALLTOALL: "AllToAll", TRANSFERS: "Host transfers", COLLECTIVES: "Other collectives"}
+TIERS = ("pool", "disk", "remote")
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What reading an event raises when a field is missing or is of another type."""
@@ -97,6 +99,19 @@ class Group:
 
 
 @dataclass
+class Served:
+    """Where prompts' KV came from, by an engine's requests or by a store's loads."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    restore_us: "dict[str, array[float]]" = field(
+        default_factory=lambda: {tier: array("d") for tier in TIERS}
+    )
+    """By the slowest tier that each restore read."""
+    prefills: "array[float]" = field(default_factory=lambda: array("d"))
+    """The start, the end and the computed tokens of one after another."""
+
+
+@dataclass
 class Process:
     """One rank on one device. Times count from the start of its own recording."""
 
@@ -127,6 +142,8 @@ class Process:
     groups: dict[str, Group] = field(default_factory=dict)
     cache: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     tenants: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    requests: Served = field(default_factory=Served)
+    loads: Served = field(default_factory=Served)
     incidents: Counter[tuple[str, str]] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     complete: bool = True

@@ -25,6 +25,7 @@ from tokenferry.report.model import (
     text,
     whole,
 )
+from tokenferry.report.requests import add_load, add_request_event
 from tokenferry.report.spans import SpanLog, Spans, union
 
 Event: TypeAlias = dict[str, Any]
@@ -74,6 +75,7 @@ class RecordedReader:
             "exposed": self._wait,
             "exchange": self._exchange,
             "transfer": self._transfer,
+            "serving": lambda event: add_request_event(self._process.requests, event),
             "group": self._group,
             "observer": self._observer,
             "alert": self._alert,
@@ -133,6 +135,8 @@ class RecordedReader:
             return
         raw, stored = quantity(args["bytes"]), quantity(args["stored_bytes"])
         tiers = [tier for tier in ("disk", "remote") if args.get(f"{tier}_bytes")]
+        if name == "load":
+            add_load(process.loads, args, length)
         if stored:
             # A load that reads a tier goes at the tier's pace, so it says nothing of the link.
             link = tiers[-1] if tiers else "to_device" if name == "load" else "to_host"

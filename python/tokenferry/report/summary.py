@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenferry.planning.topology import Description
-from tokenferry.report import links, routing, shares, waiting
+from tokenferry.report import links, routing, serving, shares, waiting
 from tokenferry.report.loading import Run
 from tokenferry.report.model import Process, text
 
@@ -63,11 +63,12 @@ class Summary:
     traffic: routing.Traffic | None
     experts: list[routing.Experts]
     cache: Cache | None
+    serving: serving.Serving | None
     incidents: list[Incident]
     notes: list[str]
 
 
-def summarise(run: Run, given: Description | None) -> Summary:
+def summarise(run: Run, given: Description | None, prefill_rate: float | None = None) -> Summary:
     processes = run.processes
     length = sum(process.length for process in processes)
     seconds = length / 1e6 / len(processes)
@@ -102,6 +103,7 @@ def summarise(run: Run, given: Description | None) -> Summary:
         traffic=routing.traffic(processes),
         experts=routing.experts(processes),
         cache=_cache(processes),
+        serving=serving.summarise(processes, prefill_rate),
         incidents=_incidents(processes),
         notes=notes,
     )

@@ -88,6 +88,16 @@ class Status:
     connected: bool | None  # None without a cache server.
 
 
+@dataclass(frozen=True)
+class Span:
+    """A stage of a request, for the trace."""
+
+    name: str
+    begin: float
+    end: float
+    counts: dict[str, int]
+
+
 @dataclass
 class Plan:
     """From the scheduler to every worker. Lookups and saves go by id, loads by request."""
@@ -101,6 +111,7 @@ class Plan:
     ended_loads: list[str] = field(default_factory=list)
     saves: dict[int, Save] = field(default_factory=dict)
     cancelled_saves: list[int] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

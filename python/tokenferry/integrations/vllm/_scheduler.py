@@ -22,6 +22,7 @@ from tokenferry.integrations.vllm._parameters import Parameters
 from tokenferry.integrations.vllm._saves import Saves
 from tokenferry.integrations.vllm._scopes import Scopes
 from tokenferry.integrations.vllm._server_lookups import ServerLookups
+from tokenferry.integrations.vllm._tracing import Tracer
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Scheduler:
         self._lookups = Lookups(setting.workers, self._whole_prefix, direct, server)
         self._holds = Holds(manager.block_pool)
         self._saves = Saves(setting.workers, self._holds)
+        self._tracer = Tracer()
         self._requests: dict[str, Any] = {}
         self._tracked: dict[str, _Tracked] = {}
         self._loading: dict[str, _Loading] = {}
@@ -93,7 +95,8 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         """Whether an engine without requests must go on stepping."""
-        return bool(self._plan or self._loading or self._saves.busy or self._lookups.busy)
+        own = self._plan or self._loading or self._tracer
+        return bool(own or self._saves.busy or self._lookups.busy)
 
     def add(self, request: Any) -> None:
         self._requests[request.request_id] = request
@@ -124,6 +127,7 @@ class Scheduler:
         """Tokens to be had beyond the `local` ones, None for "ask again", and whether the request
         waits for them outside the batch."""
         name = request.request_id
+        self._tracer.match(request, local)
         if (tracked := self._tracked.get(name)) is None:
             return 0, False
         # It may have been restarted under a layerwise load.
@@ -152,7 +156,9 @@ class Scheduler:
     def admit(self, request: Any, external: int) -> None:
         """The request has its blocks, and `external` tokens of them are ours to fill."""
         name, layout = request.request_id, self._setting.layout
-        if (tracked := self._tracked.get(name)) is None:
+        tracked = self._tracked.get(name)
+        self._tracer.admit(request, external, tracked is not None and tracked.may_load)
+        if tracked is None:
             return
         tracked.first = None
         if request.num_computed_tokens == 0:
@@ -196,6 +202,7 @@ class Scheduler:
         plan, self._plan = self._plan, Plan()
         self._lookups.write(plan)
         self._saves.write(plan)
+        plan.spans = self._tracer.take(scheduled)
         return plan
 
     def update(self, report: Report) -> None:
@@ -216,10 +223,10 @@ class Scheduler:
             self._loading[name].workers_left -= 1
             if not self._loading[name].workers_left:
                 load = self._loading.pop(name)
-                if load.failed:
-                    self.figures.count_load(None)
-                elif load.restores:
-                    self.figures.count_load(max(load.restores, key=lambda own: own.seconds))
+                slowest = max(load.restores, key=lambda own: own.seconds, default=None)
+                if load.failed or slowest:
+                    self.figures.count_load(None if load.failed else slowest)
+                self._tracer.end_load(name, slowest, load.failed)
                 self._plan.ended_loads.append(name)
 
     def recover(self, damaged: set[int], restart: Callable[[Any], None]) -> set[int]:
@@ -241,6 +248,7 @@ class Scheduler:
         self._holding.pop(name, None)
         self._lookups.drop(name)
         self._handovers.drop(name)
+        self._tracer.finish(request)
         if name in self._loading:
             self._plan.cancelled_loads.append(name)
         if self._setting.layerwise and request.num_in_flight_tokens:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tokenferry.errors import AccessDenied, Error, IntegrityError
+from tokenferry.integrations.vllm import _tracing
 from tokenferry.integrations.vllm._hits import Hits
 from tokenferry.integrations.vllm._messages import (
     Found,
@@ -178,6 +179,8 @@ class Worker:
             _log.warning("tokenferry: not everything was saved: %s", error)
 
     def _start(self, plan: Plan, store: KVStore, hits: Hits) -> None:
+        if self._role.shard[0] == 0:
+            _tracing.write(plan.spans)
         for name in plan.cancelled_loads:
             if (loading := self._loads.get(name)) and loading.transfer is not None:
                 loading.cancelled = True
