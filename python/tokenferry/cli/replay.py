@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,9 +13,12 @@ from tokenferry import _native
 from tokenferry.cli import output
 from tokenferry.cli.plan import PlotOption, count_option
 from tokenferry.errors import InvalidArgument
+from tokenferry.planning import model_files
 from tokenferry.planning.files import shown
 
 _MOST_CAPACITIES = 1000
+_MOST_IMAGE_TOKENS = 1_000_000
+_SECONDS_A_STEP = 5
 _TOKEN_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _BYTE_UNITS = {
     prefix + suffix: base**power
@@ -26,8 +30,13 @@ _BYTE_UNITS = {
 def replay(
     traces: Annotated[
         list[Path],
-        typer.Argument(help="Files or folders, of Mooncake's requests or of conversations."),
+        typer.Argument(help="Files or folders: OpenAI's requests, Mooncake's, or conversations."),
     ],
+    model: Annotated[
+        str | None,
+        typer.Option(help="A Hugging Face name or folder, for the tokenizer and --kv-bytes."),
+    ] = None,
+    image_tokens: Annotated[int, count_option("Tokens that an image takes.")] = 1024,
     capacity: Annotated[
         list[str] | None,
         typer.Option(
@@ -37,7 +46,8 @@ def replay(
     ] = None,
     kv_bytes: Annotated[int | None, count_option("Stored bytes a token, over all layers.")] = None,
     block_tokens: Annotated[
-        int | None, count_option("Tokens that a hash id stands for. Default: block_size, or 512.")
+        int | None,
+        count_option("Of a hash id (default: block_size, or 512), or of a chunk of text (256)."),
     ] = None,
     prefill_rate: Annotated[int, count_option("Tokens computed a second.")] = 10_000,
     restore_rate: Annotated[int, count_option("Tokens restored a second.")] = 500_000,
@@ -47,6 +57,14 @@ def replay(
     """Run a trace of requests through the KV index and through LRU, to size the pool."""
     from tokenferry.planning.requests import read_requests  # Other commands start without NumPy.
 
+    if image_tokens > _MOST_IMAGE_TOKENS:
+        raise InvalidArgument(
+            f"replay: --image-tokens must be at most {_MOST_IMAGE_TOKENS}, got {image_tokens}"
+        )
+    assumed = []
+    if model is not None and kv_bytes is None:
+        kv_bytes, note = _kv_bytes(model)
+        assumed.append(note)
     given = {_tokens(text, kv_bytes) for text in capacity or []}
     if len(given) > _MOST_CAPACITIES:
         raise InvalidArgument(
@@ -56,10 +74,18 @@ def replay(
         from tokenferry._figures import check_target  # matplotlib takes a second to import.
 
         check_target(plot)
-    # Only as a spinner, which leaves no line ahead of a refusal.
-    with output.progress(shown=sys.stderr.isatty()) as step:
-        step("Reading the trace")
-        requests = read_requests(traces, block_tokens)
+    due = time.monotonic() + 4 * _SECONDS_A_STEP
+
+    def advance(count: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_A_STEP
+            step(f"Tokenised {count:,} prompts")
+
+    with output.progress() as step:
+        if sys.stderr.isatty():  # Only as a spinner, which leaves no line ahead of a refusal.
+            step("Reading the trace")
+        requests = read_requests(traces, block_tokens, model, image_tokens, advance)
         prompts = _native.Replay(requests.ids, requests.lengths)
     block_tokens = requests.block_tokens
     if given and min(given) < block_tokens:
@@ -101,6 +127,8 @@ def replay(
         "prefill_rate": prefill_rate,
         "restore_rate": restore_rate,
         "capacities": rows,
+        "prompt_tokens": requests.log.prompt_tokens if requests.log else None,
+        "assumed": assumed + (requests.log.assumed() if requests.log else []),
     }
     title = traces[0].absolute().name + f" and {len(traces) - 1:,} more" * (len(traces) > 1)
     title += f": {report['requests']:,} requests, {report['tokens']:,} tokens"
@@ -113,6 +141,23 @@ def replay(
         output.print_json(report)
     else:
         _print(title, report)
+
+
+def _kv_bytes(model: str) -> tuple[int | None, str]:
+    """The bytes of a token if they are known, and a note."""
+    model_files.require_transformers("replay")
+    from tokenferry.planning.models import read_cache  # PyTorch takes seconds to import.
+
+    try:
+        cache = read_cache("replay", model)
+    except InvalidArgument:  # A tokenizer is enough, and its absence has a message of its own.
+        return None, "the size of the model's KV is not known; --kv-bytes gives it"
+    if cache.windows or cache.state_bytes:
+        return None, (
+            "every chunk can be restored. This model has windows or states, so it resumes only at"
+            " checkpoints, which also take room"
+        )
+    return cache.token_bytes, f"a token's KV takes {cache.token_bytes:,} bytes, unpacked"
 
 
 def _tokens(text: str, kv_bytes: int | None) -> int:
@@ -152,7 +197,11 @@ def _print(title: str, report: dict[str, Any]) -> None:
     header = ("Room, tokens", *["Pool"] * sized, "Hits", "with LRU", "Time saved", "with LRU")
     output.print_table(title, header, rows)
     print(f"With room for everything: {report['most_hit_share']:.1%} hits.")
+    if tokens := report["prompt_tokens"]:
+        print(f"Whole blocks hold {report['tokens'] / tokens:.1%} of the {tokens:,} prompt tokens.")
     print(
         f"Time is modelled, not measured, from --prefill-rate {report['prefill_rate']} and"
         f" --restore-rate {report['restore_rate']} tokens a second."
     )
+    for note in report["assumed"]:
+        print(f"Assumed: {note}")

@@ -1,22 +1,25 @@
-"""Reads traces of requests: Mooncake's, and kv-cache-tester's conversations."""
+"""Reads traces of requests: Mooncake's, kv-cache-tester's conversations, and OpenAI's."""
 
 import gzip
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenferry import _native
 from tokenferry.errors import InvalidArgument
-from tokenferry.planning import json_records
+from tokenferry.planning import json_records, openai_log
 from tokenferry.planning.files import as_whole, open_file, shown
 
 MOST_MIB = 128
 _USUAL_BLOCK_TOKENS = 512
+_USUAL_CHUNK_TOKENS = 256
 _MOST_PROMPT_BLOCKS = 1_000_000
 
 
@@ -24,11 +27,19 @@ class Requests(NamedTuple):
     ids: NDArray[np.int32]  # The whole blocks of one prompt after another.
     lengths: list[int]  # How many each prompt has.
     block_tokens: int
+    log: openai_log.Log | None  # If they are OpenAI's.
 
 
-def read_requests(paths: Sequence[Path], block_tokens: int | None = None) -> Requests:
-    """In the order of their times, where all have one. A folder stands for its JSON files."""
-    trace = _Trace(block_tokens)
+def read_requests(
+    paths: Sequence[Path],
+    block_tokens: int | None = None,
+    model: str | None = None,
+    media_tokens: int = 0,
+    advance: Callable[[int], None] = lambda _: None,
+) -> Requests:
+    """In the order of their times, where all have one. A folder stands for its JSON files.
+    `advance` hears how many prompts have been tokenised."""
+    trace = _Trace(block_tokens, openai_log.Log(model, media_tokens), advance)
     try:
         for given in paths:
             path = given
@@ -36,6 +47,8 @@ def read_requests(paths: Sequence[Path], block_tokens: int | None = None) -> Req
                 trace.read(path)
         path = paths[0]
         return trace.finish()
+    except InvalidArgument:  # Of the model, and of no file.
+        raise
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InvalidArgument(f"trace {path}: is a damaged gzip file: {error}") from None
     except OSError as error:
@@ -54,7 +67,11 @@ def _files(path: Path) -> list[Path]:
 
 
 class _Trace:
-    def __init__(self, block_tokens: int | None) -> None:
+    def __init__(
+        self, block_tokens: int | None, log: openai_log.Log, advance: Callable[[int], None]
+    ) -> None:
+        self._log, self._advance = log, advance
+        self._logged: bool | None = None
         self._block_tokens = block_tokens
         self._room = MOST_MIB << 20
         self._ids = array("i")
@@ -67,6 +84,8 @@ class _Trace:
         for record in json_records.records(self._bytes(path)):
             try:
                 self._add(record.value, 0, 0)
+            except InvalidArgument:
+                raise
             except ValueError as error:
                 raise ValueError(f"{record.where('request')}: {error}") from None
 
@@ -81,7 +100,7 @@ class _Trace:
             order = np.argsort(np.array(self._times), kind="stable")
             ends, lengths = lengths.cumsum()[order], lengths[order]
             ids = ids[np.repeat(ends - lengths.cumsum(), lengths) + np.arange(len(ids))]
-        return Requests(ids, lengths.tolist(), block_tokens)
+        return Requests(ids, lengths.tolist(), block_tokens, self._log if self._logged else None)
 
     def _bytes(self, path: Path) -> bytes:
         with open_file(path) as file:
@@ -98,13 +117,14 @@ class _Trace:
         Ids mean the same within a `scope`, and times count from `since`. With `sharing`, a
         conversation stays in the scope of the one around it.
         """
-        if not isinstance(entry, dict) or not ("hash_ids" in entry or "requests" in entry):
+        hashed = isinstance(entry, dict) and ("hash_ids" in entry or "requests" in entry)
+        if not hashed and not (isinstance(entry, dict) and openai_log.is_request(entry)):
             raise ValueError(
-                'a request must be an object with "hash_ids", or a conversation with "requests",'
-                f" got {shown(entry)}"
+                'a request must be an object with "hash_ids", "messages", "prompt" or "body", or a'
+                f' conversation with "requests", got {shown(entry)}'
             )
         time = _time(entry)
-        if "hash_ids" in entry:
+        if "hash_ids" in entry or not hashed:
             self._add_request(entry, scope, None if time is None else since + time)
             return
         if not isinstance(entry["requests"], list):
@@ -140,8 +160,20 @@ class _Trace:
         self._block_tokens = size
 
     def _add_request(self, request: dict[str, Any], scope: int, time: float | None) -> None:
-        self._block_tokens = self._block_tokens or _USUAL_BLOCK_TOKENS
-        ids = _whole_blocks(request, self._block_tokens)
+        logged = "hash_ids" not in request
+        if self._logged not in (None, logged):
+            raise ValueError('the requests must all have "hash_ids", or all be OpenAI\'s')
+        self._logged = logged
+        usual = _USUAL_CHUNK_TOKENS if logged else _USUAL_BLOCK_TOKENS
+        self._block_tokens = self._block_tokens or usual
+        if not logged:
+            self._add_prompt(_whole_blocks(request, self._block_tokens), scope, time)
+            return
+        for ids in self._log.blocks(request, self._block_tokens):
+            self._add_prompt(ids, 0, time)
+            self._advance(len(self._lengths))
+
+    def _add_prompt(self, ids: list[Any], scope: int, time: float | None) -> None:
         if len(self._ids) + len(ids) > _native.MAX_REPLAYED_CHUNKS:
             raise ValueError(
                 f"the traces must have at most {_native.MAX_REPLAYED_CHUNKS:,} blocks; take a part"
@@ -165,10 +197,14 @@ class _Trace:
 
 def _time(entry: dict[str, Any]) -> float | None:
     key = "timestamp" if "timestamp" in entry else "t"
-    time: float | None = entry.get(key)
+    time: Any = entry.get(key)
+    if isinstance(time, str) and not time.replace(".", "").isdecimal():
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(time)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     if time is not None and (type(time) not in (int, float) or not abs(time) < 1e300):
-        raise ValueError(f"{key} must be a number, got {shown(time)}")
-    return time
+        raise ValueError(f"{key} must be a number or an ISO 8601 time, got {shown(time)}")
+    return cast(float | None, time)
 
 
 def _whole_blocks(request: dict[str, Any], block_tokens: int) -> list[Any]:
