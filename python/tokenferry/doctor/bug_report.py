@@ -45,6 +45,8 @@ class BugReport:
         """`unfinished` is the step that comes next, which a crash or a hang would leave there."""
         shared = {name: value for name, value in report.items() if name != "warnings"}
         shared |= {
+            # The details name the site's folders, servers and tenants.
+            "setup": [{"subject": f["subject"], "result": f["result"]} for f in report["setup"]],
             "self_tests": [t | {"detail": scrubbed(t["detail"])} for t in report["self_tests"]],
             "benchmark_errors": [*map(scrubbed, report["benchmark_errors"])],
             "no_gpu_because": scrubbed(report["no_gpu_because"] or "") or None,

@@ -77,7 +77,7 @@ def test_versions_compare_by_number_and_an_unknown_one_fails(root, setting, resu
 def test_a_minimum_decides_the_exit_status(doctor, root, monkeypatch):
     monkeypatch.setenv("TOKENFERRY_MINIMUMS", "nvidia_driver=570 openssl=3")
     done = doctor()
-    assert (done.status, done.out.count("passed")) == (0, 3)
+    assert (done.status, done.out.partition("Set-up")[0].count("passed")) == (0, 3)
     done = doctor("--minimum", "nvidia_driver=575")
     assert (done.status, done.out.count("FAILED")) == (1, 1)
     assert done.err.endswith("fails the minimum for nvidia_driver\n")

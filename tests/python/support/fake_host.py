@@ -8,7 +8,7 @@ import torch
 from in_process import attempt
 
 from tokenferry.cli import launch
-from tokenferry.doctor import examination, exposure, minimums
+from tokenferry.doctor import examination, exposure, frameworks, minimums
 
 GPU = "Model: \t\t NVIDIA H100\nVideo BIOS: \t {}\nBus Type: \t PCIe\nGPU Firmware: \t {}\n"
 HOST = {
@@ -43,6 +43,7 @@ def doctor(root, monkeypatch):
     monkeypatch.setattr(launch, "ranks", lambda *_, **__: contextlib.nullcontext(rank))
     monkeypatch.setattr(examination, "examine", lambda _, report, *__: add_test(report))
     monkeypatch.setattr(minimums, "check", functools.partial(minimums.check, root=root))
+    monkeypatch.setattr(frameworks, "probe", lambda *_: None)
     monkeypatch.setattr(exposure, "of_swap", list)
     for name in ("TOKENFERRY_MINIMUMS", "TOKENFERRY_KEY_FILE"):
         monkeypatch.delenv(name, raising=False)

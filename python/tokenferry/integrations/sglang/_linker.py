@@ -35,8 +35,12 @@ _log = logging.getLogger("sglang.tokenferry")
 def _of_this_process() -> tuple[Identity, Hooks]:
     """They outlive a linker, which SGLang can detach and make again."""
     identity = Identity(runtime_context, sglang.__version__)
+    return identity, install_hooks(identity.weights_changed)
+
+
+def install_hooks(weights_changed: Callable[[], None]) -> Hooks:
     owners = UnifiedRadixCache, UnifiedCacheLinkerWrapper, SchedulerWeightUpdaterManager
-    return identity, Hooks(*owners, identity.weights_changed)
+    return Hooks(*owners, weights_changed)
 
 
 class _Lengths(list[int]):
