@@ -91,9 +91,10 @@ fuzz: build
 	mkdir -p build/fuzz/corpus
 	clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
 	  -Isrc -Iinclude -Itests/cpp -DTF_TEST_DATA='"tests/data"' tests/cpp/record/parsers_fuzz.cpp \
-	  src/record/*.cpp src/record/cpu/*.cpp src/fabric/network/{messages,cpu/coder}.cpp \
+	  src/record/*.cpp src/record/cpu/{aead,packing,segments}.cpp src/fabric/network/{messages,cpu/coder}.cpp \
 	  src/ep/{dispatch_layout,header,validation}.cpp \
-	  src/core/{secret_memory,tensor,thread_pool}.cpp src/device/{backend,cuda/absent}.cpp \
+	  src/core/{secret_memory,tensor,thread_pool}.cpp src/device/{backend,cpu/vectors,cuda/absent}.cpp \
+	  build/python/src/CMakeFiles/*_loops.dir/*/cpu/*_loops.cpp.o \
 	  -lcrypto -o build/fuzz/parsers
 	build/fuzz/parsers -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/data
 	mkdir -p build/fuzz/requests

@@ -31,21 +31,7 @@ struct Packed {
   }
 
   // Nibbles fill the low halves of all bytes and then the high halves, so that a GPU turns them
-  // into bytes in place. An index past the list, which only damage or pages that change during a
-  // save can cause, touches no memory.
-  [[nodiscard]] TF_HOST_DEVICE bool in_high_half(std::uint32_t index) const {
-    return index >= escape_bytes();
-  }
-
-  [[nodiscard]] TF_HOST_DEVICE std::uint32_t read_escape(const std::uint8_t* body,
-                                                         std::uint32_t index) const {
-    const bool high = in_high_half(index);
-    const std::uint32_t at = high ? index - escape_bytes() : index;
-    if (at >= escape_bytes()) return 0;
-    const std::uint32_t stored = body[escapes_at() + at];
-    return form.mode == Mode::byte_escapes ? stored
-                                           : exponent_for(high ? stored >> 4U : stored & 15U);
-  }
+  // into bytes in place.
 
   /// Nibbles count up from `low`, and step over the common exponents.
   [[nodiscard]] TF_HOST_DEVICE std::uint32_t exponent_for(std::uint32_t nibble) const {
@@ -56,25 +42,10 @@ struct Packed {
   [[nodiscard]] TF_HOST_DEVICE std::uint32_t nibble_for(std::uint32_t exponent) const {
     return (exponent - form.low - (exponent < form.base ? 0 : kEscape)) & 15U;
   }
-
-  /// Into a list that was zeroed.
-  TF_HOST_DEVICE void write_escape(std::uint8_t* body, std::uint32_t index,
-                                   std::uint32_t exponent) const {
-    const bool high = in_high_half(index);
-    const std::uint32_t at = high ? index - escape_bytes() : index;
-    if (at >= escape_bytes()) return;
-    const std::uint32_t stored =
-        form.mode == Mode::byte_escapes ? exponent : nibble_for(exponent) << (high ? 4U : 0U);
-    body[escapes_at() + at] |= static_cast<std::uint8_t>(stored);
-  }
 };
 
 TF_HOST_DEVICE constexpr std::uint32_t exponent_of(std::uint32_t value) {
   return (value >> 7U) & 255U;
-}
-
-TF_HOST_DEVICE constexpr std::uint32_t sign_and_mantissa(std::uint32_t value) {
-  return ((value >> 8U) & 128U) | (value & 127U);
 }
 
 TF_HOST_DEVICE constexpr std::uint32_t code_of(std::uint32_t exponent, std::uint32_t base) {

@@ -10,12 +10,17 @@
 // structs.
 namespace tokenferry::record {
 
-inline constexpr std::uint8_t kVersion = 1;
+inline constexpr std::uint8_t kVersion = 1;            ///< Unless `version_for` says otherwise.
 inline constexpr std::uint32_t kSegmentBytes = 32768;  ///< Raw; a tensor's last may be shorter.
 inline constexpr std::uint32_t kUnit = 16;             ///< Every offset and size is a multiple.
 
 enum class Codec : std::uint8_t { none, bfloat16 };
-enum class Cipher : std::uint8_t { none, chacha20_poly1305 };
+enum class Cipher : std::uint8_t { none, chacha20_poly1305, aes256_gcm };
+
+/// Version 2 adds only a cipher, so all other records are still written as version 1.
+constexpr std::uint8_t version_for(Cipher cipher) {
+  return cipher == Cipher::aes256_gcm ? 2 : kVersion;
+}
 
 struct alignas(kUnit) Header {
   std::uint8_t version;

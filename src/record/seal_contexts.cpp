@@ -7,7 +7,7 @@ namespace tokenferry::record {
 
 SealContext SealContexts::to_write(const Subject& subject) {
   Header header{};
-  header.version = kVersion;
+  header.version = version_for(cipher_);
   header.codec = codec_;
   header.cipher = cipher_;
   header.raw_bytes = subject.raw_bytes;
@@ -24,9 +24,12 @@ SealContext SealContexts::to_read(const Subject& subject, std::span<const std::b
   Header header{};
   if (record.size() < sizeof header) return {};
   std::memcpy(&header, record.data(), sizeof header);
-  const bool fits = header.version == kVersion && header.cipher == cipher_ &&
+  const bool sealed =
+      (header.cipher == Cipher::chacha20_poly1305 || header.cipher == Cipher::aes256_gcm) &&
+      keys_.sealing.contains(header.key_id);
+  const bool fits = header.version == version_for(header.cipher) &&
                     header.record_bytes == record.size() && header.raw_bytes == subject.raw_bytes &&
-                    (cipher_ == Cipher::none || keys_.sealing.contains(header.key_id));
+                    (cipher_ == Cipher::none ? header.cipher == Cipher::none : sealed);
   return fits ? issue(subject, header) : SealContext{};
 }
 
@@ -36,11 +39,14 @@ SealContext SealContexts::issue(const Subject& subject, const Header& header) {
   context.identity.layer = subject.layer;
   std::memcpy(context.identity.chunk_key, subject.chunk_key.data(), subject.chunk_key.size());
   if (!context.sealed()) return context;
-  const std::pair writer(header.key_id, std::bit_cast<Digest>(header.salt));
+  const auto salt = std::bit_cast<Digest>(header.salt);
+  const std::tuple writer(header.key_id, salt, header.cipher);
   auto known = writer_keys_.find(writer);
   if (known == writer_keys_.end()) {
-    const Digest key =
-        hkdf_sha256(keys_.sealing.at(writer.first), writer.second, "tokenferry record");
+    // No key serves two ciphers, whatever a header claims.
+    const char* purpose =
+        header.cipher == Cipher::aes256_gcm ? "tokenferry record 2" : "tokenferry record";
+    const Digest key = hkdf_sha256(keys_.sealing.at(header.key_id), salt, purpose);
     known = writer_keys_.emplace(writer, key).first;
   }
   std::memcpy(context.key, known->second.bytes().data(), sizeof context.key);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <map>
 #include <span>
+#include <tuple>
 #include <utility>
 
 #include "record/format.hpp"
@@ -22,8 +23,13 @@ struct Subject {
 /// One lasts for a single save, so no key meets a nonce twice across threads, forks or restarts.
 class SealContexts {
  public:
+  /// It writes with `cipher`. Unless that is none, it reads records of either cipher.
   SealContexts(TenantKeys keys, Codec codec, Cipher cipher)
       : keys_(std::move(keys)), codec_(codec), cipher_(cipher) {}
+  /// A copy, or what a move leaves behind, would issue the same nonces again.
+  SealContexts(const SealContexts&) = delete;
+  SealContexts& operator=(const SealContexts&) = delete;
+  ~SealContexts() = default;
 
   /// Its `record_bytes` is for the writer to fill in.
   SealContext to_write(const Subject& subject);
@@ -40,7 +46,8 @@ class SealContexts {
   Cipher cipher_;
   Digest salt_{};
   std::uint64_t serial_ = 0;
-  std::map<std::pair<std::uint32_t, Digest>, SecretKey> writer_keys_;  // By key id and salt.
+  // By key id, salt and cipher.
+  std::map<std::tuple<std::uint32_t, Digest, Cipher>, SecretKey> writer_keys_;
 };
 
 }  // namespace tokenferry::record

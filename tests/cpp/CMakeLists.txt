@@ -32,6 +32,7 @@ add_executable(tokenferry_tests
   plan/cost_test.cpp
   record/aead_test.cpp
   record/formats_test.cpp
+  record/segments_test.cpp
   support/suppressions.cpp)
 unite_folders(tokenferry_tests)
 target_include_directories(tokenferry_tests PRIVATE .)

@@ -1,4 +1,4 @@
-"""The floor of a sealed restore on the CPU: OpenSSL's ChaCha20-Poly1305, and nothing else."""
+"""The floor of a sealed restore on the CPU: OpenSSL's AES-256-GCM, and nothing else."""
 
 import ctypes
 import os
@@ -47,7 +47,7 @@ class _Message:
                 raise Error(f"bench kv: OpenSSL's {name} failed")
 
         try:
-            cipher = library.EVP_chacha20_poly1305()
+            cipher = library.EVP_aes_256_gcm()
             call("EVP_CipherInit_ex", cipher, None, self._key, self._nonce, encrypt)
             if not encrypt:
                 call("EVP_CIPHER_CTX_ctrl", _SET_TAG, _TAG_BYTES, self._tag)
@@ -64,7 +64,7 @@ class _Message:
 
 def _libcrypto() -> ctypes.CDLL:
     library = ctypes.CDLL("libcrypto.so.3")
-    library.EVP_CIPHER_CTX_new.restype = library.EVP_chacha20_poly1305.restype = c_void_p
+    library.EVP_CIPHER_CTX_new.restype = library.EVP_aes_256_gcm.restype = c_void_p
     library.EVP_CIPHER_CTX_free.argtypes = [c_void_p]
     library.EVP_CIPHER_CTX_ctrl.argtypes = [c_void_p, c_int, c_int, c_void_p]
     library.EVP_CipherInit_ex.argtypes = [*[c_void_p] * 5, c_int]

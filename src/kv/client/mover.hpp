@@ -28,6 +28,8 @@ class Mover {
   /// Once that has passed: tells the batches of the failures that only the device has seen.
   virtual void collect() {}
 
+  /// What it seals with. Every mover opens both ciphers.
+  [[nodiscard]] virtual record::Cipher cipher() const { return record::Cipher::chacha20_poly1305; }
   [[nodiscard]] virtual std::int64_t staging_bytes() const { return 0; }
 };
 

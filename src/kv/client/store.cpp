@@ -183,7 +183,7 @@ TransferContext Store::context(const Job& job, SharedMover& main_mover,
           overtakes ? short_loader_ : main_mover,
           job.sliced ? std::min(slice_chunks_, most) : most,
           {keys, options_.pack ? record::Codec::bfloat16 : record::Codec::none,
-           options_.seal ? record::Cipher::chacha20_poly1305 : record::Cipher::none}};
+           options_.seal ? main_mover.mover->cipher() : record::Cipher::none}};
 }
 
 Hit Store::lookup(std::span<const std::int32_t> tokens, const KeyScope& scope) {

@@ -2,7 +2,8 @@
 
 #include <openssl/evp.h>
 
-#include <array>
+#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "core/secret_memory.hpp"
@@ -11,56 +12,77 @@
 namespace tokenferry::record {
 namespace {
 
-constexpr const char* kName = "ChaCha20-Poly1305";
+constexpr const char* kName = "authenticated encryption";
+
+// Text is opened in steps, so that the next ones arrive from memory while the cipher works. A step
+// is a whole number of the runs that OpenSSL's widest loops take.
+constexpr std::size_t kOpenStep = 1536;
+constexpr std::size_t kOpenAhead = 2 * kOpenStep;
+
+void add_bytes(EVP_CIPHER_CTX* context, std::span<const std::byte> bytes, void* to) {
+  int written = 0;
+  check_openssl(
+      bytes.empty() || EVP_CipherUpdate(context, letters(to), &written, letters(bytes.data()),
+                                        static_cast<int>(bytes.size())) == 1,
+      kName);
+}
 
 }  // namespace
 
-Aead::Aead() : context_(EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free) {
-  check_openssl(context_ && EVP_CipherInit_ex2(context_.get(), EVP_chacha20_poly1305(), nullptr,
-                                               nullptr, 1, nullptr) == 1,
+EVP_CIPHER_CTX* Aead::begin(const Message& message, bool sealing) {
+  const bool aes = message.cipher == Cipher::aes256_gcm;
+  auto& [context, keyed] = contexts_[aes ? 1 : 0];
+  if (!context) {
+    std::shared_ptr<EVP_CIPHER_CTX> made(EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free);
+    const EVP_CIPHER* cipher = aes ? EVP_aes_256_gcm() : EVP_chacha20_poly1305();
+    check_openssl(made && EVP_CipherInit_ex2(made.get(), cipher, nullptr, nullptr, 1, nullptr) == 1,
+                  kName);
+    context = std::move(made);
+  }
+  keyed = true;
+  check_openssl(EVP_CipherInit_ex2(context.get(), nullptr, letters(message.key.data()),
+                                   letters(&message.nonce), sealing ? 1 : 0, nullptr) == 1,
                 kName);
-}
-
-void Aead::run(const Message& message, void* out, bool sealing) {
-  keyed_ = true;
-  const auto add = [&](std::span<const std::byte> bytes, void* to) {
-    int written = 0;
-    return bytes.empty() ||
-           EVP_CipherUpdate(context_.get(), letters(to), &written, letters(bytes.data()),
-                            static_cast<int>(bytes.size())) == 1;
-  };
-  check_openssl(EVP_CipherInit_ex2(context_.get(), nullptr, letters(message.key.data()),
-                                   letters(&message.nonce), sealing ? 1 : 0, nullptr) == 1 &&
-                    add(message.associated, nullptr) && add(message.text, out),
-                kName);
+  add_bytes(context.get(), message.associated, nullptr);
+  return context.get();
 }
 
 Tag Aead::seal(const Message& message, void* out) {
-  run(message, out, true);
+  EVP_CIPHER_CTX* context = begin(message, true);
+  add_bytes(context, message.text, out);
   Tag tag{};
   int written = 0;
-  check_openssl(
-      EVP_CipherFinal_ex(context_.get(), letters(out), &written) == 1 &&
-          EVP_CIPHER_CTX_ctrl(context_.get(), EVP_CTRL_AEAD_GET_TAG, sizeof tag, &tag) == 1,
-      kName);
+  check_openssl(EVP_CipherFinal_ex(context, letters(out), &written) == 1 &&
+                    EVP_CIPHER_CTX_ctrl(context, EVP_CTRL_AEAD_GET_TAG, sizeof tag, &tag) == 1,
+                kName);
   return tag;
 }
 
 bool Aead::open(const Message& message, Tag tag, void* out) {
-  run(message, out, false);
+  EVP_CIPHER_CTX* context = begin(message, false);
+  const auto text = message.text;
+  for (std::size_t at = 0; at < text.size(); at += kOpenStep) {
+    const std::span copy(static_cast<std::byte*>(out) + at, std::min(kOpenStep, text.size() - at));
+    std::memcpy(copy.data(), &text[at], copy.size());
+    // Past the end of this text is usually the next.
+    for (std::size_t line = 0; line < copy.size(); line += 64)
+      __builtin_prefetch(&text[at] + kOpenAhead + line);
+    add_bytes(context, copy, copy.data());
+  }
   int written = 0;
-  check_openssl(EVP_CIPHER_CTX_ctrl(context_.get(), EVP_CTRL_AEAD_SET_TAG, sizeof tag, &tag) == 1,
-                kName);
-  return EVP_CipherFinal_ex(context_.get(), letters(out), &written) == 1;
+  check_openssl(EVP_CIPHER_CTX_ctrl(context, EVP_CTRL_AEAD_SET_TAG, sizeof tag, &tag) == 1, kName);
+  return EVP_CipherFinal_ex(context, letters(out), &written) == 1;
 }
 
 void Aead::forget_key() {
-  if (!std::exchange(keyed_, false)) return;
   constexpr std::array<unsigned char, 32> kZeros{};
-  check_openssl(
-      EVP_CipherInit_ex2(context_.get(), nullptr, kZeros.data(), kZeros.data(), 1, nullptr) == 1,
-      kName);
-  wipe_stack();
+  for (auto& [context, keyed] : contexts_) {
+    if (!std::exchange(keyed, false)) continue;
+    check_openssl(
+        EVP_CipherInit_ex2(context.get(), nullptr, kZeros.data(), kZeros.data(), 1, nullptr) == 1,
+        kName);
+    wipe_stack();
+  }
 }
 
 }  // namespace tokenferry::record

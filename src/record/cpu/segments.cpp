@@ -3,64 +3,85 @@
 #include <algorithm>
 #include <cstring>
 
-#include "record/cpu/packing.hpp"
-
 namespace tokenferry::record {
 namespace {
 
-Message message(const SealContext& context, const Binding& binding, const void* text) {
+Message message(const SealContext& context, const Binding& binding, const std::byte* text) {
   return {context.key,
           nonce_of(binding.identity),
           std::as_bytes(std::span(&binding, 1)),
-          {static_cast<const std::byte*>(text), binding.form.bytes}};
+          {text, binding.form.bytes},
+          context.identity.header.cipher};
 }
 
 }  // namespace
 
-Form Segments::measure(std::uint32_t raw_bytes) const {
-  return record::measure({values_.data(), raw_bytes / 2});
+void Segments::write(const SealContext& context, std::uint32_t segment, Form form, Runs raw,
+                     std::byte* record, device::Stores stores) {
+  if (form.mode != Mode::raw) {
+    packer_.pack(raw, form, body_.data());
+  } else if (context.sealed() || form.bytes != bytes_in(raw)) {
+    packer_.gather(raw, body(), device::Stores::cached);
+    std::fill(body() + bytes_in(raw), body() + form.bytes, std::byte{0});
+  } else {  // Nothing to do but copy.
+    packer_.gather(raw, record + form.offset, stores);
+    const Entry entry{form, {}};
+    std::memcpy(record + entry_at(segment), &entry, sizeof entry);
+    return;
+  }
+  store(context, segment, form, record, stores);
 }
 
-void Segments::write(const SealContext& context, std::uint32_t segment, Form form,
-                     std::uint32_t raw_bytes, std::byte* record) {
-  const void* body = raw();
-  if (form.mode == Mode::raw) {
-    std::fill(raw() + raw_bytes, raw() + form.bytes, std::byte{0});
-  } else {
-    pack({values_.data(), raw_bytes / 2}, form, body_.data());
-    body = body_.data();
-  }
+void Segments::store(const SealContext& context, std::uint32_t segment, Form form,
+                     std::byte* record, device::Stores stores) {
   Entry entry{form, {}};
-  if (context.sealed()) {
-    entry.tag =
-        aead_.seal(message(context, context.bind(segment, form), body), record + form.offset);
-  } else {
-    std::memcpy(record + form.offset, body, form.bytes);
-  }
+  if (context.sealed())
+    entry.tag = aead_.seal(message(context, context.bind(segment, form), body()), body());
+  std::byte* to = record + form.offset;
+  vectors_.copy({body(), &to, 1, form.bytes, nullptr}, stores);
   std::memcpy(record + entry_at(segment), &entry, sizeof entry);
 }
 
-const std::byte* Segments::read(const SealContext& context, std::uint32_t segment,
-                                std::uint32_t raw_bytes, const std::byte* record) {
+const std::byte* Segments::open(const SealContext& context, std::uint32_t segment,
+                                std::uint32_t raw_bytes, const std::byte* record, Form& form) {
   const std::uint32_t record_bytes = context.identity.header.record_bytes;
   if (entry_at(segment + 1) > record_bytes) return nullptr;
   Entry entry{};
   std::memcpy(&entry, record + entry_at(segment), sizeof entry);
-  if (!sound(entry.form, raw_bytes, record_bytes)) return nullptr;
-  const void* body = record + entry.form.offset;
-  if (context.sealed()) {
-    // OpenSSL reads the text twice, to check it and to decrypt it. A private copy cannot change in
-    // between.
-    std::memcpy(body_.data(), body, entry.form.bytes);
-    body = body_.data();
-    if (!aead_.open(message(context, context.bind(segment, entry.form), body), entry.tag,
-                    body_.data()))
-      return nullptr;
+  form = entry.form;
+  if (!sound(form, raw_bytes, record_bytes)) return nullptr;
+  const std::byte* stored = record + form.offset;
+  if (!context.sealed()) return stored;
+  const bool genuine =
+      aead_.open(message(context, context.bind(segment, form), stored), entry.tag, body());
+  return genuine ? body() : nullptr;
+}
+
+bool Segments::read(const SealContext& context, std::uint32_t segment, Runs raw,
+                    const std::byte* record, device::Stores stores) {
+  Form form{};
+  const std::byte* text = open(context, segment, bytes_in(raw), record, form);
+  if (text == nullptr) return false;
+  if (form.mode == Mode::raw) {
+    packer_.scatter(text, raw, stores);
+  } else {
+    packer_.unpack(reinterpret_cast<const std::uint8_t*>(text), form, raw, stores);
   }
-  if (entry.form.mode == Mode::raw) return static_cast<const std::byte*>(body);
-  unpack(static_cast<const std::uint8_t*>(body), entry.form, {values_.data(), raw_bytes / 2},
-         record + entry.form.offset + entry.form.bytes);
-  return raw();
+  return true;
+}
+
+bool Segments::reseal(const SealContext& context, std::uint32_t segment, std::uint32_t raw_bytes,
+                      const std::byte* record, const SealContext& new_context,
+                      std::byte* new_record) {
+  Form form{};
+  if (open(context, segment, raw_bytes, record, form) != body()) return false;
+  store(new_context, segment, form, new_record, device::Stores::cached);
+  return true;
+}
+
+void Segments::finish() {
+  vectors_.fence();
+  aead_.forget_key();
 }
 
 }  // namespace tokenferry::record

@@ -26,13 +26,20 @@ std::span<const std::byte> bytes_of(const std::string& text) {
   return std::as_bytes(std::span(text));
 }
 
-TEST(StoredSamples, TheRecordOfVersion1OpensUnderTheKeysOfVersion1) {
-  EXPECT_EQ(open_record(bytes_of(sample_file("record-v1.bin")), kSealed),
-            sample_file("record-v1.raw"));
+class EachSample : public ::testing::TestWithParam<const char*> {};
+
+INSTANTIATE_TEST_SUITE_P(StoredSamples, EachSample,
+                         ::testing::Values("record-v1.bin", "record-v2.bin"));
+
+TEST_P(EachSample, OpensForAWriterOfEitherCipherAndNotWithoutASeal) {
+  const std::string record = sample_file(GetParam());
+  for (const Cipher cipher : {kSealed, Cipher::aes256_gcm})
+    EXPECT_EQ(open_record(bytes_of(record), cipher), sample_file("record-v1.raw"));
+  EXPECT_FALSE(open_record(bytes_of(record), Cipher::none));
 }
 
-TEST(StoredSamples, EveryFlippedBitAndEveryTruncationFails) {
-  std::string record = sample_file("record-v1.bin");
+TEST_P(EachSample, EveryFlippedBitAndEveryTruncationFails) {
+  std::string record = sample_file(GetParam());
   ASSERT_GT(record.size(), 900U);
   for (std::size_t at = 0; at < record.size(); ++at) {
     for (int bit = 0; bit < 8; ++bit) {
@@ -42,8 +49,26 @@ TEST(StoredSamples, EveryFlippedBitAndEveryTruncationFails) {
     }
     ASSERT_FALSE(open_record(bytes_of(record).first(at), kSealed)) << at;
   }
-  record[offsetof(Header, cipher)] = 0;  // A header cannot talk the reader out of the check.
-  EXPECT_FALSE(open_record(bytes_of(record), kSealed));
+  // A header cannot talk the reader out of the check, or into the other cipher.
+  for (const Cipher cipher : {Cipher::none, kSealed, Cipher::aes256_gcm}) {
+    std::string other = record;
+    other[offsetof(Header, cipher)] = static_cast<char>(cipher);
+    other[offsetof(Header, version)] = static_cast<char>(version_for(cipher));
+    EXPECT_EQ(open_record(bytes_of(other), kSealed).has_value(), other == record);
+  }
+}
+
+TEST(SealContexts, TheTwoCiphersShareNoKey) {
+  SealContexts contexts = sample_contexts(Cipher::aes256_gcm);
+  const SealContext written = contexts.to_write(sample_subject());
+  Header header = written.identity.header;
+  EXPECT_EQ(header.version, 2);
+  header.version = 1;
+  header.cipher = kSealed;
+  header.record_bytes = sizeof header;
+  const SealContext read = contexts.to_read(sample_subject(), std::as_bytes(std::span(&header, 1)));
+  ASSERT_TRUE(read.sealed());
+  EXPECT_NE(std::bit_cast<Digest>(read.key), std::bit_cast<Digest>(written.key));
 }
 
 TEST(Parsers, SurviveSeededDamage) {
@@ -88,7 +113,7 @@ using Use = std::pair<Digest, std::uint64_t>;
 using Uses = std::array<Use, 50>;
 
 Uses one_save() {
-  SealContexts contexts = sample_contexts(kSealed);
+  SealContexts contexts = sample_contexts(Cipher::aes256_gcm);
   Uses uses;
   for (Use& use : uses) {
     const SealContext context = contexts.to_write(sample_subject());

@@ -45,9 +45,10 @@ inline std::optional<std::string> open_record(std::span<const std::byte> bytes,
   const auto context = sample_contexts(cipher).to_read(sample_subject(), record);
   std::string raw;
   for (std::uint32_t i = 0; i < kSampleSegments.size(); ++i) {
-    const std::byte* part = segments.read(context, i, kSampleSegments[i], record.data());
-    if (part == nullptr) return std::nullopt;
-    raw.append(reinterpret_cast<const char*>(part), kSampleSegments[i]);
+    std::string part(kSampleSegments[i], '\0');
+    const record::Run run{reinterpret_cast<std::byte*>(part.data()), kSampleSegments[i]};
+    if (!segments.read(context, i, {&run, 1}, record.data())) return std::nullopt;
+    raw += part;
   }
   return raw;
 }

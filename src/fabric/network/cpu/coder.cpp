@@ -1,6 +1,6 @@
 #include "fabric/network/coder.hpp"
 
-#include <cstring>
+#include <array>
 #include <exception>
 #include <mutex>
 
@@ -11,6 +11,10 @@
 namespace tokenferry::fabric {
 namespace {
 
+std::array<record::Run, 1> runs_of(const SegmentTask& task) {
+  return {{{task.raw, task.raw_bytes}}};
+}
+
 class CpuCoder final : public Coder {
  public:
   explicit CpuCoder(int threads) : threads_(threads) {}
@@ -19,23 +23,19 @@ class CpuCoder final : public Coder {
     for_each(tasks, [](SegmentTask& task, record::Segments& segments) {
       task.form = record::raw_form(task.raw_bytes);
       if (!task.packed || !record::packable(task.raw_bytes)) return;
-      std::memcpy(segments.raw(), task.raw, task.raw_bytes);
-      task.form = segments.measure(task.raw_bytes);
+      task.form = segments.measure(runs_of(task));
     });
   }
 
   void seal(std::span<SegmentTask> tasks, Stream /*stream*/) override {
     for_each(tasks, [](const SegmentTask& task, record::Segments& segments) {
-      std::memcpy(segments.raw(), task.raw, task.raw_bytes);
-      segments.write(*task.context, task.number, task.form, task.raw_bytes, task.record);
+      segments.write(*task.context, task.number, task.form, runs_of(task), task.record);
     });
   }
 
   void open(std::span<SegmentTask> tasks, Stream /*stream*/) override {
     for_each(tasks, [](SegmentTask& task, record::Segments& segments) {
-      const std::byte* raw = segments.read(*task.context, task.number, task.raw_bytes, task.record);
-      task.failed = raw == nullptr;
-      if (raw != nullptr) std::memcpy(task.raw, raw, task.raw_bytes);
+      task.failed = !segments.read(*task.context, task.number, runs_of(task), task.record);
     });
   }
 
@@ -48,7 +48,7 @@ class CpuCoder final : public Coder {
       try {
         thread_local const auto segments = std::make_unique<record::Segments>();
         for (auto& task : tasks.subspan(begin, end - begin)) visit(task, *segments);
-        segments->forget_key();
+        segments->finish();
       } catch (...) {
         const std::scoped_lock lock(mutex);
         failure = std::current_exception();

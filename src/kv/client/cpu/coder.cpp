@@ -11,6 +11,7 @@
 #include "core/secret_memory.hpp"
 #include "record/codec.hpp"
 #include "record/cpu/segments.hpp"
+#include "record/digest.hpp"
 
 namespace tokenferry::kv {
 namespace {
@@ -29,13 +30,18 @@ struct Segment {
   std::uint32_t bytes;
 };
 
+/// What a thread keeps from task to task.
+struct CodingThread {
+  record::Segments segments;
+  std::vector<record::Run> runs;
+};
+
 /// The work on one task.
 class Coding {
  public:
-  Coding(const HostTask& task, ThreadPool& threads, const device::Vectors& vectors)
+  Coding(const HostTask& task, ThreadPool& threads)
       : pool_(task.batch.pool()),
         threads_(threads),
-        vectors_(vectors),
         batch_(&task.batch),
         layer_(&task.views),
         pages_(task.pages),
@@ -47,12 +53,9 @@ class Coding {
     for (auto chunk = first; chunk < end; ++chunk)
       contexts[chunk - first] = batch_->seal_context(layer, chunk);
     std::vector<std::atomic<bool>> failed(contexts.size());
-    for_segments(first, end, [&](const Segment& segment, record::Segments& segments) {
-      const std::byte* record = pool_.at(batch_->extent(layer, segment.chunk).offset);
-      if (const std::byte* raw = segments.read(contexts[segment.chunk - first], segment.number,
-                                               segment.bytes, record)) {
-        scatter(segment, raw);
-      } else {
+    for_segments(first, end, [&](const Segment& segment, CodingThread& own) {
+      if (!own.segments.read(contexts[segment.chunk - first], segment.number, runs_of(segment, own),
+                             record_of(layer, segment.chunk), stores_)) {
         failed[segment.chunk - first] = true;
       }
     });
@@ -61,9 +64,10 @@ class Coding {
     for (auto chunk = first; chunk < end; ++chunk) {
       if (!failed[chunk - first]) continue;
       batch_->fail(chunk);
-      for_segments(chunk, chunk + 1, [&](const Segment& segment, record::Segments& segments) {
-        std::memset(segments.raw(), 0, segment.bytes);
-        scatter(segment, segments.raw());
+      for_segments(chunk, chunk + 1, [&](const Segment& segment, CodingThread& own) {
+        for (const auto [address, bytes] : runs_of(segment, own)) {
+          if (address != nullptr) std::memset(address, 0, bytes);
+        }
       });
     }
   }
@@ -74,11 +78,10 @@ class Coding {
     const auto form_of = [&](const Segment& segment) {
       return &forms[((segment.chunk - first) * count) + segment.number];
     };
-    for_segments(first, end, [&](const Segment& segment, record::Segments& segments) {
+    for_segments(first, end, [&](const Segment& segment, CodingThread& own) {
       *form_of(segment) = record::raw_form(segment.bytes);
       if (!segment.part->packed || !record::packable(segment.bytes)) return;
-      gather(segment, segments.raw(), Stores::cached);
-      *form_of(segment) = segments.measure(segment.bytes);
+      *form_of(segment) = own.segments.measure(runs_of(segment, own));
     });
     if (*cancelled_) return;
 
@@ -92,22 +95,44 @@ class Coding {
       record::Header& header =
           contexts.emplace_back(batch_->seal_context(layer, chunk)).identity.header;
       header.record_bytes = sizes[chunk - first];
-      std::memcpy(pool_.at(batch_->extent(layer, chunk).offset), &header, sizeof header);
+      std::memcpy(record_of(layer, chunk), &header, sizeof header);
     }
 
-    for_segments(first, end, [&](const Segment& segment, record::Segments& segments) {
-      const record::SealContext& context = contexts[segment.chunk - first];
-      const record::Entry entry{*form_of(segment), {}};
-      std::byte* record = pool_.at(batch_->extent(layer, segment.chunk).offset);
-      if (context.sealed() || entry.form.mode != record::Mode::raw ||
-          entry.form.bytes != segment.bytes) {
-        gather(segment, segments.raw(), Stores::cached);
-        segments.write(context, segment.number, entry.form, segment.bytes, record);
-      } else {  // Nothing to do but copy.
-        gather(segment, record + entry.form.offset, stores_);
-        std::memcpy(record + record::entry_at(segment.number), &entry, sizeof entry);
-      }
+    for_segments(first, end, [&](const Segment& segment, CodingThread& own) {
+      own.segments.write(contexts[segment.chunk - first], segment.number, *form_of(segment),
+                         runs_of(segment, own), record_of(layer, segment.chunk), stores_);
     });
+  }
+
+  void reseal(Piece piece, std::span<record::SealContext* const> contexts, std::byte* to) {
+    SecretVector<record::SealContext> renewed(contexts.size());
+    std::vector<std::byte*> places;
+    for (std::int64_t i = 0; i < piece.count; ++i) {
+      const std::int64_t bytes = batch_->extent(piece.layer, piece.first + i).bytes;
+      places.push_back(std::exchange(to, to + bytes));
+      renewed[i] = *contexts[i];
+      record::Header& header = renewed[i].identity.header;
+      if (header.cipher != HostCoder::kCipher) {
+        std::memcpy(places[i], record_of(piece.layer, piece.first + i), bytes);
+        continue;
+      }
+      header.cipher = record::Cipher::chacha20_poly1305;
+      header.version = record::version_for(header.cipher);
+      std::memcpy(renewed[i].key, record::random_key().data(), sizeof renewed[i].key);
+    }
+    std::vector<std::atomic<bool>> failed(contexts.size());
+    for_segments(
+        piece.first, piece.first + piece.count, [&](const Segment& segment, CodingThread& own) {
+          const std::int64_t i = segment.chunk - piece.first;
+          if (contexts[i]->identity.header.cipher == HostCoder::kCipher &&
+              !own.segments.reseal(*contexts[i], segment.number, segment.bytes,
+                                   record_of(piece.layer, segment.chunk), renewed[i], places[i])) {
+            failed[i] = true;
+          }
+        });
+    for (std::int64_t i = 0; i < piece.count; ++i)
+      *contexts[i] = failed[i] ? record::SealContext{} : renewed[i];
+    wipe_stack();
   }
 
  private:
@@ -119,7 +144,7 @@ class Coding {
     threads_.for_ranges(
         (end - first) * layer_->segments, record::kSegmentBytes, [&](auto begin, auto stop) {
           try {
-            thread_local const auto segments = std::make_unique<record::Segments>();
+            thread_local const auto thread = std::make_unique<CodingThread>();
             for (auto item = begin; item < stop && !*cancelled_; ++item) {
               const auto number = static_cast<std::uint32_t>(item % layer_->segments);
               const PageView* part = layer_->parts.data();
@@ -127,60 +152,46 @@ class Coding {
               const std::uint32_t own = number - part->first_segment;
               visit(Segment{part, first + (item / layer_->segments), number,
                             own * record::kSegmentBytes, part->segment_bytes(own)},
-                    *segments);
+                    *thread);
             }
-            segments->forget_key();
+            thread->segments.finish();
           } catch (...) {
             const std::scoped_lock lock(mutex);
             failure = std::current_exception();
           }
-          vectors_.fence();
         });
     if (failure) std::rethrow_exception(failure);
   }
 
-  /// Contiguous bytes of a page. They have no address if the transfer leaves the page out.
-  struct Run {
-    std::byte* address;
-    std::int64_t bytes;
-  };
+  [[nodiscard]] std::byte* record_of(std::size_t layer, std::int64_t chunk) const {
+    return pool_.at(batch_->extent(layer, chunk).offset);
+  }
 
-  [[nodiscard]] Run run_at(const Segment& segment, std::int64_t at) const {
-    if (std::cmp_greater_equal(at, segment.bytes)) return {};
+  /// Where the segment lies in the pages. It is valid until the thread's next call.
+  record::Runs runs_of(const Segment& segment, CodingThread& own) const {
     const PageView& part = *segment.part;
-    const std::int64_t byte = segment.start + at;
-    const std::int64_t page =
-        (segment.chunk * batch_->layout().chunk_pages) + (byte / part.page_bytes) - pages_.skipped;
-    const std::int64_t bytes =
-        std::min(part.run_bytes - (byte % part.run_bytes), segment.bytes - at);
-    if (page < 0 || page >= std::ssize(pages_.ids)) return {nullptr, bytes};
-    const auto run = static_cast<std::uint32_t>(byte % part.page_bytes / part.run_bytes);
-    return {part.page(pages_.ids[page]) + part.run_offset(run) + (byte % part.run_bytes), bytes};
-  }
-
-  void gather(const Segment& segment, std::byte* to, Stores stores) const {
-    std::int64_t at = 0;
-    for (Run run = run_at(segment, 0); run.bytes > 0;) {
-      std::byte* target = to + at;
-      at += run.bytes;
-      const Run next = run_at(segment, at);
-      vectors_.copy({run.address, &target, 1, run.bytes, next.address}, stores);
-      run = next;
+    const std::int64_t page_runs = part.page_bytes / part.run_bytes;
+    std::int64_t page = (segment.chunk * batch_->layout().chunk_pages) +
+                        (segment.start / part.page_bytes) - pages_.skipped;
+    std::int64_t run = segment.start % part.page_bytes / part.run_bytes;
+    std::int64_t within = segment.start % part.run_bytes;
+    own.runs.clear();
+    for (std::int64_t left = segment.bytes; left > 0; within = 0) {
+      const std::int64_t bytes = std::min(part.run_bytes - within, left);
+      const bool wanted = page >= 0 && page < std::ssize(pages_.ids);
+      own.runs.push_back(
+          {wanted ? part.page(pages_.ids[page]) + part.run_offset(run) + within : nullptr,
+           static_cast<std::uint32_t>(bytes)});
+      left -= bytes;
+      if (++run < page_runs) continue;
+      run = 0;
+      ++page;
     }
-  }
-
-  void scatter(const Segment& segment, const std::byte* from) const {
-    for (std::int64_t at = 0; std::cmp_less(at, segment.bytes);) {
-      const Run run = run_at(segment, at);
-      if (run.address != nullptr)
-        vectors_.copy({from + at, &run.address, 1, run.bytes, from + at + run.bytes}, stores_);
-      at += run.bytes;
-    }
+    return own.runs;
   }
 
   const PinnedPool& pool_;
   ThreadPool& threads_;
-  const device::Vectors& vectors_;
   RecordBatch* batch_;
   const Layer* layer_;
   const PageList& pages_;
@@ -190,19 +201,32 @@ class Coding {
 
 }  // namespace
 
-HostCoder::HostCoder()
-    : threads_(environment::threads()), vectors_(device::supported_vectors().front()) {}
+HostCoder::HostCoder() : threads_(environment::threads()) {}
 
 void HostCoder::load(const HostTask& task) {
-  Coding(task, threads_, vectors_).load(task.layer, task.first, task.end);
+  Coding(task, threads_).load(task.layer, task.first, task.end);
 }
 
 void HostCoder::save(const HostTask& task) {
-  Coding coding(task, threads_, vectors_);
+  Coding coding(task, threads_);
   const auto step = std::max<std::int64_t>(1, kSaveStepBytes / task.views.raw_bytes);
   const auto end = [&] { return std::min(task.end, task.batch.chunks()); };
   for (auto first = task.first; first < end() && !task.cancelled; first += step)
     coding.save(task.layer, first, std::min(first + step, end()));
+}
+
+void HostCoder::reseal(RecordBatch& batch, Piece piece,
+                       std::span<record::SealContext* const> contexts, std::byte* to) {
+  static const std::atomic<bool> never = false;
+  const HostTask task{batch,
+                      piece.layer,
+                      piece.first,
+                      piece.first + piece.count,
+                      batch.layout().layers[piece.layer],
+                      batch.pages(),
+                      Stores::cached,
+                      never};
+  Coding(task, threads_).reseal(piece, contexts, to);
 }
 
 }  // namespace tokenferry::kv

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <span>
 
 #include "core/thread_pool.hpp"
 #include "device/cpu/vectors.hpp"
@@ -24,15 +25,22 @@ struct HostTask {
 /// Turns pages in host memory into records in the pool, or back, on all of the host's threads.
 class HostCoder {
  public:
+  /// Processors have instructions for it, and GPUs have none.
+  static constexpr record::Cipher kCipher = record::Cipher::aes256_gcm;
+
   HostCoder();
 
   /// A record that fails its check leaves zeros in its pages, and the batch is told.
   void load(const HostTask& task);
   void save(const HostTask& task);
+  /// Copies a piece's records side by side to `to`, for a GPU to open. Those in `kCipher` are
+  /// sealed anew, each under a random key, and their `contexts` change to match. A record that
+  /// fails its check gets a context that fails.
+  void reseal(RecordBatch& batch, Piece piece, std::span<record::SealContext* const> contexts,
+              std::byte* to);
 
  private:
   ThreadPool threads_;
-  device::Vectors vectors_;
 };
 
 }  // namespace tokenferry::kv

@@ -27,6 +27,8 @@ class CpuMover final : public Mover {
 
   void end(const device::Event& /*end*/) override {}
 
+  [[nodiscard]] record::Cipher cipher() const override { return HostCoder::kCipher; }
+
  private:
   HostCoder coder_;
   const Pass* pass_ = nullptr;

@@ -27,6 +27,7 @@ CudaLoader::CudaLoader(const MoverOptions& options, std::int64_t ring_bytes)
       ring_bytes_(fit_ring(options, ring_bytes)),
       piece_bytes_(fit_piece(ring_bytes_)),
       tables_(options, piece_bytes_, kAhead, RingState::kMostPieces),
+      resealer_(options, std::max(piece_bytes_, options.layout.largest_record)),
       ring_(backend_.allocate(ring_bytes_)),
       state_(backend_.allocate(sizeof(RingState))),
       failed_(backend_.allocate_pinned(std::max<std::int64_t>(
@@ -139,14 +140,19 @@ void CudaLoader::queue_piece() {
 
   const device::Event& arrival = arrivals_[queued_ % kAhead];
   backend_.finish(arrival, timeout_);  // The host's table is free once its last copy has ended.
-  auto [piece, upload] = tables_.write(queued_, batch, range);
+  auto [piece, upload, records] = tables_.write(queued_, batch, range);
   piece.buffer = ring_.get() + (head_ % ring_bytes_);
   piece.results =
       items_of<std::uint32_t>(failed_) + first_results_[item.batch_number] + range.first;
   piece.transfer = transfers_;
-  auto copies = record_copies(batch, range, piece.buffer);
-  copies.push_back(upload);
   const Stream stream{copy_stream_.get()};
+  std::vector<device::Copy> copies;
+  if (Resealer::needed(records)) {
+    resealer_.copy(batch, range, records, piece.buffer, stream);
+  } else {
+    copies = record_copies(batch, range, piece.buffer);
+  }
+  copies.push_back(upload);
   backend_.copy(copies, stream);
   backend_.signal(&state()->arrived, queued_ + 1, stream);
   starts_[queued_++ % starts_.size()] = head_;

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "kv/client/cuda/kernels.hpp"
+#include "kv/client/cuda/resealer.hpp"
 #include "kv/client/cuda/staging.hpp"
 
 namespace tokenferry::kv {
@@ -56,6 +57,7 @@ class CudaLoader final : public Mover {
   std::int64_t ring_bytes_;
   std::int64_t piece_bytes_;
   PieceTables tables_;
+  Resealer resealer_;
   device::Memory ring_;
   device::Memory state_;
   device::Memory failed_;  // Pinned, a word for each chunk.

@@ -73,7 +73,7 @@ void CudaSaver::seal(Piece range) {
   // The host has read the sizes of this buffer's last piece, so its table is free too.
   const int buffer = next_buffer_;
   next_buffer_ = (buffer + 1) % kBuffers;
-  auto [piece, upload] = tables_.write(buffer, *batch_, range);
+  auto [piece, upload, records] = tables_.write(buffer, *batch_, range);
   piece.buffer = buffer_at(buffer);
   piece.results = sizes_of(buffer);
   const Stream stream{kernel_stream_.get()};

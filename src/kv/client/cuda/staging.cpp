@@ -89,7 +89,7 @@ PieceTables::Written PieceTables::write(std::int64_t number, RecordBatch& batch,
   piece.record_count = range.count;
   piece.segments = layer.segments;
   piece.chunk_pages = chunk_pages;
-  return {piece, {device, host, at.end}};
+  return {piece, {device, host, at.end}, {records, piece.record_count}};
 }
 
 }  // namespace tokenferry::kv

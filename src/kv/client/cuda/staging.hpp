@@ -34,6 +34,7 @@ class PieceTables {
   struct Written {
     StagedPiece& piece;  ///< The caller sets `buffer`, `results` and `transfer`.
     device::Copy upload;
+    std::span<StagedRecord> records;  ///< The host's.
   };
 
   Written write(std::int64_t number, RecordBatch& batch, Piece range);

@@ -26,6 +26,7 @@ class TorchMover final : public Mover {
   void move(std::size_t item, const device::Event& done,
             const std::atomic<bool>& cancelled) override;
   void end(const device::Event& end) override;
+  [[nodiscard]] record::Cipher cipher() const override { return HostCoder::kCipher; }
   /// The worker has two more buffers on the device, in which it orders pages.
   [[nodiscard]] std::int64_t staging_bytes() const override { return (kSlots + 2) * slot_bytes_; }
 

@@ -132,6 +132,21 @@ TEST(GpuRecords, EachDeviceOpensWhatTheOtherSealed) {
   }
 }
 
+TEST(GpuRecords, TheHostsRecordsOpenAmidTheGpusOwnAndDamageToThemIsFound) {
+  const Values values = normal_values(1);
+  RecordRig cpu(false, values);
+  RecordRig gpu(true, values);
+  EXPECT_EQ(cpu.record(0)[0], std::byte{2});
+  EXPECT_EQ(gpu.record(0)[0], std::byte{1});
+  for (const int number : {0, 2, 3, 4})
+    std::ranges::copy(cpu.record(number), gpu.record(number).begin());
+  gpu.load();
+  EXPECT_TRUE(gpu.values == values);
+  EXPECT_TRUE(std::ranges::equal(cpu.record(2), gpu.record(2)));
+  gpu.record(4).back() ^= std::byte{1};
+  gpu.expect_failure(values, {4});
+}
+
 class Damage : public ::testing::TestWithParam<bool> {};
 
 TEST_P(Damage, AFlippedBitLeavesZerosAndTheStoreGoesOn) {

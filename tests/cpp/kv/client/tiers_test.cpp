@@ -182,6 +182,25 @@ TEST_P(EachTieredMover, ThreadsSaveLoadCancelAndEvictInEveryTierAtOnce) {
   EXPECT_EQ(disk.errors + remote.errors, 0);
 }
 
+TEST(GpuTiers, RestoreWhatAStoreOnTheCpuHasSealed) {
+  for (const unsigned seed : {1U, 2U}) {  // Staging for many records, and for two.
+    TieredRig tiered(false, seed, 5, Below::remote);
+    const Ids tokens = run_of(0, 16 * kChunkTokens);
+    const Ids from = tiered.rig.shuffled_pages();
+    tiered.rig.store->save(tokens, from, {}, {});
+    tiered.rig.store.reset();
+    Rig gpu(true, seed, 5);
+    gpu.options.key_file = tiered.rig.options.key_file;
+    gpu.remote = tiered.server.connect();
+    gpu.reopen();
+    gpu.scramble();
+    const Ids to = gpu.shuffled_pages();
+    const auto expected = gpu.after_load(tiered.rig.image(), from, to, 0, kPages);
+    gpu.store->load(gpu.store->lookup(tokens, {}), to, {}).wait();
+    EXPECT_TRUE(gpu.image() == expected) << seed;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Movers, EachTieredMover, ::testing::Bool(), mover_name);
 
 }  // namespace
