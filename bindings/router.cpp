@@ -47,6 +47,20 @@ void fill(nb::handle tensor, const std::vector<Item>& items) {
   std::ranges::copy(bytes, static_cast<std::byte*>(view.data));
 }
 
+using PeerTensors = std::vector<std::pair<int, nb::handle>>;
+
+ep::Router::Parts host_parts(const PeerTensors& tensors) {
+  ep::Router::Parts parts;
+  for (const auto& [rank, tensor] : tensors) {
+    const TensorView view = view_of("dispatch", "a peer's rows", tensor);
+    if (view.device != Device{} || !nb::cast<bool>(tensor.attr("is_contiguous")()))
+      refuse("dispatch", "a peer's rows must be contiguous host memory");
+    const auto bytes = static_cast<std::size_t>(view.elements() * view.dtype.bytes());
+    parts.push_back({rank, {static_cast<std::byte*>(view.data), bytes}});
+  }
+  return parts;
+}
+
 template <class Class>
 void add_slice(nb::class_<Class>& type, const char* name, ep::Slice Class::* member) {
   type.def_prop_ro(name, [member](const Class& self) {
@@ -147,7 +161,14 @@ void bind_calls(nb::class_<ep::Router>& router) {
       .def("leave", [](Router& self, const std::string& cause) { self.tracer().leave(cause); })
       .def("started", [](Router& self, PendingCall& call) { self.tracer().started(call, {}); })
       .def("check_ids", &Router::check_ids)
-      .def("agree", &Router::agree, kNoGil);
+      .def("agree", &Router::agree, kNoGil)
+      .def("move_rows",
+           [](Router& self, const PeerTensors& sends, const PeerTensors& receives) {
+             const auto out = host_parts(sends);
+             const auto in = host_parts(receives);
+             without_gil([&] { self.move_rows(out, in); });
+           })
+      .def("close", &Router::close, kNoGil);
 }
 
 }  // namespace

@@ -91,8 +91,8 @@ class ExpertGroup(Closing):
         algorithm: Between hosts, "direct" sends a token once to each rank that needs it, and
             "relay" once to each host. "auto" chooses for each number of tokens.
         backend: "native" has kernels for the CPU and CUDA. "torch" runs on any device, through
-            PyTorch's operators and collectives, without `static` and `credentials`. "auto" is the
-            first where it can run.
+            PyTorch's operators and collectives, without `static`. "auto" is the first where it can
+            run.
         credentials: Ranks prove who they are, and rows that leave a host are sealed.
     """
 

@@ -22,8 +22,9 @@ fabric::Bootstrap bootstrap(Collective& collective, device::Backend& backend,
     if (name == "backend") value = "torch";
     if (name == "device") value = device;
   }
-  auto bootstrap = fabric::handshake(
-      collective, backend, {"ExpertGroup", settings, 1, options.timeout, false, tuning.host_name});
+  auto bootstrap = fabric::handshake(collective, backend,
+                                     {"ExpertGroup", settings, 1, options.timeout,
+                                      options.credentials.has_value(), tuning.host_name});
   bootstrap.boxes.clear();  // Headers travel on the collective.
   return bootstrap;
 }
@@ -31,6 +32,13 @@ fabric::Bootstrap bootstrap(Collective& collective, device::Backend& backend,
 template <class Item>
 void add_part(std::vector<Collective::Part>& parts, int rank, std::span<Item> items) {
   if (!items.empty()) parts.push_back({rank, std::as_writable_bytes(items)});
+}
+
+std::vector<fabric::PeerRows> rows_of(const Router::Parts& parts) {
+  std::vector<fabric::PeerRows> rows;
+  for (const auto& [rank, bytes] : parts)
+    rows.push_back({rank, bytes.data(), std::ssize(bytes), kUInt8});
+  return rows;
 }
 
 }  // namespace
@@ -72,9 +80,24 @@ Router::Router(ExpertGroupOptions options, std::shared_ptr<Collective> collectiv
       destinations_(destination_table(hosts_, shape_.rank)),
       copy_bytes_(environment::copy_bytes()),
       tuning_(std::move(tuning)) {
-  if (shape_.ranks() > 1 && collective_->connect() != DeviceKind::cpu) {
+  if (shape_.ranks() == 1) return;
+  if (bootstrap_.sealed) {
+    const int threads = environment::threads(hosts_.neighbours(shape_.rank) + 1);
+    try {
+      sealed_ = std::make_unique<fabric::Network>(
+          operation_, collective_, backend_, fabric::cpu_coder(threads),
+          fabric::NetworkOptions{options_.credentials, options_.timeout});
+    } catch (const Error&) {
+      observe::post_refusal(operation_);
+      throw;
+    }
+  } else if (collective_->connect() != DeviceKind::cpu) {
     throw Error("ExpertGroup: routing on the host needs a collective for host memory");
   }
+}
+
+void Router::close() {
+  if (sealed_) sealed_->close();
 }
 
 const std::int32_t* Router::destinations(bool relayed) const {
@@ -138,6 +161,10 @@ void Router::check_ids(PendingCall& pending) const {
 
 void Router::all_to_all(const Parts& sends, const Parts& receives) {
   if (sends.empty() && receives.empty()) return;
+  if (sealed_) {
+    sealed_->all_to_all(operation_, rows_of(sends), rows_of(receives), false, {});
+    return;
+  }
   try {
     collective_->start_all_to_all(sends, receives, {});
     collective_->finish_all_to_all();
@@ -147,20 +174,26 @@ void Router::all_to_all(const Parts& sends, const Parts& receives) {
   }
 }
 
-void Router::agree(PendingCall& pending) {
+void Router::move_rows(const Parts& sends, const Parts& receives) try {
+  all_to_all(sends, receives);
+} catch (const IntegrityError&) {
+  observe::post_refusal(operation_);
+  throw;
+}
+
+void Router::agree(PendingCall& pending) try {
+  operation_ = pending.name;
   agreement_.gather(pending, pending.header(), [&](auto mine, auto all) {
     const auto [sends, receives] = fabric::all_gather_parts(shape_.rank, mine, all);
     all_to_all(sends, receives);
   });
-  try {
-    std::vector<std::byte> tables;
-    agreement_.check(pending, pending.first_bad, tables);
-    if (pending.new_routing) plan(pending, tables);
-  } catch (const IntegrityError&) {
-    observe::post_refusal(pending.name);
-    throw;
-  }
+  std::vector<std::byte> tables;
+  agreement_.check(pending, pending.first_bad, tables);
+  if (pending.new_routing) plan(pending, tables);
   if (!pending.to_experts()) agreement_.count_replies(pending.routing->layout);
+} catch (const IntegrityError&) {
+  observe::post_refusal(pending.name);
+  throw;
 }
 
 std::vector<std::vector<Slot>> Router::exchange_slots(const PendingCall& pending) {

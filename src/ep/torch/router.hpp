@@ -10,6 +10,7 @@
 #include "ep/torch/gather_plan.hpp"
 #include "ep/tracer.hpp"
 #include "fabric/handshake.hpp"
+#include "fabric/network/network.hpp"
 
 namespace tokenferry::ep {
 
@@ -37,7 +38,7 @@ struct PendingCall : Operation {
 /// The host's half of a group whose rows someone else moves: it checks arguments, routes, keeps the
 /// ranks in step, and lists what the device must do. It reads no row, so their views need no data.
 ///
-/// One thread at a time may call `agree`; any thread may call the rest beside it.
+/// One thread at a time may call `agree`, `move_rows` or `close`; any may call the rest beside it.
 class Router {
  public:
   struct DeviceInfo {
@@ -48,7 +49,9 @@ class Router {
     [[nodiscard]] std::string kind() const { return device.substr(0, device.find(':')); }
   };
 
-  /// `collective` must carry host memory.
+  using Parts = std::vector<Collective::Part>;
+
+  /// `collective` must carry host memory. With credentials, the ranks admit each other here.
   Router(ExpertGroupOptions options, std::shared_ptr<Collective> collective, Tuning tuning,
          DeviceInfo device);
 
@@ -61,6 +64,10 @@ class Router {
   void check_ids(PendingCall& pending) const;
   /// Collective. It throws InvalidArgument on all ranks or on none; anything else ends the group.
   void agree(PendingCall& pending);
+  /// Moves host memory for the call that was last agreed on, sealed if the ranks have credentials.
+  void move_rows(const Parts& sends, const Parts& receives);
+  /// Disconnects sealed channels, and wipes their keys.
+  void close();
 
   [[nodiscard]] std::shared_ptr<const PlacementMap> map_placement(
       const std::vector<std::vector<std::int64_t>>& placement) const;
@@ -71,8 +78,6 @@ class Router {
   void choose(std::vector<Choice> choices);
 
  private:
-  using Parts = std::vector<Collective::Part>;
-
   void all_to_all(const Parts& sends, const Parts& receives);
   /// `block` starts with the `Tables`, and grows to hold all `Lists`.
   void plan(PendingCall& pending, std::vector<std::byte>& block);
@@ -90,6 +95,8 @@ class Router {
   const plan::Hosts& hosts_ = bootstrap_.hosts;
   std::shared_ptr<Tracer> tracer_;
   Agreement agreement_;
+  std::unique_ptr<fabric::Network> sealed_;  // Only with credentials.
+  const char* operation_ = "ExpertGroup";
   std::vector<std::int32_t> destinations_;  // The `destination_table`.
   std::shared_ptr<const void> identity_ = std::make_shared<char>();
   std::int64_t copy_bytes_;

@@ -68,7 +68,7 @@ TEST(Codec, EveryInstructionSetFollowsTheFormatInRunsOfAnySize) {
   std::mt19937 random(1);
   for (int round = 0; round < 45; ++round) {
     const std::uint32_t count = std::array{16384U, 128U, 4224U}[round % 3];
-    Halfwords values = segment_values(count, std::array{0U, 400U, 4U}[round / 3 % 3], random);
+    Halfwords values = segment_values(count, std::array{0U, 400U, 16U}[round / 3 % 3], random);
     const std::size_t run_bytes = std::array{32768, 128, 1152, 64, 6}[round / 9];
     std::vector<Body> bodies;
     for (const CodecLoops& loops : supported_codec_loops()) {

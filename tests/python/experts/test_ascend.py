@@ -14,10 +14,11 @@ from ep_scenarios import FP8, OPTIONS, check_everything, check_parts
 from mock_npu import ProcessGroupHCCL
 from ranks import run_ranks
 
-from tokenferry import ExpertGroup, InvalidArgument, PeerLost, _ascend
+from tokenferry import Credentials, ExpertGroup, InvalidArgument, PeerLost, _ascend
 from tokenferry.bench.ep import RankStage, Shape
 from tokenferry.bench.timing import Timing
 from tokenferry.bench.tune import Case, Tuner
+from tokenferry.cli.certs import certs
 from tokenferry.experts import _Setup
 from tokenferry.planning import topology, tuning
 
@@ -70,6 +71,34 @@ def test_everything_runs_on_the_operators_and_types_that_torch_npu_has():
     """The mock refuses any other. These show that it saw each kind of step."""
     issued = set().union(*run_ranks(3, everything))
     assert issued >= {"index_select", "add_", "sum", "masked_fill_", "bitwise_and", "where", "amin"}
+
+
+def sealed(rank, pki):
+    hccl = mock_npu.install("Ascend950DT_9581")
+    homes, carried = "aba", set()
+    all_to_all = ProcessGroupHCCL.alltoall_base
+
+    def note_peers(backend, receive, out, received, sent, options):
+        if out.shape[1] > 1:  # Not the exchange that connects them.
+            carried.update(homes[peer] for peer in range(3) if sent[peer] or received[peer])
+        return all_to_all(backend, receive, out, received, sent, options)
+
+    ProcessGroupHCCL.alltoall_base = note_peers
+    more = {
+        "group": hccl,
+        "algorithm": ("direct", "relay")[rank % 2],
+        "credentials": Credentials(pki / "a.pem", pki / "a.key", pki / "ca.pem", ["a"]),
+        "_setup": _Setup(host_name=homes[rank]),
+    }
+    check_everything(rank, 3, "npu", more)
+    with ExpertGroup(device="npu", **OPTIONS, **more) as group:
+        assert group.stats()["through_host"] == 1
+    return carried
+
+
+def test_with_credentials_hccl_carries_only_the_rows_that_stay_on_a_host(tmp_path):
+    certs(tmp_path, ["a"])
+    assert run_ranks(3, sealed, tmp_path) == [{"a"}, set(), {"a"}]
 
 
 def recognise(rank):

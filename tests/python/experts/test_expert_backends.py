@@ -17,9 +17,8 @@ from ep_reference import BACKENDS, make_tokens, random_options, run_experts
 from ep_scenarios import FP8, OPTIONS
 from ranks import run_ranks
 
-from tokenferry import Credentials, Error, ExpertGroup, InvalidArgument, PeerLost, _native, observe
+from tokenferry import Error, ExpertGroup, InvalidArgument, PeerLost, _native, observe
 from tokenferry._backends import _warn_once, choose_backend
-from tokenferry.cli.certs import certs
 from tokenferry.experts import _Setup
 from tokenferry.experts._torch import transports
 from tokenferry.experts._torch.device import Device
@@ -71,12 +70,9 @@ def test_fp8_rows_reach_nccl_in_a_type_that_it_has(monkeypatch):
     assert torch.equal(landing, out)
 
 
-def test_the_torch_backend_names_the_options_that_it_lacks(tmp_path):
-    certs(tmp_path / "pki", ["a"])
-    proof = Credentials(*(tmp_path / "pki" / name for name in ("a.pem", "a.key", "ca.pem")), ["a"])
-    for name, value in (("static", True), ("credentials", proof)):
-        with pytest.raises(InvalidArgument, match=f"backend='torch' cannot honour {name}"):
-            ExpertGroup(device="cpu", backend="torch", **OPTIONS, **{name: value})
+def test_the_torch_backend_names_the_option_that_it_lacks():
+    with pytest.raises(InvalidArgument, match="backend='torch' cannot honour static"):
+        ExpertGroup(device="cpu", backend="torch", static=True, **OPTIONS)
 
 
 def results_of(backend, device, tokens, options):

@@ -1,6 +1,7 @@
 """Ranks on several hosts."""
 
 import os
+import re
 import signal
 import time
 from itertools import product
@@ -19,9 +20,17 @@ from ep_reference import (
 from ep_scenarios import OPTIONS, check_everything
 from ranks import own_hosts, run_ranks
 
-from tokenferry import AccessDenied, Credentials, ExpertGroup, InvalidArgument, PeerLost
+from tokenferry import (
+    AccessDenied,
+    Credentials,
+    ExpertGroup,
+    IntegrityError,
+    InvalidArgument,
+    PeerLost,
+)
 from tokenferry.cli.certs import certs
 from tokenferry.experts import _Setup
+from tokenferry.experts._links import GlooLink
 
 ALGORITHMS = ("direct", "relay")
 
@@ -48,8 +57,8 @@ def everything(rank, homes, device, pki):
     for algorithm, sealed in (("direct", False), ("relay", True), (ALGORITHMS[rank % 2], False)):
         more = {"algorithm": algorithm, "credentials": credentials(pki) if sealed else None}
         check_everything(rank, len(homes), device, more | on_host(rank, homes))
-    for algorithm in ("relay", ALGORITHMS[rank % 2]):
-        more = {"algorithm": algorithm, "backend": "torch"}
+    for algorithm, proof in (("relay", None), (ALGORITHMS[rank % 2], credentials(pki))):
+        more = {"algorithm": algorithm, "backend": "torch", "credentials": proof}
         check_everything(rank, len(homes), device, more | on_host(rank, homes))
 
 
@@ -154,8 +163,10 @@ def refusals(rank, pki):
         (credentials(pki, "ours/b"), "certificate of rank 2"),
         (None, "rank 2"),
     ]:
-        with pytest.raises(AccessDenied, match=words):
-            ExpertGroup(credentials=stranger if rank == 2 else credentials(pki), **options)
+        proof = stranger if rank == 2 else credentials(pki)
+        for backend in BACKENDS:
+            with pytest.raises(AccessDenied, match=words):
+                ExpertGroup(credentials=proof, backend=backend, **options)
     with pytest.raises(InvalidArgument, match="static=True needs ranks on one host"):
         ExpertGroup(static=True, **options)
     with pytest.raises(InvalidArgument, match="without credentials"):
@@ -172,14 +183,43 @@ def test_refusals_reach_every_rank(pki):
     run_ranks(3, refusals, pki)
 
 
+def altered(rank, pki):
+    """Rank 1's link flips a bit of each message of rows, which are the only large ones."""
+    options = {"num_experts": 2, "hidden": 4096, "top_k": 1, "dtype": torch.float32}
+    options |= {"device": "cpu", "backend": "torch", "credentials": credentials(pki)}
+    start = GlooLink.start
+
+    def alter(link, sends, receives, stream):
+        for _, message in sends:
+            if rank == 1 and message.nbytes > 4 * 4096:
+                message[-1] ^= 1
+        start(link, sends, receives, stream)
+
+    GlooLink.start = alter
+    with ExpertGroup(**options, **on_host(rank, "ab")) as group:
+        inputs = torch.ones(2, 4096), torch.full((2, 1), 1 - rank), torch.ones(2, 1)
+        with pytest.raises((IntegrityError, PeerLost)) as error:
+            group.apply(*inputs, lambda batch: batch.x)
+        with pytest.raises(PeerLost, match="the group has ended"):
+            group.check()
+    return error.type, str(error.value)
+
+
+def test_an_altered_row_ends_a_group_of_the_torch_backend(pki):
+    (kind, message), (other, words) = run_ranks(2, altered, pki)
+    assert (kind, other) == (IntegrityError, PeerLost)
+    assert message.startswith("dispatch: a message from rank 1 fails its check")
+    assert re.match(r"(dispatch|combine): rank 0 ", words)
+
+
 def overheard(rank, pki):
     """Whether a capture of the link holds a piece of a row, and a weight."""
     options = {"num_experts": 2, "hidden": 512, "top_k": 1, "dtype": torch.float32}
     torch.manual_seed(0)
     x, weights = torch.randn(20, 512), torch.randn(20, 1)
     found = []
-    for proof in (None, credentials(pki)):
-        with ExpertGroup(device="cpu", credentials=proof, **options) as group:
+    for backend, proof in product(BACKENDS, (None, credentials(pki))):
+        with ExpertGroup(device="cpu", backend=backend, credentials=proof, **options) as group:
             group._native.choose([(0, False, False)])  # Packing alone would hide them too.
             with own_hosts().capture(rank) as frames:
                 dist.barrier()
@@ -193,4 +233,4 @@ def overheard(rank, pki):
 
 
 def test_a_capture_shows_no_plain_row_and_no_routing(pki):
-    assert run_ranks(2, overheard, pki, hosts=[1, 1]) == [[[True, True], [False, False]]] * 2
+    assert run_ranks(2, overheard, pki, hosts=[1, 1]) == [[[True, True], [False, False]] * 2] * 2

@@ -133,7 +133,8 @@ class CallQueue:
 
 def _named(operation: str, error: Exception) -> Exception:
     if isinstance(error, PeerLost):
-        return PeerLost(f"{operation}: {error}", error.ranks)
+        cause = str(error).removeprefix(f"{operation}: ")  # Sealed channels name it themselves.
+        return PeerLost(f"{operation}: {cause}", error.ranks)
     if isinstance(error, Error):
         return error
     failure = Error(f"{operation}: {type(error).__name__}: {error}")

@@ -9,7 +9,7 @@ from tokenferry import _native
 from tokenferry.experts._ranks import Ranks
 from tokenferry.experts._torch.device import Device, Event
 from tokenferry.experts._torch.rows import Quantise, Route, Rows
-from tokenferry.experts._torch.transports import DeviceTransport, HostTransport
+from tokenferry.experts._torch.transports import DeviceTransport, HostTransport, SplitTransport
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +41,19 @@ class _Traffic:
 class Exchange:
     def __init__(self, router: _native.Router, ranks: Ranks, device: Device, rows: Rows) -> None:
         self._router, self._ranks, self._device, self._rows = router, ranks, device, rows
-        self.transport: HostTransport | DeviceTransport = HostTransport(ranks, device)
-        own_host = next(members for members in router.hosts() if ranks.rank in members)
-        self._far = sorted(set(range(ranks.size)) - set(own_host))
+        self._on_host = HostTransport(router, device)
+        self.transport: HostTransport | DeviceTransport | SplitTransport = self._on_host
+        self._own_host = next(members for members in router.hosts() if ranks.rank in members)
+        self._far = sorted(set(range(ranks.size)) - set(self._own_host))
         self.network_bytes = 0
         self.buffer_bytes = 0
         """The most that one call has held."""
+
+    def carry_on(self, transport: DeviceTransport, sealed: bool) -> None:
+        """Leaves the rows to the device's back end, except those that must be sealed."""
+        self.transport = transport
+        if sealed and self._far:
+            self.transport = SplitTransport(transport, self._on_host, self._own_host, self._device)
 
     def dispatch(
         self, load: Inputs, choices: tuple[Tensor, Tensor] | None, quantise: Quantise | None
@@ -97,6 +104,7 @@ class Exchange:
         try:
             if broken:
                 self.transport.cancel()
+            self._router.close()
             self._ranks.disconnect()
         finally:
             self.transport.close()

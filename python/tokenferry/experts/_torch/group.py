@@ -74,7 +74,9 @@ class TorchGroup:
                 setting = _choices.setting_for(ranks, self.hosts(), options, like)
                 offload = _choices.offloads(ranks, setting, like.device)
             if transport != "gloo":
-                exchange.transport = DeviceTransport(ranks, device, transport, bool(offload))
+                sealed = options.credentials is not None
+                exchange.carry_on(DeviceTransport(ranks, device, transport, bool(offload)), sealed)
+                self._through_host = sealed and len(self.hosts()) > 1
         except BaseException:
             exchange.close(broken=True)
             raise
@@ -331,14 +333,10 @@ class TorchGroup:
 
 
 def _refuse_what_it_lacks(options: _native.ExpertGroupOptions, like: Tensor) -> None:
-    for given, name, reason in (
-        (options.static_shapes, "static=True", "it routes on the host"),
-        (options.credentials is not None, "credentials", "it cannot seal rows"),
-    ):
-        if given:
-            raise InvalidArgument(
-                f"ExpertGroup: backend='torch' cannot honour {name}, since {reason}"
-            )
+    if options.static_shapes:
+        raise InvalidArgument(
+            "ExpertGroup: backend='torch' cannot honour static=True, since it routes on the host"
+        )
     on_npu = like.device.type == "npu"
     if on_npu and like.dtype == torch.bfloat16 and not _ascend.has_bfloat16(like.device):
         raise InvalidArgument(f"ExpertGroup: dtype is bfloat16, which {like.device} lacks")

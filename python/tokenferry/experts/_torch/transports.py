@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tokenferry import _native
 from tokenferry.errors import PeerLost
 from tokenferry.experts import _links
 from tokenferry.experts._ranks import Ranks
@@ -18,22 +19,21 @@ _CCU_SCHEDULED = 6
 
 
 class HostTransport:
-    """Sends rows through host memory, on the link that carries the ranks' headers."""
+    """Sends rows through host memory, on the link that carries the ranks' headers. With credentials
+    the router seals both."""
 
-    def __init__(self, ranks: Ranks, device: Device) -> None:
-        self._ranks = ranks
+    def __init__(self, router: _native.Router, device: Device) -> None:
+        self._router = router
         self._device = device
 
     def all_to_all(
         self, out: torch.Tensor, sent: Sequence[int], receive: torch.Tensor, received: Sequence[int]
     ) -> None:
-        device, link = self._device, self._ranks.link
-        assert link is not None
+        device = self._device
         out = device.download(out)
         arriving = device.on_host(receive.shape, receive.dtype) if device.queues else receive
         device.reach(device.mark())
-        link.start(_parts(out, sent), _parts(arriving, received), 0)
-        link.finish()
+        self._router.move_rows(_parts(out, sent), _parts(arriving, received))
         if device.queues:
             receive.copy_(arriving, non_blocking=True)
 
@@ -74,6 +74,45 @@ class DeviceTransport(_links.DeviceLink):
     def _abort(self, backend: Any) -> None:
         """torch_npu does not override `abort`."""
         backend.abort_hccl_comm("tokenferry") if self._name == "hccl" else backend.abort()
+
+
+class SplitTransport:
+    """For credentials: the device's back end carries only the rows that stay on this host."""
+
+    def __init__(
+        self, near: DeviceTransport, far: HostTransport, own_host: Sequence[int], device: Device
+    ) -> None:
+        self._near, self._far = near, far
+        self._own_host = set(own_host)
+        self._device = device
+
+    def all_to_all(
+        self, out: torch.Tensor, sent: Sequence[int], receive: torch.Tensor, received: Sequence[int]
+    ) -> None:
+        for transport, near in ((self._near, True), (self._far, False)):
+            leaving, counts_out, sources = self._share(out, sent, near)
+            arriving, counts_in, targets = self._share(receive, received, near)
+            for rows, part in sources:
+                part.copy_(rows)
+            transport.all_to_all(leaving, counts_out, arriving, counts_in)
+            for rows, part in targets:
+                rows.copy_(part)
+
+    def cancel(self) -> None:
+        self._near.cancel()
+
+    def close(self) -> None:
+        self._near.close()
+
+    def _share(
+        self, rows: torch.Tensor, counts: Sequence[int], near: bool
+    ) -> tuple[torch.Tensor, list[int], list[tuple[torch.Tensor, torch.Tensor]]]:
+        """A buffer for the rows of the near ranks or of the far ones, and its counts. Each pair is
+        a rank's part of `rows` and its part of the buffer."""
+        own = [count * ((peer in self._own_host) == near) for peer, count in enumerate(counts)]
+        buffer = self._device.buffer([sum(own), rows.shape[1]], rows.dtype)
+        whole = rows.split_with_sizes(counts)
+        return buffer, own, [(whole[peer], part) for peer, part in _parts(buffer, own)]
 
 
 def _parts(rows: torch.Tensor, counts: Sequence[int]) -> _links.Parts:
