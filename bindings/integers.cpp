@@ -16,9 +16,7 @@ template <class Value>
          position);
 }
 
-/// Runs no Python code for a plain int, and so needs no reference to it.
 bool read_item(PyObject* item, std::int32_t& value) {
-  const nb::object held = PyLong_CheckExact(item) ? nb::object() : nb::borrow(item);
   int overflow = 0;
   const long wide = PyLong_AsLongAndOverflow(item, &overflow);
   value = static_cast<std::int32_t>(wide);
@@ -28,10 +26,14 @@ bool read_item(PyObject* item, std::int32_t& value) {
 void read_list(const char* operation, const char* name, const nb::list& list,
                std::span<std::int32_t> values) {
   for (std::size_t i = 0; i < values.size(); ++i) {
-    if (list.size() != values.size()) refuse(operation, name, " must not change during the call");
-    if (read_item(NB_LIST_GET_ITEM(list.ptr(), i), values[i])) continue;
+    // A plain int runs no Python code, so it needs no reference and cannot change the list.
+    PyObject* next = NB_LIST_GET_ITEM(list.ptr(), i);
+    if (PyLong_CheckExact(next) && read_item(next, values[i])) continue;
+    const nb::object item = nb::borrow(next);
+    const bool fits = read_item(next, values[i]);
     PyErr_Clear();
-    const nb::object item = list[i];
+    if (list.size() != values.size()) refuse(operation, name, " must not change during the call");
+    if (fits) continue;
     const auto shown = nb::isinstance<nb::int_>(item) ? nb::repr(item) : nb::inst_name(item);
     refuse_item(operation, name, shown.c_str(), i);
   }

@@ -1,7 +1,8 @@
 #pragma once
 
-#include <unistd.h>
+#include <pthread.h>
 
+#include <atomic>
 #include <memory>
 #include <tuple>
 #include <utility>
@@ -9,6 +10,13 @@
 #include "core/check.hpp"
 
 namespace tokenferry::python {
+
+/// The forks that have led to this process since the first call. `getpid` would be a system call.
+inline int forks() {
+  static std::atomic<int> count = 0;
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++count; });
+  return count;
+}
 
 /// Owns an object that a forked child must leave alone: the child lacks its threads, and may have
 /// copies of its mutexes that are locked for good. There it refuses access and is never destroyed.
@@ -22,7 +30,7 @@ class ProcessOwned {
   ProcessOwned& operator=(ProcessOwned&&) = delete;
   ~ProcessOwned() { reset(); }
 
-  [[nodiscard]] bool inherited() const { return getpid() != owner_; }
+  [[nodiscard]] bool inherited() const { return forks() != forks_; }
 
   Object* operator->() const {
     if (inherited()) {
@@ -40,7 +48,7 @@ class ProcessOwned {
 
  private:
   const char* kind_;
-  pid_t owner_ = getpid();
+  int forks_ = forks();
   std::unique_ptr<Object> object_;
 };
 

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <mutex>
 #include <shared_mutex>
@@ -20,7 +21,8 @@ namespace {
 struct Torch {
   const dlpack::ExchangeApi* api;
   nb::handle tensor_type;
-  nb::handle empty;
+  nb::handle empty_strided;
+  nb::handle empty_keywords;
   nb::handle module;
 };
 
@@ -39,7 +41,9 @@ const Torch& torch() {
     throw Error(
         concat("this PyTorch speaks DLPack ", api->version.major, ", and tokenferry DLPack 1"));
   }
-  found = {api, keep("Tensor"), keep("empty"), module.inc_ref()};
+  const auto keywords = nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype")),
+                                       nb::steal(PyUnicode_InternFromString("device")));
+  found = {api, keep("Tensor"), keep("empty_strided"), keywords.inc_ref(), module.inc_ref()};
   return found;
 }
 
@@ -88,18 +92,27 @@ class TorchAllocator {
       tensor.data = tensor.owner.get();
     }
     const nb::gil_scoped_acquire gil;
-    const nb::object object = tensor.owner ? adopt(std::move(tensor)) : empty(shape, dtype);
+    const nb::object object = tensor.owner ? adopt(std::move(tensor)) : empty(tensor);
     return {view_of("ExpertGroup", "a result", object), share(object)};
   }
 
  private:
-  [[nodiscard]] nb::object empty(const std::vector<std::int64_t>& shape, DType dtype) {
-    nb::list sizes;
-    for (const auto size : shape) sizes.append(size);
-    auto& type = types_[{dtype.code, dtype.bits}];
-    if (!type) type = nb::object(torch().module.attr(to_string(dtype).c_str())).release();
-    return torch().empty(sizes, nb::arg("dtype") = type,
-                         nb::arg("device") = nb::handle(device_.get()));
+  /// `torch.empty` takes half as long again, and a small round trip makes five results.
+  [[nodiscard]] nb::object empty(const TensorView& like) {
+    const auto tuple_of = [&](const auto& numbers) {
+      nb::list items;
+      for (int dim = 0; dim < like.dims; ++dim) items.append(numbers[dim]);
+      return nb::tuple(items);
+    };
+    auto& type = types_[{like.dtype.code, like.dtype.bits}];
+    if (!type) type = nb::object(torch().module.attr(to_string(like.dtype).c_str())).release();
+    const nb::tuple shape = tuple_of(like.shape);
+    const nb::tuple strides = tuple_of(like.strides);
+    const std::array arguments{shape.ptr(), strides.ptr(), type.ptr(), device_.get()};
+    PyObject* result = PyObject_Vectorcall(torch().empty_strided.ptr(), arguments.data(), 2,
+                                           torch().empty_keywords.ptr());
+    if (result == nullptr) throw nb::python_error();
+    return nb::steal(result);
   }
 
   bool on_cpu_;

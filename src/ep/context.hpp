@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "device/cpu/block_cache.hpp"
 #include "ep/kernels.hpp"
 #include "fabric/fabric.hpp"
 #include "tokenferry/expert_group.hpp"
@@ -41,6 +42,19 @@ struct Context {
 
   [[nodiscard]] device::Backend& backend() const { return fabric.backend(); }
   [[nodiscard]] const plan::Hosts& hosts() const { return fabric.hosts(); }
+
+  /// For a routing's own arrays. The caller's allocator is slower, and is needed only to reuse
+  /// large blocks, to follow streams, and for fixed shapes, whose routing passes through compiled
+  /// graphs.
+  [[nodiscard]] Tensor allocate_routing(const std::vector<std::int64_t>& sizes, DType dtype) const {
+    Tensor tensor{TensorView::contiguous(nullptr, dtype, sizes), nullptr};
+    const std::int64_t bytes = tensor.elements() * dtype.bytes();
+    if (options.static_shapes || backend().queues() || bytes >= device::BlockCache::kSmallest)
+      return options.allocator(sizes, dtype);
+    tensor.owner = backend().allocate(bytes);
+    tensor.data = tensor.owner.get();
+    return tensor;
+  }
 };
 
 }  // namespace tokenferry::ep

@@ -218,7 +218,7 @@ void Engine::conclude(const Handle& handle, Stream stream, bool wanted) {
     if (wanted && !operation.failure) {
       if (operation.new_routing) {
         operation.new_routing->lists =
-            options_.allocator({operation.routing->parts().bytes}, kUInt8);
+            held.context.allocate_routing({operation.routing->parts().bytes}, kUInt8);
       }
       const Peer* peers = held.exchange->locate_rows(operation, stream);
       operation.to_experts() ? held.launches.receive_rows(operation, peers, stream)

@@ -87,7 +87,7 @@ void Launches::send_tokens(Operation& operation, const DispatchRequest& request,
   Routing& routing = *operation.new_routing;
   const Work& work = operation.work;
   if (routing.shape.ranks() > 1 || context_.options.static_shapes) {
-    routing.exports = context_.options.allocator({routing.tokens, routing.export_width()}, kInt32);
+    routing.exports = context_.allocate_routing({routing.tokens, routing.export_width()}, kInt32);
   }
   SendArgs args = sending(operation, outbox.rows);
   args.route = routing_arguments(operation, request, outbox);

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from tokenferry import _native
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts._batch import Batch, Origin
-from tokenferry.experts._engine import Engine, Outcome
+from tokenferry.experts._engine import Engine, Outcome, Route
 from tokenferry.experts._gradients import (
     CombineLink,
     DispatchLink,
@@ -58,6 +58,20 @@ def _may_train() -> bool:
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def is_plain(rows: Any, other: object) -> bool:
+    """Whether a call on these needs nothing but the engine: no compiler, copy, autograd node or
+    checkpoint. Their general handling is a third of a decode step's round trip."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(rows) is torch.Tensor
+        and rows.layout is torch.strided
+        and rows.is_contiguous()
+        and not rows.is_neg()
+        and not (rows.requires_grad or getattr(other, "requires_grad", False))
+        and checkpoint_region() is None
+    )
+
+
 def _repeatable(finish: Callable[[], T]) -> Callable[[], T]:
     """Makes an enclosing checkpoint repeat the call that has just started."""
     region = checkpoint_region()
@@ -75,7 +89,7 @@ def _repeatable(finish: Callable[[], T]) -> Callable[[], T]:
 
 
 class Calls:
-    """Starts calls. Each method returns the function that finishes its call."""
+    """Starts calls. `dispatch` and `combine` return the function that finishes their call."""
 
     def __init__(self, native: Engine, number: int, static: bool) -> None:
         self.native = native
@@ -133,6 +147,26 @@ class Calls:
 
         return _repeatable(finish)
 
+    def dispatch_plain(
+        self, x: Any, ids: torch.Tensor, weights: torch.Tensor, mapped: MappedPlacement
+    ) -> Batch:
+        """A whole call whose rows and weights are `is_plain`, to contiguous experts."""
+        native = self.native
+        call = native.dispatch((x, None, ids, weights), zeroes_tail=self.static and _may_train())
+        started = self.order.started(True)
+        out = native.finish(call)
+        route = out.route.tensors() if self.static else out.route
+        origin = Origin(self.number, route, None, None, False, started)
+        local = mapped.local.copy()
+        return Batch(out.planes[0], local, out.offsets, out.counts, out.weights, None, origin)
+
+    def combine_plain(self, rows: torch.Tensor, origin: Origin, weighted: bool) -> torch.Tensor:
+        """A whole call whose rows and `origin.tie` are `is_plain`."""
+        call = self.native.combine(self._route(origin), (rows,), weighted)
+        self.order.started(False)
+        self.order.finished_by_all(origin.call)
+        return self.native.finish(call).planes[0]
+
     def combine(
         self,
         rows: torch.Tensor,
@@ -142,10 +176,7 @@ class Calls:
         out: torch.Tensor | None = None,
     ) -> Callable[[], torch.Tensor]:
         """Where no gradient is needed, the sums go into `out`, if that is given."""
-        route = origin.route
-        if isinstance(route, tuple):
-            assert isinstance(self.native, _native.ExpertGroup)
-            route = self.native.rebuild_routing(*route)
+        route = self._route(origin)
         weights = origin.weights if weighted else None
         trains = _trained(rows) or _trained(origin.tie) or _trained(weights)
         if trains and origin.has_copies:
@@ -168,6 +199,12 @@ class Calls:
         link.route = route
         token = link.start(None if weights is None else rows.detach(), rows, weights, origin.tie)
         return _repeatable(lambda: link.finish(token, self.native.finish(call).planes[:1])[0])
+
+    def _route(self, origin: Origin) -> Route:
+        if not isinstance(origin.route, tuple):
+            return origin.route
+        assert isinstance(self.native, _native.ExpertGroup)
+        return self.native.rebuild_routing(*origin.route)
 
 
 def _no_copies(operation: str) -> InvalidArgument:

@@ -22,7 +22,7 @@ from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import _operators
 from tokenferry.experts._batch import Batch, Handle
-from tokenferry.experts._calls import Calls, MappedPlacement, Tokens, Wire
+from tokenferry.experts._calls import Calls, MappedPlacement, Tokens, Wire, is_plain
 from tokenferry.experts._choices import check_algorithm, choose
 from tokenferry.experts._engine import Engine
 from tokenferry.experts._pipeline import Pipeline, choose_parts
@@ -220,6 +220,8 @@ class ExpertGroup(Closing):
                 gets an even share of its tokens on each.
             wait: False returns a handle at once, and the rows travel beside the caller's work.
         """
+        if wait is True and wire_dtype is None and placement is None and is_plain(x, topk_weights):
+            return self._calls.dispatch_plain(x, topk_ids, topk_weights, self._contiguous)
         tokens, wire = _tokens("dispatch", x, topk_ids, topk_weights, wire_dtype)
         typed("dispatch", "wait", wait, bool)
         if self._sizes and placement is None and torch.compiler.is_compiling():
@@ -259,6 +261,8 @@ class ExpertGroup(Closing):
         typed("combine", "wait", wait, bool)
         if origin.group != self._calls.number:
             raise InvalidArgument("combine: batch must come from this group's dispatch")
+        if wait and origin.weights is None and is_plain(expert_out, origin.tie):
+            return self._calls.combine_plain(expert_out, origin, weighted)
         if self._sizes and torch.compiler.is_compiling():
             y = _operators.combine(self._sizes, expert_out, origin, weighted)
             return y if wait else Handle(lambda: y)
