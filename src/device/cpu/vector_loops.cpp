@@ -9,41 +9,11 @@
 
 #include "core/floats.hpp"
 #include "core/int8.hpp"
+#include "device/cpu/vector_formats.hpp"
 #include "device/cpu/vectors.hpp"
 
 namespace tokenferry::device {
 namespace {
-
-constexpr std::int64_t kLine = 64;
-constexpr std::int64_t kVector = TF_VECTOR_BYTES;
-constexpr int kLineVectors = kLine / kVector;
-constexpr std::int64_t kAhead = 1024;  // How far ahead of its use a line is fetched.
-
-using Words = std::uint32_t __attribute__((vector_size(kVector)));
-using Floats = float __attribute__((vector_size(kVector)));
-
-Words load(const std::byte* from) {
-  Words words;
-  std::memcpy(&words, from, kVector);
-  return words;
-}
-
-template <Stores kStores>
-void store(std::byte* to, Words words) {
-#ifdef __x86_64__
-  if constexpr (kStores == Stores::streaming) {
-#if TF_VECTOR_BYTES == 64
-    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), reinterpret_cast<__m512i>(words));
-#elif TF_VECTOR_BYTES == 32
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(to), reinterpret_cast<__m256i>(words));
-#else
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to), reinterpret_cast<__m128i>(words));
-#endif
-    return;
-  }
-#endif
-  std::memcpy(to, &words, kVector);
-}
 
 void fence() {
 #ifdef __x86_64__
@@ -104,91 +74,6 @@ void copy(const RowCopy& row, Stores stores) {
   for (int i = 0; i < row.count; i += together) {
     copy_streaming({row.from, row.to + i, together, row.bytes, row.next});
   }
-}
-
-void store_low_bytes(std::byte* to, Words words) {
-  using Bytes = std::uint8_t __attribute__((vector_size(kVector / 4)));
-  const auto bytes = __builtin_convertvector(words, Bytes);
-  std::memcpy(to, &bytes, sizeof bytes);
-}
-
-// A format turns one vector of elements into kParts vectors of floats, in any order that its
-// `pack` and `store_bytes` undo.
-struct Float32Format {
-  static constexpr int kParts = 1;
-  static void unpack(Words words, Floats* parts) { parts[0] = reinterpret_cast<Floats>(words); }
-  static Words pack(const Floats* parts) { return reinterpret_cast<Words>(parts[0]); }
-  static void store_bytes(std::byte* to, const Words* parts) { store_low_bytes(to, parts[0]); }
-};
-
-// Even and odd elements part with a shift and a mask, so no lanes move.
-struct BFloat16Format {
-  static constexpr int kParts = 2;
-  static void unpack(Words words, Floats* parts) {
-    parts[0] = reinterpret_cast<Floats>(words << 16U);
-    parts[1] = reinterpret_cast<Floats>(words & 0xffff0000U);
-  }
-  static Words rounded(Floats values) {
-    const auto bits = reinterpret_cast<Words>(values);
-    const Words nan = Words{} + 0x7fff0000U;
-    return values == values ? bits + 0x7fffU + ((bits >> 16U) & 1U) : nan;  // NOLINT(*-redundant-*)
-  }
-  static Words pack(const Floats* parts) {
-    return (rounded(parts[0]) >> 16U) | (rounded(parts[1]) & 0xffff0000U);
-  }
-  static void store_bytes(std::byte* to, const Words* parts) {
-    using Pairs = std::uint16_t __attribute__((vector_size(kVector / 2)));
-    const auto pairs = __builtin_convertvector(parts[0] | (parts[1] << 8U), Pairs);
-    std::memcpy(to, &pairs, sizeof pairs);
-  }
-};
-
-struct Float16Format {
-  static constexpr int kParts = 2;
-#if TF_VECTOR_BYTES == 64
-  using Halves = __m256i;
-  // The masked forms, since GCC 12 warns of the undefined source in the plain ones.
-  static Floats up(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, halves); }
-  static Halves down(Floats values) {
-    return _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
-  }
-#elif TF_VECTOR_BYTES == 32
-  using Halves = __m128i;
-  static Floats up(Halves halves) { return _mm256_cvtph_ps(halves); }
-  static Halves down(Floats values) { return _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
-#else
-  using Halves = std::uint16_t __attribute__((vector_size(kVector / 2)));
-  static Floats up(Halves halves) {
-    Floats values{};
-    for (int i = 0; i < kVector / 4; ++i) values[i] = widen(Float16{halves[i]});
-    return values;
-  }
-  static Halves down(Floats values) {
-    Halves halves{};
-    for (int i = 0; i < kVector / 4; ++i) halves[i] = narrow<Float16>(values[i]).bits;
-    return halves;
-  }
-#endif
-  static void unpack(Words words, Floats* parts) {
-    Halves halves[2];
-    std::memcpy(halves, &words, kVector);
-    parts[0] = up(halves[0]);
-    parts[1] = up(halves[1]);
-  }
-  static Words pack(const Floats* parts) {
-    const Halves halves[2] = {down(parts[0]), down(parts[1])};
-    return load(reinterpret_cast<const std::byte*>(halves));
-  }
-  static void store_bytes(std::byte* to, const Words* parts) {
-    store_low_bytes(to, parts[0]);
-    store_low_bytes(to + (kVector / 4), parts[1]);
-  }
-};
-
-template <class Call>
-auto with_format(DType dtype, const Call& call) {
-  if (dtype.code == kBFloat16.code) return call(BFloat16Format());
-  return dtype.bits == kFloat16.bits ? call(Float16Format()) : call(Float32Format());
 }
 
 // Two lines at a time keep enough additions in flight, and still fit AVX2's registers.
@@ -316,16 +201,19 @@ using Magnitudes = std::int32_t __attribute__((vector_size(kVector)));
 
 Magnitudes magnitudes(Floats values) { return reinterpret_cast<Magnitudes>(values) & 0x7fffffff; }
 
-/// `narrow_to_fp8`, lane by lane, but for NaN. Adding 2^20 times a value's power of two rounds it
-/// to three bits, and leaves those at the bottom of the sum.
-Words to_fp8(Floats values) {
-  const Magnitudes rest = magnitudes(values);
-  const Magnitudes exponent = rest & 0x7f800000;
+/// Leaves a magnitude's code in the low seven bits. Adding 2^20 times a value's power of two rounds
+/// it to three bits, and leaves those at the bottom of the sum.
+Words round_to_fp8(Floats magnitude) {
+  const Magnitudes exponent = reinterpret_cast<Magnitudes>(magnitude) & 0x7f800000;
   const auto power = reinterpret_cast<Words>(exponent > (121 << 23) ? exponent : 121 << 23);
   const Words addend = power + ((20U << 23U) + 56U);  // 56 corrects the exponent's bias.
-  const auto sum =
-      reinterpret_cast<Words>(reinterpret_cast<Floats>(rest) + reinterpret_cast<Floats>(addend));
-  return ((sum + (power >> 20U)) & 0x7fU) | ((reinterpret_cast<Words>(values) >> 24U) & 0x80U);
+  return reinterpret_cast<Words>(magnitude + reinterpret_cast<Floats>(addend)) + (power >> 20U);
+}
+
+/// `narrow_to_fp8`, lane by lane, but for NaN.
+Words to_fp8(Floats values) {
+  return (round_to_fp8(reinterpret_cast<Floats>(magnitudes(values))) & 0x7fU) |
+         ((reinterpret_cast<Words>(values) >> 24U) & 0x80U);
 }
 
 template <class Format>
@@ -363,6 +251,37 @@ void convert_run(const std::byte* from, float scale, std::byte* to) {
     Format::store_bytes(to + (at * Format::kParts / 4), codes);
   }
 }
+
+#if TF_VECTOR_BYTES == 32
+// The usual case. With AVX2's 16-bit lanes, a row takes a fifth less time.
+template <>
+std::uint32_t largest_of_run<BFloat16Format>(const std::byte* from) {
+  __m256i lanes{};
+  for (std::int64_t at = 0; at < kRunBytes<BFloat16Format>; at += kVector)
+    lanes = _mm256_max_epi16(lanes, reinterpret_cast<__m256i>(load(from + at) & 0x7fff7fffU));
+  const __m128i half =
+      _mm_max_epi16(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1));
+  return ~static_cast<std::uint32_t>(_mm_cvtsi128_si32(_mm_minpos_epu16(~half))) << 16U;
+}
+
+template <>
+void convert_run<BFloat16Format, true>(const std::byte* from, float scale, std::byte* to) {
+  const auto codes = [scale](Words words) {
+    Floats parts[2];
+    BFloat16Format::unpack(words & 0x7fff7fffU, parts);
+    const auto pairs = reinterpret_cast<Words>(
+        _mm256_blend_epi16(reinterpret_cast<__m256i>(round_to_fp8(parts[0] / scale)),
+                           reinterpret_cast<__m256i>(round_to_fp8(parts[1] / scale) << 16U), 0xaa));
+    return reinterpret_cast<__m256i>((pairs & 0x007f007fU) | ((words >> 8U) & 0x00800080U));
+  };
+  for (std::int64_t at = 0; at < kRunBytes<BFloat16Format>; at += 2 * kVector) {
+    const __m256i bytes =
+        _mm256_packus_epi16(codes(load(from + at)), codes(load(from + at + kVector)));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + (at / 2)),
+                        _mm256_permute4x64_epi64(bytes, 0xd8));
+  }
+}
+#endif
 
 /// Finding a scale is one long chain of steps, so the next run's is found beside this one's values.
 template <class Format>
