@@ -164,8 +164,8 @@ void Index::attribute(Pseudonym suspect,
     if (Chunk* chunk = by_key_.find(key)) chunk->tenant = tenant.value_or(0);
   }
   // A chunk that names none is of its chain's tenant. Where the names differ, the suspect's counts.
-  for (auto next = chunks_.rbegin(); next != chunks_.rend(); ++next) {
-    const Chunk& chunk = *next;
+  for (auto next = chunks_.end(); next != chunks_.begin();) {
+    const Chunk& chunk = *--next;
     if (chunk.dropped || chunk.before == nullptr) continue;
     if (chunk.before->tenant == 0 || chunk.tenant == suspect) chunk.before->tenant = chunk.tenant;
   }
