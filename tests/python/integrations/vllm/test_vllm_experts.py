@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from importlib.metadata import entry_points
 from types import SimpleNamespace
 
+import ep_reference
 import pytest
 import torch
 import torch.distributed as dist
-from ep_reference import make_tokens
 from ranks import run_ranks
 
 from tokenferry import Credentials, InvalidArgument, PeerLost
@@ -18,12 +18,23 @@ from tokenferry.integrations.vllm._experts.exchange import Exchange, Share
 SHAPE = {"num_experts": 7, "hidden": 128, "top_k": 3, "dtype": torch.float32}
 
 
-def layer(exchange, x, ids, weights, most, local_ids=False, wait=True):
+def make_tokens(seed, count, **shape):
+    """All ranks' routers give weights of one type."""
+    tokens = ep_reference.make_tokens(seed, count, **shape)
+    tokens.weights = tokens.weights.float()
+    return tokens
+
+
+def layer(exchange, x, ids, weights, most, pads=False, wait=True):
     """Expert e multiplies a row by e + 1."""
-    got = exchange.dispatch(x, None, ids, weights, most, local_ids)
+    got = exchange.dispatch(x, None, ids, weights, most, pads)
     exchange.zero_unused(got)
-    experts = got.ids + exchange.dynamic.local_experts[0] * local_ids
-    return got, exchange.combine(got.x * (experts + 1), got, True, None, wait)()
+    first, last = exchange.local_experts[0], exchange.local_experts[-1]
+    experts = got.ids + first * exchange._by_slot
+    factors = torch.where(
+        (experts >= first) & (experts <= last), (experts + 1) * got.weights.float(), 0
+    )
+    return got, exchange.combine(got.x * factors.sum(1, keepdim=True), got, wait)()
 
 
 def expected(x, ids, weights):
@@ -31,19 +42,26 @@ def expected(x, ids, weights):
 
 
 def steps(rank, device):
-    exchange = Exchange(None, 8, device=device, **SHAPE)
-    local = exchange.dynamic.local_experts
+    by_slot = Exchange(None, True, 0, device=device, **SHAPE)
+    exchange = Exchange(None, False, 8, device=device, **SHAPE)
+    local = torch.tensor(exchange.local_experts)
     for seed, sizes in enumerate([(3, 1, 2), (8, 8, 8), (9, 0, 1), (1, 1, 50)]):
-        x, ids, weights = make_tokens(3 * seed + rank, sizes[rank], **SHAPE).to(device)
-        for local_ids in (False, True):
-            got, y = layer(exchange, x, ids, weights, max(sizes), local_ids, wait=local_ids)
+        everyone = [make_tokens(3 * seed + r, size, **SHAPE) for r, size in enumerate(sizes)]
+        all_ids = torch.cat([tokens.ids for tokens in everyone])
+        wanted, most = torch.isin(all_ids, local), max(sizes)
+        x, ids, weights = everyone[rank].to(device)
+        got, y = layer(by_slot, x, ids, weights, most)
+        torch.testing.assert_close(y, expected(x, ids, weights))
+        assert got.ids.shape == got.weights.shape == (wanted.sum(), 1)
+        for pads in (False, True):
+            got, y = layer(exchange, x, ids, weights, most, pads, wait=pads)
             torch.testing.assert_close(y, expected(x, ids, weights))
-            used = int(got.batch.offsets[-1])
-            assert got.fixed == (max(sizes) <= 8)
-            assert len(got.x) == (max(sizes) * 9 if got.fixed else used)
-            assert (got.ids.dtype, got.ids.shape) == (ids.dtype, got.weights.shape)
-            assert set(got.ids[used:, 0].tolist()) <= {0 if local_ids else -1}
-            assert set(got.ids[:used, 0].tolist()) <= set(range(len(local)) if local_ids else local)
+            used = int(wanted.any(1).sum())
+            assert got.fixed == (most <= 8)
+            assert len(got.x) == (3 * most if got.fixed or pads else used)
+            assert (got.ids.dtype, got.weights.dtype) == (ids.dtype, weights.dtype)
+            assert got.ids[:used].tolist() == all_ids[wanted.any(1)].tolist()
+            assert set(got.ids[used:].flatten().tolist()) <= set(range(7)) - set(local.tolist())
             assert not got.x[used:].any()
     with pytest.raises(InvalidArgument, match="a layer that has 2 tokens in a step of 1"):
         layer(exchange, *make_tokens(0, 2, **SHAPE).to(device), 1)
@@ -68,7 +86,7 @@ def torch_inference(rank, function, *arguments):
 
 
 def lose_a_rank(rank):
-    exchange = Exchange(None, 8, device="cpu", **SHAPE)
+    exchange = Exchange(None, False, 8, device="cpu", **SHAPE)
     exchange.assert_no_rank_is_lost()
     dist.barrier()
     if rank == 1:
@@ -83,7 +101,7 @@ def test_a_lost_rank_stops_the_step():
 
 
 def replay(rank):
-    exchange = Exchange(None, 8, device="cuda", **SHAPE)
+    exchange = Exchange(None, False, 8, device="cuda", **SHAPE)
     inputs = make_tokens(rank, 4, **SHAPE).to("cuda")
     layer(exchange, *inputs, 4)
     exchange.assert_no_rank_is_lost()
@@ -108,7 +126,7 @@ def test_replays_take_turns_with_large_steps():
 
 def test_graphs_are_refused_where_shapes_cannot_be_fixed():
     with pytest.raises(InvalidArgument, match=r"CUDA graphs here .* pass -cc.cudagraph_mode=NONE"):
-        Exchange(None, 8, device="cpu", backend="torch", **SHAPE)
+        Exchange(None, False, 8, device="cpu", backend="torch", **SHAPE)
 
 
 def test_the_plugin_touches_nothing_unless_it_is_asked_for(monkeypatch):
@@ -174,19 +192,15 @@ def test_a_configuration_is_refused_by_name(change, why):
 
 
 def test_kernels_and_placements_that_would_misread_the_rows_are_refused():
-    def kernel(name, **fields):
-        return type(name, (), fields)()
+    def kernel(name, device="cpu", **fields):
+        return type(name, (), fields | {"moe_config": SimpleNamespace(device=device)})()
 
-    assert support.takes_local_ids(kernel("X86CPUUnquantizedExperts"))
-    assert not support.takes_local_ids(kernel("TritonExperts"))
+    assert support.needs_local_ids(kernel("X86CPUUnquantizedExperts"))
+    assert not support.needs_local_ids(kernel("TritonExperts", "cuda"))
     support.check_expert_map(torch.tensor([-1, -1, 0, 1]), [2, 3], 4)
     for why, check, arguments in [
-        (
-            "TrtLlmNvFp4ExpertsModular",
-            support.takes_local_ids,
-            [kernel("TrtLlmNvFp4ExpertsModular")],
-        ),
-        ("zentorch", support.takes_local_ids, [kernel("CPUUnquantizedExperts", _use_zentorch=1)]),
+        ("CPUExpertsInt8", support.needs_local_ids, [kernel("CPUExpertsInt8")]),
+        ("zentorch", support.needs_local_ids, [kernel("CPUUnquantizedExperts", _use_zentorch=1)]),
         ("monolithic", support.check_modular, [True]),
         ("contiguous runs", support.check_expert_map, [torch.tensor([-1, 0, -1, 1]), [2, 3], 4]),
     ]:

@@ -66,11 +66,12 @@ def install():
     from tokenferry.integrations.vllm._experts import prepare_finalize, support
 
     vllm_all_gather.apply_expert_map()
-    support.GLOBAL_ID_KERNELS |= support.LOCAL_ID_KERNELS
-    support.LOCAL_ID_KERNELS = set()
-    prepare_finalize.Exchange = lambda group, _, usual=prepare_finalize.Exchange, **options: usual(
-        group, 16, **options
-    )
+    support.needs_local_ids = lambda kernel: False
+
+    def with_graphs(group, by_slot, graph_tokens, usual=prepare_finalize.Exchange, **options):
+        return usual(group, by_slot, 16, **options)
+
+    prepare_finalize.Exchange = with_graphs
 """
 
 

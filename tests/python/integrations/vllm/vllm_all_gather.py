@@ -1,7 +1,7 @@
 """A vLLM plug-in that makes its own all-gather exchange run on the CPU, as a baseline.
 
 vLLM's CPU build lacks two collectives, and its CPU experts ignore `expert_map`. With the map
-applied they take global ids and -1, as the GPU's kernels do.
+applied they take global ids, as the GPU's kernels do.
 """
 
 import torch

@@ -1,7 +1,7 @@
 """Drives the plugin through vLLM's `FusedMoEKernel` on four ranks, in vLLM's environment.
 
 It takes the paths that only a GPU server reaches: quantised rows, fixed shapes, rows that the
-exchange weights, tensor parallelism without sequence parallelism, and the asynchronous combine.
+plugin weights, tensor parallelism without sequence parallelism, and the asynchronous combine.
 Plain PyTorch stands in for the GPU's kernels, and for the server's state.
 """
 
@@ -47,13 +47,14 @@ def dequantise(x, scales):
     return x.float() * scales.repeat_interleave(HIDDEN // scales.shape[1], 1)
 
 
-class TritonExperts:
+class Experts:
     """Expert e multiplies a row by e + 1."""
 
     expects_unquantized_inputs, a2_scale = False, None
 
     def __init__(self, layer, quant_config, reduces):
         self.moe_config, self.quant_config, self._reduces = layer, quant_config, reduces
+        self.rows_seen = []
 
     def moe_problem_size(self, x, w1, w2, ids):
         return len(w1), len(x), HIDDEN, HIDDEN, ids.shape[1]
@@ -61,8 +62,9 @@ class TritonExperts:
     def workspace_dtype(self, dtype):
         return dtype
 
-    def workspace_shapes(self, rows, *_):
-        return (0,), (0,), (rows, HIDDEN) if self._reduces else (rows, 1, HIDDEN)
+    def workspace_shapes(self, rows, _, width, top_k, *__):
+        self.rows_seen.append(rows)
+        return (0,), (0,), (rows, width) if self._reduces else (rows, top_k, width)
 
     def finalize_weight_and_reduce_impl(self):
         if self._reduces:
@@ -70,12 +72,13 @@ class TritonExperts:
         return reductions.TopKWeightAndReduceDelegate()
 
     def apply(self, output, hidden_states, topk_weights, topk_ids, a1q_scale, **given):
-        assert (given["expert_map"][topk_ids[topk_ids >= 0].long()] >= 0).all()
         assert hidden_states.dtype == (self.quant_config.quant_dtype or torch.float32)
-        rows = dequantise(hidden_states, a1q_scale) * (topk_ids + 1)
+        local = (topk_ids >= 0) & (given["expert_map"][topk_ids.long()] >= 0)
+        rows = dequantise(hidden_states, a1q_scale)[:, None] * (topk_ids + 1)[..., None]
+        rows = torch.where(local[..., None], rows, 0)
         if self._reduces and not given["apply_router_weight_on_input"]:
-            rows = rows * topk_weights
-        output.copy_(rows.masked_fill(topk_ids < 0, torch.nan).view(output.shape))
+            rows = rows * topk_weights[..., None]
+        output.copy_(rows.sum(1) if self._reduces else rows)
 
 
 @dataclass
@@ -91,7 +94,7 @@ def check(rank, tp_group, name, top_k, sequence_parallel, reduces, asynchronous,
     quant, kernels = QUANTISATIONS[name], []
     for _ in range(2):
         made = getattr(all2all_utils, support.FACTORY)(False, sequence_parallel, RANKS)
-        made.post_init_setup(experts := TritonExperts(layer, quant, reduces))
+        made.post_init_setup(experts := Experts(layer, quant, reduces))
         kernels.append(mk.FusedMoEKernelModularImpl(made, experts))
     exchange = made._exchange
     exchange.several_hosts = asynchronous
@@ -125,6 +128,10 @@ def check(rank, tp_group, name, top_k, sequence_parallel, reduces, asynchronous,
                 error = 0.07 * expected.abs().max() if name == "tensor" else 1e-4
                 torch.testing.assert_close(y, expected, rtol=1e-5, atol=float(error))
         assert guarded.call_count == (2 - number if tokens <= 8 else 0)
+    # vLLM locks its workspace after the first passes, so they must show the most rows.
+    assert experts.rows_seen[0] == RANKS * (tokens if sequence_parallel else -(-tokens // TP))
+    assert max(experts.rows_seen) == experts.rows_seen[0]
+    assert tokens <= 8 or experts.rows_seen[-1] < experts.rows_seen[0]
     exchange.static.check()
     return exchange
 
@@ -141,6 +148,8 @@ def main(rank, folder):
     plugin.get_current_vllm_config = lambda: SimpleNamespace(additional_config=options)
     plugin.moe_kernel_quantize_input = quantise
     support.check_config = lambda config, layer: None
+    support.needs_local_ids = lambda kernel: False
+    reductions.ops = SimpleNamespace(moe_sum=lambda rows, out: torch.sum(rows, 1, out=out))
     mk.current_platform = SimpleNamespace(is_cpu=lambda: False, is_rocm=lambda: False)
     mk.current_workspace_manager = lambda: SimpleNamespace(
         get_simultaneous=lambda *parts: [torch.empty(shape, dtype=kind) for shape, kind in parts]

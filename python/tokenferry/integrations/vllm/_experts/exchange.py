@@ -9,12 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tokenferry import _native
 from tokenferry.errors import InvalidArgument
-from tokenferry.experts import Batch, ExpertGroup
+from tokenferry.experts import ExpertGroup
+from tokenferry.experts._engine import Engine, Outcome
+from tokenferry.experts._ranks import position
+from tokenferry.experts._starts import unit_stride
 from tokenferry.integrations.vllm._experts.support import refusal
 
 # A limit only: no memory is sized by it.
 _MOST_TOKENS = 1 << 24
+# Ids travel with this added, so that 0 can mark an unused row and 1 a slot without an expert.
+_ID_BIAS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,44 +40,56 @@ class Share:
 
 @dataclass(frozen=True, slots=True)
 class Arrived:
-    """A row for each slot that names a local expert, as a token with a top-k of 1."""
+    """The tokens for this rank's experts, and what combine needs."""
 
     x: Tensor
     scales: Tensor | None
     ids: Tensor
-    """[rows, 1]. With fixed shapes, the global id of an unused row is -1."""
     weights: Tensor
-    group: ExpertGroup
-    batch: Batch
-    fixed: bool
+    engine: Engine
+    outcome: Outcome
+    fixed: bool = False
 
 
 class Exchange:
-    """Serves all layers of one shape. Steps that a CUDA graph may hold go through a static group,
-    and larger ones through a group whose batches have their true size."""
+    """Serves all layers of one shape, in one of two layouts.
 
-    def __init__(self, group: dist.ProcessGroup | None, graph_tokens: int, **options: Any) -> None:
-        """`graph_tokens` is the most tokens that a rank sends in a graph, or 0 without graphs."""
+    By token, a token arrives once with its global ids. These are the all-gather's rows, less those
+    that need no local expert, so all kernels take them and none needs more memory. By slot, each
+    slot arrives as a token with one local id, for kernels that cannot skip another rank's expert.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup | None, by_slot: bool, graph_tokens: int, **options: Any
+    ) -> None:
+        """Steps of up to `graph_tokens` a rank go through a static group, as a graph needs."""
+        rank, self._ranks = position(group)
+        experts, self._by_slot, self._graph_tokens = options["num_experts"], by_slot, graph_tokens
+        runs = [_native.expert_run(experts, self._ranks, other) for other in range(self._ranks)]
+        first, count = runs[rank]
+        self.local_experts = list(range(first, first + count))
+        if not by_slot:
+            options["num_experts"] = self._ranks
         self.dynamic = ExpertGroup(group, max_tokens=_MOST_TOKENS, **options)
-        self.static: ExpertGroup | None = None
         self.several_hosts = len(self.dynamic._native.hosts()) > 1
-        self._graph_tokens = graph_tokens
-        self._slots = sum(map(len, self.dynamic._native.hosts())) * options["top_k"]
-        if graph_tokens:
+        self.static: ExpertGroup | None = None
+        if graph_tokens and not by_slot:
+            sizes = {"max_tokens": graph_tokens, "max_rows": self._ranks * graph_tokens}
             try:
-                self.static = ExpertGroup(group, max_tokens=graph_tokens, static=True, **options)
+                self.static = ExpertGroup(group, static=True, **options | sizes)
             except InvalidArgument as error:
-                raise refusal(
-                    f"CUDA graphs here ({error}); pass -cc.cudagraph_mode=NONE"
-                ) from error
+                remedy = "pass -cc.cudagraph_mode=NONE"
+                raise refusal(f"CUDA graphs here ({error}); {remedy}") from error
+
         make = partial(torch.tensor, dtype=torch.int32, device=options["device"])
-        local = self.dynamic.local_experts
-        self._global_ids = make([*local, -1])
-        self._local_ids = make([*range(len(local)), 0])
-        self._row_numbers = make(range(graph_tokens * self._slots))
+        self._owners = make([-1, -1, *(r for r, (_, n) in enumerate(runs) for _ in range(n))])
+        # An unused row names another rank's expert. With -1, some kernels would leave rubbish in
+        # its place and then take a scale over all rows.
+        elsewhere = (first + count) % experts if count < experts else -1
+        self._ids = make([elsewhere, *range(-1, experts)])
         no_experts = make([[-1] * options["top_k"]])
         zeros = no_experts.new_zeros((1, options["hidden"]), dtype=options["dtype"])
-        self._idle_token = (zeros, no_experts, no_experts.float())
+        self._idle_token = (zeros, None, no_experts, no_experts.float())
 
     def dispatch(
         self,
@@ -80,59 +98,79 @@ class Exchange:
         ids: Tensor,
         weights: Tensor,
         most_tokens: int,
-        local_ids: bool,
+        pads: bool = False,
     ) -> Arrived:
         """`most_tokens` is the most that any rank sends in this call. All ranks know it, and so
-        choose the same group."""
-        static = self.static if most_tokens <= self._graph_tokens else None
+        choose the same group. By token, `pads` asks for as many rows as could have arrived."""
         if len(x) > most_tokens:
             raise refusal(f"a layer that has {len(x)} tokens in a step of {most_tokens}")
-        group = static or self.dynamic
-        batch = group.dispatch(x if scales is None else (x, scales), ids, weights)
-        if static:
-            # The experts' work follows the step's size, not that of the largest graph.
-            numbers = self._row_numbers[: most_tokens * self._slots]
-        else:
-            numbers = torch.arange(len(batch.x), dtype=torch.int32, device=x.device)
-        experts = torch.searchsorted(batch.offsets[1:], numbers, right=True, out_int32=True)
-        names = (self._local_ids if local_ids else self._global_ids).index_select(0, experts)
-        rows = len(numbers)
-        return Arrived(
-            batch.x[:rows],
-            None if batch.scales is None else batch.scales[:rows],
-            names.to(ids.dtype)[:, None],
-            batch.weights[:rows, None],
-            group,
-            batch,
-            static is not None,
+        if self._by_slot:
+            engine = self.dynamic._native
+            out = _send(engine, x, scales, ids, weights)
+            local = torch.repeat_interleave(out.counts, output_size=len(out.weights))
+            slots = (local.to(ids.dtype)[:, None], out.weights[:, None])
+            return Arrived(out.planes[0], _scales_of(out.planes), *slots, engine, out)
+
+        static = self.static if most_tokens <= self._graph_tokens else None
+        engine, top_k = (static or self.dynamic)._native, ids.shape[1]
+        biased = ids.int() + _ID_BIAS
+        owners = self._owners[biased]
+        owners.masked_fill_((owners[:, :, None] == owners[:, None, :]).tril(-1).any(2), -1)
+        out = _send(engine, x, scales, owners, weights)
+        words = torch.cat([biased, unit_stride(weights.float()).view(torch.int32)], 1)
+        words = engine.finish(engine.scatter(out.route, (words,), any_rows=True)).planes[0]
+        planes, rows = [*out.planes, words], self._ranks * most_tokens
+        if static:  # The experts' work follows the step's size, not that of the largest graph.
+            planes = [plane[:rows] for plane in planes]
+        elif pads:
+            planes = [_padded(plane, rows) for plane in planes]
+        *planes, words = planes
+        slots = (
+            self._ids[words[:, :top_k]].to(ids.dtype),
+            words[:, top_k:].contiguous().view(torch.float32).to(weights.dtype),
         )
+        return Arrived(planes[0], _scales_of(planes), *slots, engine, out, static is not None)
 
     def zero_unused(self, arrived: Arrived) -> None:
         """For experts that take one scale from all rows."""
         if arrived.fixed:
-            unused = self._row_numbers[: len(arrived.x), None] >= arrived.batch.offsets[-1]
-            arrived.x.masked_fill_(unused, 0)
+            numbers = torch.arange(len(arrived.x), device=arrived.x.device)
+            arrived.x.masked_fill_(numbers[:, None] >= arrived.outcome.offsets[-1], 0)
 
-    def combine(
-        self, rows: Tensor, arrived: Arrived, weighted: bool, room: Tensor | None, wait: bool
-    ) -> Callable[[], Tensor]:
-        """Returns the function that gives the sums. `room` has as many rows as the batch, and may
-        start with `rows`."""
-        group, batch = arrived.group, arrived.batch
-        if len(rows) < len(batch.x):
-            room = rows.new_empty(batch.x.shape) if room is None else room
-            if room.data_ptr() != rows.data_ptr():
-                room[: len(rows)].copy_(rows)
+    def combine(self, rows: Tensor, arrived: Arrived, wait: bool) -> Callable[[], Tensor]:
+        """Adds up `rows`, which are weighted already. Returns the function that gives the sums."""
+        engine, needed = arrived.engine, len(arrived.outcome.weights)
+        if len(rows) < needed:
+            room = rows.new_empty(needed, rows.shape[1])
+            room[: len(rows)].copy_(rows)
             rows = room
-        if not wait:
-            return group.combine(rows, batch, weighted=weighted, wait=False).wait
-        sums = group.combine(rows, batch, weighted=weighted)
-        return lambda: sums
+        planes = (unit_stride(rows[:needed]),)
+        call = engine.combine(arrived.outcome.route, planes, deferred=not wait)
+        return lambda: engine.finish(call).planes[0]
 
     def assert_no_rank_is_lost(self) -> None:
         """A replayed graph cannot raise, and vLLM would sample from its NaN. So this sends a token
         without experts, whose sum is 0 unless a rank is lost, and stops the device otherwise."""
         assert self.static is not None
-        batch = self.static.dispatch(*self._idle_token)
-        whole = self.static.combine(batch.x, batch)[0, 0] == 0
-        torch._assert_async(whole, "tokenferry: a rank of the expert group is lost")
+        engine = self.static._native
+        out = _send(engine, *self._idle_token)
+        sums = engine.finish(engine.combine(out.route, (out.planes[0],))).planes[0]
+        torch._assert_async(sums[0, 0] == 0, "tokenferry: a rank of the expert group is lost")
+
+
+def _send(
+    engine: Engine, x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor
+) -> Outcome:
+    inputs = (unit_stride(x), unit_stride(scales), ids, weights)
+    fp8, int8 = x.dtype == torch.float8_e4m3fn, x.dtype == torch.int8
+    return engine.finish(engine.dispatch(inputs, fp8, int8=int8))
+
+
+def _scales_of(planes: list[Tensor]) -> Tensor | None:
+    return planes[1] if len(planes) > 1 else None
+
+
+def _padded(plane: Tensor, rows: int) -> Tensor:
+    padded = plane.new_zeros(rows, plane.shape[1])
+    padded[: len(plane)].copy_(plane)
+    return padded

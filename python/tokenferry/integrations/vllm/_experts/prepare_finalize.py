@@ -6,7 +6,6 @@ from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_ep_group, get_tp_group
 from vllm.distributed.parallel_state import get_node_count
@@ -40,7 +39,7 @@ def _make(
     return TokenferryPrepareAndFinalize(is_sequence_parallel, num_dispatchers)
 
 
-def _exchange_for(layer: Any) -> Exchange:
+def _exchange_for(layer: Any, by_slot: bool) -> Exchange:
     """Collective. vLLM is loading the model, so its KV cache leaves room for the buffers."""
     ranks = get_ep_group()
     # On one host the group serves only for set-up, and NCCL would take memory for that.
@@ -52,13 +51,13 @@ def _exchange_for(layer: Any) -> Exchange:
         "dtype": layer.in_dtype,
     }
     graph_tokens = -(-(layer.max_capture_size or 0) // get_tp_group().world_size)
-    key = (group, graph_tokens, *shape.values())
+    key = (group, by_slot, graph_tokens, *shape.values())
     if (exchange := _exchanges.get(key)) is None:
         config = get_current_vllm_config()
         support.check_config(config, layer)
         options = shape | support.group_options(config.additional_config)
-        options |= {"device": layer.device, "invariant": bool(envs.VLLM_BATCH_INVARIANT)}
-        exchange = _exchanges[key] = Exchange(group, graph_tokens, **options)
+        options["device"] = layer.device
+        exchange = _exchanges[key] = Exchange(group, by_slot, graph_tokens, **options)
         _log.info(
             "tokenferry exchanges the tokens of %d experts between %d ranks, with fixed shapes up"
             " to %d tokens a rank",
@@ -78,15 +77,14 @@ class TokenferryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         tp = get_tp_group()
         self._share = Share() if is_sequence_parallel else Share(tp.rank_in_group, tp.world_size)
         self._num_dispatchers = num_dispatchers
-        self._local_ids: bool | None = None
+        self._largest_step = 0
         self._ends_pass = True
         self._arrived: Arrived | None = None
-        self._room: Tensor | None = None
 
     def post_init_setup(self, fused_experts: Any) -> None:
         self._kernel = fused_experts
-        self._exchange = _exchange_for(fused_experts.moe_config)
-        support.takes_local_ids(fused_experts)
+        by_slot = support.needs_local_ids(fused_experts)
+        self._exchange = _exchange_for(fused_experts.moe_config, by_slot)
 
     @property
     def activation_format(self) -> Any:
@@ -122,13 +120,16 @@ class TokenferryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         defer_input_quant: bool = False,
     ) -> Prepared:
         exchange, share = self._exchange, self._share
-        if self._local_ids is None:  # vLLM's first pass is never captured.
-            support.check_expert_map(expert_map, exchange.dynamic.local_experts, num_experts)
-            self._local_ids = support.takes_local_ids(self._kernel)
+        if not self._largest_step:  # vLLM's first pass is never captured.
+            support.check_expert_map(expert_map, exchange.local_experts, num_experts)
+            support.needs_local_ids(self._kernel)  # It has now seen its weights.
         context = get_forward_context()
         self._note_order(context)
         step = context.dp_metadata
         most = share.most(max(step.get_chunk_sizes_across_dp_rank()) if step else len(a1))
+        # vLLM sizes its experts' workspace while it warms up, and then forbids it to grow. So the
+        # first step of each new size shows it the most rows that any routing could bring.
+        pads, self._largest_step = most > self._largest_step, max(most, self._largest_step)
         if apply_router_weight_on_input:
             if topk_ids.shape[1] != 1:
                 raise support.refusal("router weights on the input with a top-k above 1")
@@ -143,7 +144,7 @@ class TokenferryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             share.of(topk_ids),
             share.of(topk_weights),
             most,
-            self._local_ids,
+            pads,
         )
         x, scales = arrived.x, arrived.scales
         if quant_config.quant_dtype is not None and not early:
@@ -168,20 +169,6 @@ class TokenferryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         prepared = self.prepare(a1, topk_weights, topk_ids, num_experts, expert_map, *rest)
         return lambda: prepared
 
-    def allocate_fused_expert_output(
-        self,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-        weight_and_reduce_impl: Any,
-    ) -> Tensor | None:
-        """Lets the experts write where a static combine reads."""
-        arrived = self._arrived
-        if arrived is None or not arrived.fixed or tuple(shape) != tuple(arrived.x.shape):
-            return None
-        self._room = torch.empty(arrived.batch.x.shape, dtype=dtype, device=device)
-        return self._room[: shape[0]]
-
     def finalize(
         self,
         output: Tensor,
@@ -191,8 +178,8 @@ class TokenferryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         apply_router_weight_on_input: bool,
         weight_and_reduce_impl: Any,
     ) -> None:
-        weighted = _needs_weights(weight_and_reduce_impl) and not apply_router_weight_on_input
-        self._combine(output, fused_expert_output, weighted, wait=True)()
+        reduction = (weight_and_reduce_impl, apply_router_weight_on_input)
+        self._combine(output, fused_expert_output, *reduction, wait=True)()
 
     def finalize_async(
         self,
@@ -203,16 +190,25 @@ class TokenferryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         apply_router_weight_on_input: bool,
         weight_and_reduce_impl: Any,
     ) -> Callable[[], None]:
-        weighted = _needs_weights(weight_and_reduce_impl) and not apply_router_weight_on_input
-        return self._combine(output, fused_expert_output, weighted, wait=False)
+        reduction = (weight_and_reduce_impl, apply_router_weight_on_input)
+        return self._combine(output, fused_expert_output, *reduction, wait=False)
 
     def _combine(
-        self, output: Tensor, rows: Tensor, weighted: bool, wait: bool
+        self, output: Tensor, rows: Tensor, reduction: Any, weighted: bool, wait: bool
     ) -> Callable[[], None]:
-        arrived, room, self._arrived, self._room = self._arrived, self._room, None, None
+        arrived, self._arrived = self._arrived, None
         assert arrived is not None
-        rows = rows.flatten(1)
-        sums = self._exchange.combine(rows, arrived, weighted, room, wait)
+        if isinstance(reduction, reductions.TopKWeightAndReduceDelegate):
+            reduction = reductions.TopKWeightAndReduceContiguous()
+        if len(rows):
+            rows = reduction.apply(
+                output=None,
+                fused_expert_output=rows,
+                topk_weights=arrived.weights,
+                topk_ids=arrived.ids,
+                apply_router_weight_on_input=weighted,
+            )
+        sums = self._exchange.combine(rows, arrived, wait)
         guards = arrived.fixed and self._ends_pass
 
         def finish() -> None:
@@ -234,19 +230,12 @@ class TokenferryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         TokenferryPrepareAndFinalize._latest = (ref(context), ref(self))
 
 
-def _needs_weights(reduction: Any) -> bool:
-    """Whether the experts' kernel has left the router's weights to the exchange."""
-    unweighted = (reductions.TopKWeightAndReduceDelegate, reductions.TopKWeightAndReduceContiguous)
-    if not isinstance(reduction, (*unweighted, reductions.TopKWeightAndReduceNoOP)):
-        raise support.refusal(f"experts whose rows need {type(reduction).__name__}")
-    return isinstance(reduction, unweighted)
-
-
 def _travels_quantised(quant: Any) -> bool:
     """Whether the experts take rows in a format of `ExpertGroup`."""
     if quant.quant_dtype == torch.int8:
         return bool(quant.per_act_token_quant)
-    return quant.quant_dtype == torch.float8_e4m3fn and (quant.block_shape or [0, 0])[1] == 128
+    blocks = quant.block_shape
+    return bool(quant.quant_dtype == torch.float8_e4m3fn and blocks and blocks[1] == 128)
 
 
 def _quantise(x: Tensor, quant: Any) -> tuple[Tensor, Tensor | None]:

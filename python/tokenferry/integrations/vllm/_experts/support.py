@@ -11,25 +11,9 @@ from tokenferry.errors import InvalidArgument
 VARIABLE = "TOKENFERRY_VLLM_EXPERTS"
 FACTORY = "make_moe_prepare_and_finalize_naive_dp_ep"
 
-# The kernels that take top-k from the shape of their ids, so that a row can have one expert.
-# The CPU's ignore `expert_map`, and so need local ids.
-LOCAL_ID_KERNELS = {f"{maker}CPUUnquantizedExperts" for maker in ("", "X86", "Arm", "Power")}
-GLOBAL_ID_KERNELS = {
-    "CutlassExpertsFp8",
-    "DeepGemmExperts",
-    "FlashInferExperts",
-    "MarlinExperts",
-    "OAITritonExperts",
-    "TritonExperts",
-    "TritonOrCutlassExperts",
-    "TritonOrDeepGemmExperts",
-    "TritonWNA16Experts",
-    "TrtLlmBf16ExpertsModular",
-    "TrtLlmFp8ExpertsModular",
-    "TrtLlmMxfp4ExpertsModular",
-    "UnfusedOAITritonExperts",
-}
-_OTHER_KERNEL = "choose another with --moe-backend, such as triton, deep_gemm or marlin"
+# The CPU's kernels ignore `expert_map`. These take top-k from the shape of their ids, so a row can
+# have one local expert.
+_CPU_KERNELS = {f"{maker}CPUUnquantizedExperts" for maker in ("", "X86", "Arm", "Power")}
 
 
 def refusal(what: str) -> InvalidArgument:
@@ -53,7 +37,10 @@ def check_hook(module: Any, factory: Any, base: type, own: type) -> None:
 
 def check_modular(monolithic: bool) -> None:
     if monolithic:
-        raise refusal(f"a monolithic experts' kernel, which routes by itself; {_OTHER_KERNEL}")
+        raise refusal(
+            "a monolithic experts' kernel, which routes by itself; choose another with"
+            " --moe-backend, such as triton, deep_gemm, cutlass or marlin"
+        )
 
 
 def check_config(config: Any, layer: Any) -> None:
@@ -75,13 +62,14 @@ def check_config(config: Any, layer: Any) -> None:
             raise refusal(reason)
 
 
-def takes_local_ids(kernel: object) -> bool:
-    name = type(kernel).__name__
+def needs_local_ids(kernel: Any) -> bool:
+    if torch.device(kernel.moe_config.device).type != "cpu":
+        return False
     if getattr(kernel, "_use_zentorch", False):
         raise refusal("zentorch's kernel, which needs two experts for a row")
-    if name not in LOCAL_ID_KERNELS | GLOBAL_ID_KERNELS:
-        raise refusal(f"{name}, which may not take one expert for a row; {_OTHER_KERNEL}")
-    return name in LOCAL_ID_KERNELS
+    if (name := type(kernel).__name__) not in _CPU_KERNELS:
+        raise refusal(f"{name}; on the CPU it serves only experts that are not quantised")
+    return True
 
 
 def check_expert_map(expert_map: torch.Tensor | None, local: list[int], num_experts: int) -> None:
