@@ -2,6 +2,7 @@
 
 It takes the paths that only a GPU server reaches: quantised rows, fixed shapes, rows that the
 plugin weights, tensor parallelism without sequence parallelism, and the asynchronous combine.
+It also runs vLLM's own `deepep_v2` exchange over `ElasticBuffer`.
 Plain PyTorch stands in for the GPU's kernels, and for the server's state.
 """
 
@@ -21,6 +22,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.expert_map_manager import determine_expert_map
 from vllm.plugins import load_general_plugins
 
+from tokenferry.integrations import deep_ep
 from tokenferry.integrations.vllm._experts import prepare_finalize as plugin
 from tokenferry.integrations.vllm._experts import support
 
@@ -36,6 +38,7 @@ QUANTISATIONS = {
 
 def quantise(x, _, quant_dtype, per_act_token_quant, block_shape, **__):
     run = block_shape[1] if block_shape else HIDDEN if per_act_token_quant else x.numel()
+    x = x.float()
     scales = x.reshape(-1, run).abs().amax(1, keepdim=True).clamp(min=1e-9) / 127
     values = (x.reshape(-1, run) / scales).round().to(quant_dtype).view(x.shape)
     return values, scales.view(len(x), -1) if run <= HIDDEN else scales.view(1, 1)
@@ -72,7 +75,7 @@ class Experts:
         return reductions.TopKWeightAndReduceDelegate()
 
     def apply(self, output, hidden_states, topk_weights, topk_ids, a1q_scale, **given):
-        assert hidden_states.dtype == (self.quant_config.quant_dtype or torch.float32)
+        assert hidden_states.dtype == (self.quant_config.quant_dtype or output.dtype)
         local = (topk_ids >= 0) & (given["expert_map"][topk_ids.long()] >= 0)
         rows = dequantise(hidden_states, a1q_scale)[:, None] * (topk_ids + 1)[..., None]
         rows = torch.where(local[..., None], rows, 0)
@@ -136,6 +139,38 @@ def check(rank, tp_group, name, top_k, sequence_parallel, reduces, asynchronous,
     return exchange
 
 
+def check_deep_ep(rank, name, graphs):
+    from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_v2
+
+    def global_ids(ids, tokens_so_far, first, _):
+        unused = torch.arange(len(ids))[:, None] >= tokens_so_far[-1]
+        return torch.where((ids < 0) | unused, -1, ids + first)
+
+    sizes, quant = torch.tensor([5, 1, 3, 7]), QUANTISATIONS[name]
+    step = Pass(SimpleNamespace(num_tokens_across_dp_cpu=sizes))
+    deepep_v2.get_forward_context = lambda: step
+    deepep_v2.moe_kernel_quantize_input = (
+        quantise if quant.quant_dtype else lambda x, *_, **__: (x, None)
+    )
+    deepep_v2._globalize_recv_topk_idx = global_ids
+    buffer = deep_ep.ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=64, hidden=HIDDEN)
+    theirs = deepep_v2.DeepEPV2PrepareAndFinalize(
+        buffer, RANKS, RANKS, 2 * rank, 2 * RANKS, 3, use_cudagraph=graphs
+    )
+    layer = SimpleNamespace(moe_parallel_config=None)
+    kernel = mk.FusedMoEKernelModularImpl(theirs, Experts(layer, quant, reduces=True))
+    local, expert_map, _ = determine_expert_map(RANKS, rank, 2 * RANKS)
+    x = torch.randn(sizes[rank], HIDDEN, dtype=torch.bfloat16)
+    weights, ids = torch.rand(len(x), 2 * RANKS).topk(3)
+    matrices = torch.empty(local, 0, 0)
+    more = {"expert_map": expert_map, "global_num_experts": 2 * RANKS}
+    y = kernel.apply(x, matrices, matrices, ids, weights, **more)
+    seen = dequantise(*plugin._quantise(x, quant)) if quant.quant_dtype else x
+    expected = seen * ((ids + 1) * weights).sum(1, keepdim=True)
+    torch.testing.assert_close(y.float(), expected, rtol=0.02, atol=0)
+    buffer.check()
+
+
 def main(rank, folder):
     torch.set_num_threads(1)
     store = dist.FileStore(f"{folder}/store", RANKS)
@@ -158,12 +193,15 @@ def main(rank, folder):
     cases = itertools.product(QUANTISATIONS, (1, 3), both, both, both, (5, 40))
     with torch.inference_mode():
         exchanges = {check(rank, tp_group, *case) for case in cases}
+        for case in itertools.product(("none", "blocks"), both):
+            check_deep_ep(rank, *case)
     assert len(exchanges) == 2, "layers of one shape share their buffers"
     dist.barrier()
 
 
 if __name__ == "__main__":
     load_general_plugins()
+    deep_ep.install()
     with tempfile.TemporaryDirectory() as folder:
         make = multiprocessing.get_context("fork").Process
         ranks = [make(target=main, args=(rank, folder)) for rank in range(RANKS)]

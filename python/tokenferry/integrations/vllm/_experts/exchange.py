@@ -74,9 +74,9 @@ class Exchange:
         self.several_hosts = len(self.dynamic._native.hosts()) > 1
         self.static: ExpertGroup | None = None
         if graph_tokens and not by_slot:
-            sizes = {"max_tokens": graph_tokens, "max_rows": self._ranks * graph_tokens}
+            options.update(max_tokens=graph_tokens, max_rows=self._ranks * graph_tokens)
             try:
-                self.static = ExpertGroup(group, static=True, **options | sizes)
+                self.static = ExpertGroup(group, static=True, **options)
             except InvalidArgument as error:
                 remedy = "pass -cc.cudagraph_mode=NONE"
                 raise refusal(f"CUDA graphs here ({error}); {remedy}") from error
