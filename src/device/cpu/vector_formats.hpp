@@ -10,10 +10,9 @@
 #include "device/cpu/vectors.hpp"
 
 // Vectors of one instruction set, and the element types in them. Only vector_loops.cpp includes
-// this, and each of its builds needs a copy of its own. NOLINTBEGIN(misc-definitions-in-headers,
-// cert-dcl59-cpp, google-build-namespaces)
+// this, and each of its builds needs a copy of its own.
 namespace tokenferry::device {
-namespace {
+namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
 constexpr std::int64_t kLine = 64;
 constexpr std::int64_t kVector = TF_VECTOR_BYTES;
@@ -133,4 +132,3 @@ auto with_format(DType dtype, const Call& call) {
 
 }  // namespace
 }  // namespace tokenferry::device
-// NOLINTEND(misc-definitions-in-headers, cert-dcl59-cpp, google-build-namespaces)

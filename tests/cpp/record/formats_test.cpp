@@ -39,7 +39,7 @@ TEST_P(EachSample, OpensForAWriterOfEitherCipherAndNotWithoutASeal) {
 }
 
 TEST_P(EachSample, EveryFlippedBitAndEveryTruncationFails) {
-  std::string record = sample_file(GetParam());
+  const std::string record = sample_file(GetParam());
   ASSERT_GT(record.size(), 900U);
   for (std::size_t at = 0; at < record.size(); ++at) {
     for (int bit = 0; bit < 8; ++bit) {
