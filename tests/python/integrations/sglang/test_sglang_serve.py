@@ -271,7 +271,7 @@ def test_windowed_layers_resume_where_a_sequence_has_ended(tmp_path):
         assert answer.logprobs == pytest.approx(wanted, abs=1e-3)
         return answer.cached
 
-    model = vllm_models.windowed(tmp_path / "windowed")
+    model = vllm_models.gemma(tmp_path / "windowed", window=128)
     reference = transformers.AutoModelForCausalLM.from_pretrained(model)
     arguments = [*SMALL, *linker(PATIENT, capacity="64MiB")]
     variables = able_to_run("windows", tmp_path)
