@@ -9,7 +9,7 @@ if(SKBUILD_SABI_VERSION)
 endif()
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${split_mode}
   collective.cpp credentials.cpp experts.cpp integers.cpp keys.cpp kv.cpp module.cpp observe.cpp plan.cpp replay.cpp
-  cache_server.cpp system.cpp device_requests.cpp remote.cpp router.cpp torch.cpp)
+  cache_server.cpp system.cpp device_requests.cpp remote.cpp router.cpp torch.cpp ucx.cpp)
 unite_folders(_native)
 target_link_libraries(_native PRIVATE tokenferry tokenferry_internal OpenSSL::Crypto)
 # Hides the static CUDA runtime from PyTorch's own.

@@ -15,6 +15,7 @@
 #include "expert_handles.hpp"
 #include "process_owned.hpp"
 #include "torch.hpp"
+#include "ucx.hpp"
 
 namespace tokenferry::python {
 namespace {
@@ -173,10 +174,13 @@ void bind_options(nb::module_& module) {
       .def_rw("static_shapes", &Options::static_shapes)
       .def_rw("max_rows", &Options::max_rows)
       .def_rw("credentials", &Options::credentials);
+  bind_ucx(module);
   nb::class_<ep::Tuning>(module, "Tuning")
       .def(nb::init<>())
       .def_rw("expert_rows", &ep::Tuning::expert_rows)
-      .def_rw("host_name", &ep::Tuning::host_name);
+      .def_rw("host_name", &ep::Tuning::host_name)
+      .def_rw("ucx", &ep::Tuning::ucx)
+      .def_rw("ucx_library", &ep::Tuning::ucx_library);
 }
 
 void bind_results(nb::module_& module) {
@@ -277,6 +281,12 @@ void bind_experts(nb::module_& module) {
           "abandon", [](Group& self, const std::string& why) { self->abandon(why); }, kNoGil)
       .def(
           "check", [](Group& self) { self->check(); }, kNoGil)
+      .def("ucx_link",
+           [](Group& self) {
+             return self->ucx().expired() ? std::nullopt : std::optional(UcxLink{self->ucx()});
+           })
+      .def(
+          "flights", [](Group& self) { return self->flights(); }, kNoGil)
       .def("stats", group_stats, kNoGil)
       .def("close", &Group::close, kNoGil);
 }

@@ -3,12 +3,16 @@
 
 The hosts are network namespaces on this machine, joined by a link that `tc tbf` shapes. It needs
 iproute2, the right to make namespaces, pytest, transformers, and 14 GiB of memory for the model.
+The part `floor` has one rank on each host and no shaping, and needs `pip install mpich`.
 """
 
 import argparse
 import gc
 import json
 import os
+import pickle
+import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -22,15 +26,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tokenferry import Credentials, _native
+from tokenferry import Credentials, _native, _ucx
 from tokenferry.bench.ep import RankStage, Shape, check_round_trip, round_trip
 from tokenferry.bench.ep_baselines import torch_round_trip
 from tokenferry.bench.model import ModelBench, Result, Widths, random_model
+from tokenferry.bench.network import NetworkBench
 from tokenferry.bench.tune import Tuner
 from tokenferry.cli import bench_model, output, tune
 from tokenferry.cli.bench_shared import describe_hardware, print_times
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python/support"))
+from hosts import INTERFACE, Hosts
 from ranks import own_hosts, run_ranks
 
 CPU = torch.device("cpu")
@@ -61,12 +67,16 @@ def sent_by(call: Callable[[], object]) -> int:
     return count() - before
 
 
+def proof_in(folder: Path) -> Credentials:
+    return Credentials(folder / "host.pem", folder / "host.key", folder / "ca.pem", ["host"])
+
+
 def round_trips(
     stage: RankStage, stack: ExitStack, folder: Path
 ) -> dict[str, Callable[[], torch.Tensor]]:
     """All but `unpacked` are groups as a user gets them, which pack on this link."""
     set_rate(MBIT)
-    proof = Credentials(folder / "host.pem", folder / "host.key", folder / "ca.pem", ["host"])
+    proof = proof_in(folder)
     inputs = SHAPE.inputs(TOKENS, CPU)
     trips: dict[str, Callable[[], torch.Tensor]] = {}
     trips[BASELINE] = partial(torch_round_trip, *inputs, SHAPE.experts, None)
@@ -211,9 +221,67 @@ def show_auto(found: dict[int, Any]) -> list[tuple[str, float, str]]:
     return targets
 
 
+def launch_floor(options: argparse.Namespace) -> Any:
+    """MPICH's launcher reaches its ranks through a descriptor, so they can be in any namespace."""
+    mpiexec = shutil.which("mpiexec.hydra")
+    if mpiexec is None:
+        sys.exit("bench-hosts: floor needs MPICH for its baseline: pip install mpich")
+    variables = {
+        "GLOO_SOCKET_IFNAME": INTERFACE,
+        "TOKENFERRY_THREADS": "1",
+        "TOKENFERRY_TUNING": f"{options.folder}/tuning.json",
+        "MPIR_CVAR_NOLOCAL": "1",
+        "MPIR_CVAR_CH4_NETMOD": "ofi",
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": INTERFACE,
+    }
+    with Hosts(2) as hosts:
+        (options.folder / "floor.in").write_bytes(pickle.dumps((options, hosts.address(0))))
+        rank = [sys.executable, __file__, "--floor-rank", options.folder]
+        first, second = (["-n", "1", *hosts.command(host, rank)] for host in range(2))
+        line = [mpiexec, "-launcher", "fork", "-iface", "lo", *first, ":", *second]
+        subprocess.run(line, env=os.environ | variables, check=True)
+    return pickle.loads((options.folder / "floor.out").read_bytes())
+
+
+def floor_rank(folder: Path) -> None:
+    _native.load_ucx(_ucx.wheel_library())  # Before MPICH loads a copy of its own.
+    from mpi4py import MPI
+
+    options, address = pickle.loads((folder / "floor.in").read_bytes())
+    world = MPI.COMM_WORLD
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "floor.store"), 2)
+    dist.init_process_group("gloo", store=store, rank=world.rank, world_size=2)
+    with ExitStack() as stack, torch.no_grad():
+        sizes = options.floor_tokens
+        bench = NetworkBench(stack, SHAPE, max(sizes), address, proof_in(folder))
+        trips = {tokens: bench.round_trips(tokens, 0.5, world) for tokens in sizes}
+        found = {"trips": trips, "gil": bench.beside_the_gil(min(max(sizes), TOKENS), turns=15)}
+    if world.rank == 0:
+        (folder / "floor.out").write_bytes(pickle.dumps(found))
+    dist.destroy_process_group()
+
+
+def show_floor(found: dict[str, Any]) -> list[tuple[str, float, str]]:
+    targets = []
+    for tokens, timings in found["trips"].items():
+        print_times(f"Round trip of {tokens:,} tokens a rank, unshaped", timings, ["floor", "mpi"])
+        own = timings["tokenferry"].median
+        if tokens <= 16:
+            over_floor, sealed = own / timings["floor"].median, timings["sealed"].median / own
+            targets.append((f"{tokens} tokens, over the floor", over_floor, "at most 2"))
+            targets.append((f"{tokens} tokens, sealed over unsealed", sealed, "at most 1.3"))
+        target = "at most 1" if tokens >= 16 else ""
+        targets.append((f"{tokens:,} tokens, over MPI", own / timings["mpi"].median, target))
+    slowed = found["gil"]["gil_held"] / found["gil"]["alone"]
+    return [*targets, ("wait=False with the GIL held, over alone", slowed, "at most 1.2")]
+
+
 PARTS: dict[str, tuple[Callable[..., Any], Callable[[Any], list[tuple[str, float, str]]]]] = {
     "bytes": (measure_bytes, show_bytes),
     "trip": (measure_trip, show_trip),
+    "floor": (launch_floor, show_floor),
     "model": (measure_model, show_model),
     "train": (measure_training, show_training),
     "auto": (measure_auto, show_auto),
@@ -238,12 +306,17 @@ def main() -> None:
     add("--auto-mbit", nargs="+", default=[500, 2000, 10000], help="link rates")
     add("--auto-tokens", nargs="+", default=tune.TOKENS, help="of a rank")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    add("--floor-tokens", nargs="+", default=[1, 16, 128, 1024, 4096], help="of a rank")
+    parser.add_argument("--floor-rank", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.floor_rank:
+        floor_rank(options.floor_rank)
+        return
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"a part must be one of {', '.join(PARTS)}, got {unknown.pop()}")
 
     hardware = describe_hardware(CPU, 4)
-    print(f"2 hosts of 2 ranks on {os.cpu_count()} cores; {hardware}")
+    print(f"2 hosts of 2 ranks, or of 1 for train and floor, on {os.cpu_count()} cores; {hardware}")
     print(f"Round trips have H {SHAPE.hidden}, top-{SHAPE.top_k} of {SHAPE.experts}, BF16\n")
     figures: dict[str, Any] = {"hardware": hardware}
     targets = []
@@ -255,7 +328,10 @@ def main() -> None:
             measure, show = PARTS[part]
             hosts = [1, 1] if part == "train" else [2, 2]
             try:
-                figures[part] = run_ranks(sum(hosts), measure, options, hosts=hosts)[0]
+                if part == "floor":
+                    figures[part] = measure(options)
+                else:
+                    figures[part] = run_ranks(sum(hosts), measure, options, hosts=hosts)[0]
             except pytest.skip.Exception as reason:
                 sys.exit(f"bench-hosts: {reason}")
             targets += show(figures[part])

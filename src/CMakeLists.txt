@@ -24,6 +24,7 @@ add_library(tokenferry_engine OBJECT
   ep/network_stage.cpp
   ep/placement_map.cpp
   ep/static_exchange.cpp
+  ep/static_proxy.cpp
   ep/torch/plan_builder.cpp
   ep/torch/router.cpp
   ep/validation.cpp
@@ -37,9 +38,14 @@ add_library(tokenferry_engine OBJECT
   fabric/network/admission.cpp
   fabric/network/certificates.cpp
   fabric/network/cpu/coder.cpp
+  fabric/network/eager.cpp
   fabric/network/messages.cpp
   fabric/network/network.cpp
   fabric/network/tls.cpp
+  fabric/network/ucx/bootstrap.cpp
+  fabric/network/ucx/devices.cpp
+  fabric/network/ucx/library.cpp
+  fabric/network/ucx/link.cpp
   fabric/network/wire.cpp
   kv/cache/cache.cpp
   kv/cache/eviction.cpp
@@ -142,7 +148,8 @@ target_compile_features(tokenferry PUBLIC cxx_std_20)
 target_include_directories(tokenferry PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_link_libraries(tokenferry PRIVATE $<BUILD_INTERFACE:tokenferry_internal>
-  $<BUILD_INTERFACE:tokenferry_objects> OpenSSL::SSL OpenSSL::Crypto Threads::Threads)
+  $<BUILD_INTERFACE:tokenferry_objects> OpenSSL::SSL OpenSSL::Crypto Threads::Threads
+  ${CMAKE_DL_LIBS})
 if(TOKENFERRY_HAS_CUDA)
   target_link_libraries(tokenferry PRIVATE CUDA::cudart_static)
 endif()

@@ -9,7 +9,7 @@
 namespace tokenferry {
 
 /// How ranks meet, and how those of different hosts trade bytes. `torch.distributed` and MPI can
-/// both fill it. Ranks of one host without credentials need only `all_gather`.
+/// both fill it. Ranks without credentials need only `all_gather`, on one host or with UCX.
 ///
 /// Calls may come from different threads, but never two at once, except `cancel`.
 class Collective {

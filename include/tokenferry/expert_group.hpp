@@ -98,10 +98,11 @@ class ExpertGroup {
  public:
   /// A group of one rank.
   explicit ExpertGroup(ExpertGroupOptions options);
-  /// For ranks on one host. `collective` is used only until the constructor returns.
+  /// `collective` is used only until the constructor returns. Rows between hosts go over UCX, whose
+  /// libucp.so.0 the dynamic loader must then find.
   ExpertGroup(ExpertGroupOptions options, Collective& collective);
-  /// For any ranks. Between hosts the group uses `collective` until it closes, also from a thread
-  /// of its own.
+  /// Rows between hosts go over the all-to-all of `collective`, unless TOKENFERRY_TRANSPORT=ucx.
+  /// The group then uses it until it closes, also from a thread of its own.
   ExpertGroup(ExpertGroupOptions options, const std::shared_ptr<Collective>& collective);
   ExpertGroup(ExpertGroup&&) noexcept;
   ExpertGroup& operator=(ExpertGroup&&) noexcept;

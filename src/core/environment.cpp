@@ -44,6 +44,19 @@ bool peer_access() { return integer("TOKENFERRY_PEER_ACCESS", 0, 1).value_or(1) 
 // A copy costs some microseconds to queue and to signal, a tenth of what PCIe needs for this much.
 int copy_bytes() { return integer("TOKENFERRY_COPY_BYTES", 0, INT_MAX).value_or(4 << 20); }
 
+Transport transport() {
+  const std::string name = text("TOKENFERRY_TRANSPORT");
+  if (name.empty() || name == "auto") return Transport::automatic;
+  if (name == "ucx") return Transport::ucx;
+  if (name == "collective") return Transport::collective;
+  refuse("TOKENFERRY_TRANSPORT", "must be 'auto', 'ucx' or 'collective', got '", name, "'");
+}
+
+std::string text(const char* name) {
+  const char* set = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets one.
+  return set != nullptr ? set : "";
+}
+
 int cache_silence() { return integer("TOKENFERRY_TEST_CACHE_SILENCE", 1, 3600).value_or(2); }
 
 }  // namespace tokenferry::environment

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "device/cpu/block_cache.hpp"
 #include "ep/kernels.hpp"
 #include "fabric/fabric.hpp"
+#include "fabric/network/ucx/bootstrap.hpp"
 #include "tokenferry/expert_group.hpp"
 
 namespace tokenferry::ep {
@@ -24,6 +26,9 @@ struct Tuning {
   std::string host_name{};        ///< As in `fabric::Terms`.
   bool borrowed = false;          ///< Whether the collective lasts only while the group is made.
   std::vector<Choice> choices{};  ///< By rising `tokens`. Ranks may differ in them.
+  fabric::ucx::Use ucx = fabric::ucx::Use::never;
+  std::string ucx_library{};                 ///< As for `fabric::ucx::load`.
+  std::optional<std::size_t> eager_bytes{};  ///< As in `fabric::NetworkOptions`.
 
   [[nodiscard]] Choice choice_for(std::int64_t tokens) const {
     Choice found;

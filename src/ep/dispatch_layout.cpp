@@ -34,7 +34,7 @@ class Counter {
   void count_dispatch_runs(Peer* peers) {
     DispatchRuns& out = layout_.dispatch;
     out.local_rows = rows_before_destination(shape_, *headers_[self_], hosts_.neighbours(self_));
-    std::int64_t sent = out.local_rows;
+    out.sends = sends_to_other_hosts(shape_, hosts_, *headers_[self_]);
     std::vector<std::int64_t> received(shape_.ranks());  // By the rank of this host.
     for (int rank = 0; rank < shape_.ranks(); ++rank) {
       const Header& header = *headers_[rank];
@@ -44,7 +44,6 @@ class Counter {
         source = {via, received[via], tokens_sent(rank, via)};
         add(out.receives, {rank, received[self_], tokens_sent(rank, self_)});
         for (const int member : hosts_.around(self_)) received[member] += tokens_sent(rank, member);
-        sent += add(out.sends, {rank, sent, tokens_sent(self_, rank)});
       } else if (rank != self_ && header.by_destination != 0) {
         source = {rank, rows_before_destination(shape_, header, hosts_.send_order(rank, self_)),
                   tokens_sent(rank, self_)};
@@ -174,6 +173,19 @@ class Counter {
 std::int64_t rows_before_destination(const Shape& shape, const Header& header, int destinations) {
   const std::int32_t* first = header.counts() + shape.destination_bin(0);
   return std::accumulate(first, first + destinations, std::int64_t{0});
+}
+
+std::vector<Run> sends_to_other_hosts(const Shape& shape, const plan::Hosts& hosts,
+                                      const Header& own) {
+  std::vector<Run> sends;
+  std::int64_t first = rows_before_destination(shape, own, hosts.neighbours(shape.rank));
+  for (const int rank : hosts.remote(shape.rank)) {
+    const std::int64_t rows =
+        own.counts()[shape.destination_bin(hosts.send_order(shape.rank, rank))];
+    if (rows > 0) sends.push_back({rank, first, rows});
+    first += rows;
+  }
+  return sends;
 }
 
 DispatchLayout compute_layout(const Shape& shape, const plan::Hosts& hosts, std::int64_t alignment,

@@ -58,6 +58,10 @@ struct DispatchLayout {
 DispatchLayout compute_layout(const Shape& shape, const plan::Hosts& hosts, std::int64_t alignment,
                               Headers headers, std::vector<std::byte>& block);
 
+/// A dispatch's `DispatchRuns::sends`, which follow from this rank's `own` header alone.
+std::vector<Run> sends_to_other_hosts(const Shape& shape, const plan::Hosts& hosts,
+                                      const Header& own);
+
 /// The rows that a header's sender has for its first `destinations` destinations.
 std::int64_t rows_before_destination(const Shape& shape, const Header& header, int destinations);
 

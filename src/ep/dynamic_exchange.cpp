@@ -87,9 +87,12 @@ void DynamicExchange::post(Operation& operation, Stream stream) {
   }
   local_.post(*state.buffer, stream);
   copied_calls_ += state.buffer->descriptor.by_copies ? 1 : 0;
-  // Ctrl-C cannot end a wait for the network, so such waits always run on the worker.
-  last_task_ = state.task = worker_.submit([this, &operation, &state] { run(operation, state); },
-                                           !operation.deferred && !stage_);
+  // Ctrl-C cannot end a collective's wait, so such waits always run on the worker.
+  const bool here = !operation.deferred && (!stage_ || stage_->network().interruptible());
+  submitting_ = true;
+  last_task_ = state.task =
+      worker_.submit([this, &operation, &state] { run(operation, state); }, here);
+  submitting_ = false;
 }
 
 void DynamicExchange::run(Operation& operation, CallState& state) {
@@ -113,8 +116,7 @@ void DynamicExchange::run_middle_stage(Operation& operation, CallState& state) {
   }
   if (stage_) {
     if (!operation.failure && operation.to_experts())
-      time_network(operation,
-                   [&] { stage_->send_to_experts(operation, state, agreement_.headers()); });
+      stage_->send_to_experts(operation, state, agreement_.headers());
     stage_->share_descriptors(operation.name, state, agreement_.bytes());
   }
   if (!operation.failure) {
@@ -122,16 +124,6 @@ void DynamicExchange::run_middle_stage(Operation& operation, CallState& state) {
     if (operation.trace) trace_arrival(operation, state);
   }
   local_.mark_ready(*state.buffer);
-}
-
-template <class Move>
-void DynamicExchange::time_network(const Operation& operation, const Move& move) {
-  const std::int64_t sent = stage_->network().counters().wire_sent;
-  const auto begun = observe::Clock::now();
-  move();
-  if (!operation.trace) return;
-  operation.trace->network = observe::Clock::now() - begun;
-  operation.trace->network_bytes = stage_->network().counters().wire_sent - sent;
 }
 
 void DynamicExchange::trace_arrival(const Operation& operation, CallState& state) {
@@ -170,8 +162,10 @@ void DynamicExchange::gather_headers(const Operation& operation, CallState& stat
     state.tables.assign(routing.shape.ranks() * sizeof(Peer), {});
   }
   local_.copy_out(*state.buffer, rows * operation.payload.stride);
+  state.found_neighbours = false;
   agreement_.gather(operation, *state.header(), [&](auto mine, auto all) {
-    stage_ ? stage_->network().all_gather(operation.name, mine, all)
+    stage_ ? stage_->gather_headers(operation, state, mine, all,
+                                    [&] { find_neighbours_replies(operation, state); })
            : local_.all_gather(operation.name, *state.buffer, mine, all);
   });
 }
@@ -199,7 +193,8 @@ void DynamicExchange::find_sources(const Operation& operation, CallState& state)
   }
 }
 
-void DynamicExchange::find_replies(const Operation& operation, CallState& state) {
+void DynamicExchange::find_neighbours_replies(const Operation& operation, CallState& state) {
+  if (std::exchange(state.found_neighbours, true)) return;
   const CombineRuns& back = operation.routing->layout.combine;
   const plan::Hosts& hosts = context_.hosts();
   const int self = context_.shape.rank;
@@ -215,11 +210,17 @@ void DynamicExchange::find_replies(const Operation& operation, CallState& state)
   const auto found = local_.fetch(*state.buffer, ranges);
   Peer* peers = state.peers();
   for (std::size_t i = 0; i < ranges.size(); ++i) peers[ranges[i].rank].rows = found[i];
-  const std::byte* received = nullptr;
-  if (stage_) time_network(operation, [&] { received = stage_->send_back(operation, state); });
+}
+
+void DynamicExchange::find_replies(const Operation& operation, CallState& state) {
+  find_neighbours_replies(operation, state);
+  const std::byte* received = stage_ ? stage_->send_back(operation, state) : nullptr;
+  const plan::Hosts& hosts = context_.hosts();
+  const auto& bases = operation.routing->layout.combine.bases;
+  Peer* peers = state.peers();
   for (int rank = 0; rank < hosts.ranks(); ++rank) {
-    const std::byte* rows = hosts.together(rank, self) ? peers[rank].rows : received;
-    if (rows != nullptr) peers[rank].rows = rows + (back.bases[rank] * stride);
+    const std::byte* rows = hosts.together(rank, context_.shape.rank) ? peers[rank].rows : received;
+    if (rows != nullptr) peers[rank].rows = rows + (bases[rank] * operation.payload.stride);
   }
 }
 
@@ -271,6 +272,10 @@ std::vector<std::int64_t> DynamicExchange::expert_counts(bool reset) {
 
 void DynamicExchange::abort() {
   if (!stage_) return;
+  if (submitting_) {  // A signal handler has interrupted the task, which closes the network itself.
+    stage_->network().cancel();
+    return;
+  }
   if (!worker_.done(last_task_)) stage_->network().cancel();
   last_task_ = worker_.submit([this] { stage_->network().close(); }, true);
 }

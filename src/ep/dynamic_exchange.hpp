@@ -33,6 +33,9 @@ class DynamicExchange final : public Exchange {
   void check() override { context_.fabric.check("check"); }
   void add_stats(ExpertGroupStats& stats) override;
   std::vector<std::int64_t> expert_counts(bool reset) override;
+  std::vector<Flight> flights() override {
+    return stage_ ? stage_->flights() : std::vector<Flight>{};
+  }
   void abort() override;
   void close() override;
 
@@ -52,10 +55,9 @@ class DynamicExchange final : public Exchange {
   void run(Operation& operation, CallState& state);
   void run_middle_stage(Operation& operation, CallState& state);
   void gather_headers(const Operation& operation, CallState& state);
-  template <class Move>
-  void time_network(const Operation& operation, const Move& move);
   void trace_arrival(const Operation& operation, CallState& state);
   void find_sources(const Operation& operation, CallState& state);
+  void find_neighbours_replies(const Operation& operation, CallState& state);
   void find_replies(const Operation& operation, CallState& state);
 
   const Context& context_;
@@ -65,6 +67,7 @@ class DynamicExchange final : public Exchange {
   device::Memory peers_;
   Agreement agreement_;
   std::int64_t last_task_ = 0;
+  bool submitting_ = false;  // Whether the caller's thread may be inside a task.
   std::int64_t copied_calls_ = 0;
   Worker worker_;  // Last, so that it stops first.
 };

@@ -27,13 +27,43 @@ Allocator default_allocator(std::shared_ptr<device::Backend> backend) {
   };
 }
 
+/// Null where the collective carries the rows.
+std::shared_ptr<fabric::ucx::Link> connect_ucx(Collective& collective,
+                                               const ExpertGroupOptions& options,
+                                               const Tuning& tuning, bool sealed) {
+  using fabric::ucx::Use;
+  const bool on_gpu = options.device.kind != DeviceKind::cpu;
+  fabric::ucx::BootstrapOptions wanted{.operation = "ExpertGroup",
+                                       .use = tuning.ucx,
+                                       .library = tuning.ucx_library,
+                                       .for_gpu = on_gpu && !options.static_shapes,
+                                       .timeout = options.timeout,
+                                       .interrupt = options.interrupt};
+  if (tuning.borrowed) {
+    wanted.needed_by = "a group on several hosts whose collective is not a shared_ptr";
+  } else if (options.static_shapes && on_gpu && tuning.ucx != Use::never) {
+    // A thread that holds Python's lock while it waits for the GPU would starve the proxy.
+    wanted.needed_by = "static=True on the GPUs of several hosts";
+  }
+  if (wanted.needed_by != nullptr) wanted.use = Use::if_present;
+  // UCX trusts whoever reaches its port with the process's memory, which credentials are meant to
+  // guard. So only TOKENFERRY_TRANSPORT gives such a group UCX.
+  if (sealed) wanted.use = Use::never;
+  return fabric::ucx::bootstrap(collective, wanted);
+}
+
 std::unique_ptr<fabric::Network> admit_ranks(const std::shared_ptr<Collective>& collective,
-                                             const std::shared_ptr<device::Backend>& backend,
-                                             int threads, const ExpertGroupOptions& options) {
+                                             std::shared_ptr<device::Backend> backend, int threads,
+                                             const ExpertGroupOptions& options,
+                                             fabric::NetworkOptions network) {
+  // A static group's proxy moves only host memory, and never calls the device.
+  if (options.static_shapes) backend = device::open_cpu();
+  network.credentials = options.credentials;
+  network.timeout = options.timeout;
+  auto coder = fabric::open_coder(backend->device(), options.static_shapes ? 1 : threads);
   try {
-    return std::make_unique<fabric::Network>(
-        "ExpertGroup", collective, backend, fabric::open_coder(options.device, threads),
-        fabric::NetworkOptions{options.credentials, options.timeout});
+    return std::make_unique<fabric::Network>("ExpertGroup", collective, std::move(backend),
+                                             std::move(coder), network);
   } catch (const Error&) {
     observe::post_refusal("ExpertGroup");
     throw;
@@ -81,13 +111,8 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
                          fabric::Mailboxes::box_bytes(message_bytes), options_.timeout,
                          options_.credentials.has_value(), tuning_.host_name});
   const bool spans = bootstrap.hosts.count() > 1;
-  if (options_.static_shapes && (spans || bootstrap.sealed)) {
-    refuse("ExpertGroup", "static=True needs ranks on one host, and without credentials, got ",
-           bootstrap.hosts.count(), bootstrap.sealed ? " with them" : " hosts");
-  }
-  if (spans && tuning_.borrowed) {
-    refuse("ExpertGroup", "ranks on ", bootstrap.hosts.count(),
-           " hosts need a collective that lasts;", " pass it as a shared_ptr");
+  if (options_.static_shapes && bootstrap.sealed) {
+    refuse("ExpertGroup", "static=True needs ranks without credentials, got some with them");
   }
   if (tuning_.choices.empty()) tuning_.choices = {{0, options_.relay, options_.pack}};
   const int threads = environment::threads(bootstrap.hosts.neighbours(shape_.rank) + 1);
@@ -96,11 +121,16 @@ Engine::Engine(ExpertGroupOptions options, const std::shared_ptr<Collective>& co
   std::unique_ptr<fabric::Network> network;
   if (spans || (bootstrap.sealed && shape_.ranks() > 1)) {
     // On one host it only admits the ranks.
-    network = admit_ranks(collective, backend, threads, options_);
+    const auto link =
+        spans ? connect_ucx(*collective, options_, tuning_, bootstrap.sealed) : nullptr;
+    ucx_ = link;
+    network = admit_ranks(
+        link ? link : collective, backend, threads, options_,
+        {.peers = bootstrap.hosts.remote(shape_.rank), .eager_bytes = tuning_.eager_bytes});
   }
   held_ = std::make_unique<Resources>(*this, bootstrap, message_bytes, backend, std::move(kernels));
   if (options_.static_shapes) {
-    held_->exchange = std::make_unique<StaticExchange>(held_->context);
+    held_->exchange = std::make_unique<StaticExchange>(held_->context, std::move(network));
   } else {
     held_->exchange = std::make_unique<DynamicExchange>(held_->context, held_->launches,
                                                         spans ? std::move(network) : nullptr);
@@ -337,6 +367,11 @@ std::vector<std::int64_t> Engine::expert_counts(bool reset) {
 std::vector<std::vector<int>> Engine::hosts() {
   const std::scoped_lock lock(mutex_);
   return held("hosts").fabric.hosts().members();
+}
+
+std::vector<Flight> Engine::flights() {
+  const std::scoped_lock lock(mutex_);
+  return held("flights").exchange->flights();
 }
 
 void Engine::close() {

@@ -8,7 +8,7 @@
 
 #include "core/call_lock.hpp"
 #include "ep/context.hpp"
-#include "ep/operation.hpp"
+#include "ep/exchange.hpp"
 
 namespace tokenferry::ep {
 
@@ -59,6 +59,9 @@ class Engine {
   ExpertGroupStats stats();
   std::vector<std::int64_t> expert_counts(bool reset);
   std::vector<std::vector<int>> hosts();
+  std::vector<Flight> flights();
+  /// The group's link if it is UCX, for measuring the network while no call is under way.
+  [[nodiscard]] std::weak_ptr<Collective> ucx() const { return ucx_; }
   void close();
 
  private:
@@ -77,6 +80,7 @@ class Engine {
   Tuning tuning_;
   Shape shape_;
   std::shared_ptr<const void> identity_ = std::make_shared<char>();
+  std::weak_ptr<Collective> ucx_;
   CallLock mutex_;
   std::unique_ptr<Resources> held_;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "device/backend.hpp"
@@ -21,6 +22,9 @@ struct Outbox {
   const std::int32_t* live = nullptr;
   std::int32_t run = 0;
 };
+
+/// When a call's rows began and ended to cross the network, in seconds of the steady clock.
+using Flight = std::pair<double, double>;
 
 /// Brings one rank's outbox to the kernels of the others. The engine calls it from one thread at a
 /// time, and each stream that it passes follows all that it passed before.
@@ -54,6 +58,8 @@ class Exchange {
   virtual void add_stats(ExpertGroupStats& stats) = 0;
   /// The slots that all ranks have sent to each expert.
   virtual std::vector<std::int64_t> expert_counts(bool reset) = 0;
+  /// Of the latest calls with dynamic shapes between hosts, the oldest first.
+  virtual std::vector<Flight> flights() { return {}; }
   /// Tells the ranks of other hosts that the group has ended. The fabric tells those of this one.
   virtual void abort() {}
   /// Gives up what is open, and waits until the device has left the exchange's buffers.

@@ -16,10 +16,16 @@ std::string describe(const Header& header) {
 
 }  // namespace
 
+bool same_call(const Header& one, const Header& other) {
+  return one.call == other.call && one.batch == other.batch && one.weighted == other.weighted &&
+         one.format == other.format && one.placement_map == other.placement_map;
+}
+
 void check_same_call(const char* operation, Headers headers) {
   const Header& first = *headers[0];
   for (std::size_t rank = 1; rank < headers.size(); ++rank) {
     const Header& other = *headers[rank];
+    if (same_call(first, other)) continue;
     if (other.call != first.call || other.batch != first.batch ||
         other.weighted != first.weighted) {
       refuse(operation, "ranks must make the same calls in the same order, but rank 0 called ",
@@ -29,10 +35,8 @@ void check_same_call(const char* operation, Headers headers) {
       refuse(operation, "ranks must send rows of the same types, with the same wire_dtype and the",
              " same inputs requiring gradients, but rank ", rank, " differs from rank 0");
     }
-    if (other.placement_map != first.placement_map) {
-      refuse(operation, "ranks must pass the same placement, but rank ", rank,
-             " differs from rank 0");
-    }
+    refuse(operation, "ranks must pass the same placement, but rank ", rank,
+           " differs from rank 0");
   }
 }
 

@@ -39,6 +39,9 @@ using Headers = std::span<const Header* const>;
 
 inline constexpr int kMostParts = 16;
 
+/// Whether `check_same_call` would pass the two.
+bool same_call(const Header& one, const Header& other);
+
 /// Throws InvalidArgument, on every rank alike, unless all made the same call.
 void check_same_call(const char* operation, Headers headers);
 

@@ -159,7 +159,6 @@ struct Signals {
     fabric::publish(links[peer].flags->read[way()], number());
   }
 
- private:
   // A header may be read while a peer that disagrees writes it.
   template <class Word>
   TF_HOST_DEVICE static Word relaxed(const Word& word) {

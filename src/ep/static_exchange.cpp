@@ -63,7 +63,7 @@ DispatchLayout StaticExchange::layout(const Context& context) {
   return sizes;
 }
 
-StaticExchange::StaticExchange(const Context& context)
+StaticExchange::StaticExchange(const Context& context, std::unique_ptr<fabric::Network> network)
     : context_(context),
       one_copy_(context.fabric.kind() != fabric::Window::Kind::device),
       stride_(widest_row(context.options)),
@@ -73,17 +73,27 @@ StaticExchange::StaticExchange(const Context& context)
                                     kAlignment)),
       section_bytes_(round_up(rows_at_ + (context.options.max_tokens * stride_), kAlignment)),
       sections_at_(round_up(context.shape.ranks() * std::int64_t{sizeof(PeerFlags)}, kAlignment)),
-      replies_at_(sections_at_ + ((one_copy_ ? 1 : context.shape.ranks() - 1) * section_bytes_)),
+      replies_at_(sections_at_ + ((one_copy_ ? 1 : context.hosts().neighbours(context.shape.rank)) *
+                                  section_bytes_)),
       faults_(context.backend().allocate_pinned(sizeof(Faults))) {
   const Shape& shape = context.shape;
   const std::int64_t tokens = context.options.max_tokens;
   fabric::Fabric& fabric = context.fabric;
   faults() = {};
-  if (shape.ranks() > 1) {
-    if (context.kernels.waits_for_peers()) fabric.share_flags("ExpertGroup");
-    windows_ = fabric.share("ExpertGroup", fabric.kind(),
-                            replies_at_ + (layout(context).replies_out * stride_));
-    bytes_ = windows_[shape.rank]->bytes();
+  if (shape.ranks() > 1) share_windows();
+  if (network) {
+    const fabric::Window& own = *windows_[shape.rank];
+    proxy_ = std::make_unique<StaticProxy>(
+        context, std::move(network),
+        StaticProxy::Buffers{
+            .stride = stride_,
+            .most_replies = most_replies(context),
+            .slots_at = slots_at_,
+            .rows_at = rows_at_,
+            .section_bytes = section_bytes_,
+            .flags = reinterpret_cast<PeerFlags*>(flag_windows_[shape.rank]->host_data()),
+            .own_section = one_copy_ ? own.host_data() + sections_at_ : nullptr});
+    bytes_ += proxy_->bytes();
   }
   const bool keeps_rows = context.tuning.expert_rows > 0;
   const Work::Sizes sizes{
@@ -98,6 +108,20 @@ StaticExchange::StaticExchange(const Context& context)
   if (shape.ranks() > 1) fabric.gather("ExpertGroup", {}, {});  // Now all flags are zero.
 }
 
+void StaticExchange::share_windows() {
+  using Kind = fabric::Window::Kind;
+  fabric::Fabric& fabric = context_.fabric;
+  const int self = context_.shape.rank;
+  if (context_.kernels.waits_for_peers()) fabric.share_flags("ExpertGroup");
+  const std::int64_t replies = context_.hosts().neighbours(self) * most_replies(context_);
+  flag_windows_ = windows_ = fabric.share("ExpertGroup", one_copy_ ? Kind::host : Kind::device,
+                                          replies_at_ + (replies * stride_));
+  bytes_ = windows_[self]->bytes();
+  if (one_copy_ || context_.hosts().count() == 1) return;
+  flag_windows_ = fabric.share("ExpertGroup", Kind::host, sections_at_);
+  bytes_ += flag_windows_[self]->bytes();
+}
+
 StaticExchange::State StaticExchange::state_in(std::byte* block) const {
   const int ranks = context_.shape.ranks();
   BumpAllocator block_parts(block);
@@ -110,11 +134,15 @@ StaticExchange::State StaticExchange::state_in(std::byte* block) const {
 }
 
 Link StaticExchange::link(int from, int to) const {
+  if (!context_.hosts().together(from, to)) {
+    if (to == context_.shape.rank) return proxy_->link_from(from);
+    return proxy_->link_to(to, one_copy_ ? windows_[from]->data() + sections_at_ : nullptr);
+  }
   const int send_order = context_.hosts().send_order(to, from);
   std::byte* window = windows_[to]->data();
   std::byte* section =
       sections_at_ + (one_copy_ ? windows_[from]->data() : window + (send_order * section_bytes_));
-  return {reinterpret_cast<PeerFlags*>(window) + from,
+  return {reinterpret_cast<PeerFlags*>(flag_windows_[to]->data()) + from,
           reinterpret_cast<std::int32_t*>(section),
           reinterpret_cast<Slot*>(section + slots_at_),
           section + rows_at_,
@@ -132,8 +160,8 @@ void StaticExchange::write_state() {
     if (rank == self) continue;
     state.links[rank] = link(self, rank);
     const Link inbound = link(rank, self);
-    const auto first_reply =
-        static_cast<int>(hosts.send_order(self, rank) * most_replies(context_));
+    const int destination = ((rank - self + hosts.ranks()) % hosts.ranks()) - 1;
+    const auto first_reply = static_cast<int>(destination * most_replies(context_));
     state.peers[0][rank] = {inbound.rows, inbound.slots, 0, first_reply, -1, 0};
     state.peers[1][rank].rows = inbound.replies;
   }
@@ -141,7 +169,8 @@ void StaticExchange::write_state() {
   context_.kernels.upload({state_memory_.get(), block.data(), state_.bytes}, {stream.get()});
   if (hosts.ranks() > 1) {
     const std::vector<std::byte> zeros(sections_at_);
-    context_.kernels.upload({windows_[self]->data(), zeros.data(), sections_at_}, {stream.get()});
+    context_.kernels.upload({flag_windows_[self]->data(), zeros.data(), sections_at_},
+                            {stream.get()});
   }
   context_.backend().finish(Stream{stream.get()}, context_.fabric.device_timeout());
 }
@@ -151,8 +180,10 @@ void StaticExchange::await(const Operation& operation, bool (Signals::*done)(int
   try {
     context_.fabric.await(operation.name,
                           [&](int peer) { return (operation.signals.*done)(peer); });
+    if (proxy_ && done == &Signals::has_sent) proxy_->await(operation);
   } catch (...) {
     context_.fabric.end_on_failure(operation.name);
+    abort();
     throw;
   }
 }
@@ -172,14 +203,17 @@ Outbox StaticExchange::prepare(Operation& operation, Stream /*stream*/) {
   if (shape.ranks() == 1) return outbox;
 
   const auto* flags = context_.fabric.flags();
+  // The proxy must give up first, since only it knows which rank of another host is silent.
+  const Seconds timeout = context_.options.timeout + Seconds(proxy_ ? 0.5 : 0);
+  if (proxy_ && operation.to_experts()) proxy_->announce(payload);
   operation.signals = {
       .links = state_.links,
-      .flags = reinterpret_cast<const PeerFlags*>(windows_[shape.rank]->data()),
+      .flags = reinterpret_cast<const PeerFlags*>(flag_windows_[shape.rank]->data()),
       .progress = state_.progress,
       .origin = operation.new_routing ? nullptr : operation.routing->parts().origin,
       .faults = &faults(),
       .page = flags != nullptr ? flags->on_device(shape.rank) : nullptr,
-      .timeout_ns = std::chrono::round<std::chrono::nanoseconds>(context_.options.timeout).count(),
+      .timeout_ns = std::chrono::round<std::chrono::nanoseconds>(timeout).count(),
       .format = payload.format,
       .rank = shape.rank,
       .ranks = shape.ranks(),
@@ -194,6 +228,10 @@ Outbox StaticExchange::prepare(Operation& operation, Stream /*stream*/) {
     outbox.run = static_cast<std::int32_t>(most_replies(context_));
   }
   return outbox;
+}
+
+void StaticExchange::post(Operation& operation, Stream /*stream*/) {
+  if (proxy_) proxy_->post(operation);
 }
 
 void StaticExchange::wait(Operation& operation, Stream /*stream*/) {
@@ -236,6 +274,20 @@ void StaticExchange::check() {
   refuse("dispatch", expert_rows > 0 ? "an expert can take " : "a rank can take max_rows = ",
          expert_rows > 0 ? expert_rows : layout(context_).rows, " rows, but rank ",
          seen.overflow.rank, " would have got ", seen.overflow.rows);
+}
+
+void StaticExchange::add_stats(ExpertGroupStats& stats) {
+  stats.buffer_bytes += bytes_;
+  if (proxy_) stats.network_bytes = proxy_->sent_bytes();
+}
+
+void StaticExchange::abort() {
+  if (proxy_) proxy_->abort();
+}
+
+void StaticExchange::close() {
+  context_.backend().finish_all();
+  if (proxy_) proxy_->close();
 }
 
 std::vector<std::int64_t> StaticExchange::expert_counts(bool /*reset*/) {

@@ -4,6 +4,7 @@
 
 #include "ep/context.hpp"
 #include "ep/exchange.hpp"
+#include "ep/static_proxy.hpp"
 
 namespace tokenferry::ep {
 
@@ -13,9 +14,12 @@ namespace tokenferry::ep {
 /// A rank has one window. Peers write their flags and their replies into it, and their counts,
 /// slots and rows too if it is in device memory. In host memory a rank writes those once, into its
 /// own window, since a copy for each peer would cross its link each time.
+///
+/// Between hosts the kernels are the same, and a `StaticProxy` plays each rank of another host.
 class StaticExchange final : public Exchange {
  public:
-  explicit StaticExchange(const Context& context);
+  /// `network` is null on one host.
+  StaticExchange(const Context& context, std::unique_ptr<fabric::Network> network);
 
   /// The sizes of every dispatch.
   static DispatchLayout layout(const Context& context);
@@ -24,13 +28,15 @@ class StaticExchange final : public Exchange {
     return operation.to_experts() == open.to_experts();
   }
   Outbox prepare(Operation& operation, Stream stream) override;
+  void post(Operation& operation, Stream stream) override;
   void wait(Operation& operation, Stream stream) override;
   const Peer* locate_rows(Operation& operation, Stream stream) override;
   void release(Operation& operation, Stream stream) override;
   void check() override;
-  void add_stats(ExpertGroupStats& stats) override { stats.buffer_bytes += bytes_; }
+  void add_stats(ExpertGroupStats& stats) override;
   std::vector<std::int64_t> expert_counts(bool reset) override;
-  void close() override { context_.backend().finish_all(); }
+  void abort() override;
+  void close() override;
 
  private:
   /// What lives on the device besides the window.
@@ -46,6 +52,7 @@ class StaticExchange final : public Exchange {
   [[nodiscard]] State state_in(std::byte* block) const;
   /// Where `from` writes for `to`.
   [[nodiscard]] Link link(int from, int to) const;
+  void share_windows();
   void write_state();
   /// Waits on the host, unless the kernels wait for peers themselves.
   void await(const Operation& operation, bool (Signals::*done)(int) const);
@@ -62,12 +69,15 @@ class StaticExchange final : public Exchange {
   std::int64_t sections_at_;
   std::int64_t replies_at_;
   fabric::Windows windows_;
+  fabric::Windows
+      flag_windows_;  // The same, unless a proxy must write flags and cannot reach those.
   device::Memory work_memory_;
   device::Memory state_memory_;
   device::Memory faults_;
   Work work_{};
   State state_{};
   std::int64_t bytes_ = 0;
+  std::unique_ptr<StaticProxy> proxy_;  // Last, so that it stops first.
 };
 
 }  // namespace tokenferry::ep

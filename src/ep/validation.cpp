@@ -17,13 +17,17 @@ void require(bool holds, int origin, const char* rule) {
 
 void validate_header(const Shape& shape, std::int64_t max_tokens, int origin,
                      const Header& header) {
-  const std::span counts(header.counts(), shape.bins());
+  require(header.by_destination == 1 && header.parts >= 1 && header.parts <= kMostParts, origin,
+          "a header that no rank writes");
+  validate_counts(shape, max_tokens, origin, std::span(header.counts(), shape.bins()));
+}
+
+void validate_counts(const Shape& shape, std::int64_t max_tokens, int origin,
+                     std::span<const std::int32_t> counts) {
   const auto total = [&](int first, int end) {
     return std::accumulate(counts.begin() + first, counts.begin() + end, std::int64_t{0});
   };
   const std::int64_t tokens = counts[shape.tokens_bin()];
-  require(header.by_destination == 1 && header.parts >= 1 && header.parts <= kMostParts, origin,
-          "a header that no rank writes");
   require(std::ranges::min(counts) >= 0, origin, "a negative count");
   require(tokens <= max_tokens, origin, "more tokens than max_tokens");
   require(total(0, shape.placement.experts) <= tokens * shape.top_k, origin,
@@ -36,7 +40,7 @@ void validate_header(const Shape& shape, std::int64_t max_tokens, int origin,
   }
 }
 
-void validate_slots(const Shape& shape, int origin, const Header& header,
+void validate_slots(const Shape& shape, int origin, const std::int32_t* announced,
                     std::span<const Slot> slots, std::span<const int> owners) {
   std::vector<std::int32_t> counts(shape.bins());
   // For each rank, the last token with a slot there: -1 for none, -2 if it is not checked.
@@ -58,8 +62,8 @@ void validate_slots(const Shape& shape, int origin, const Header& header,
   for (const int owner : owners) {
     const auto first = counts.begin() + shape.placement.first(owner);
     require(std::equal(first, first + shape.placement.count(owner),
-                       header.counts() + shape.placement.first(owner)) &&
-                counts[shape.reply_bin(owner)] == header.counts()[shape.reply_bin(owner)],
+                       announced + shape.placement.first(owner)) &&
+                counts[shape.reply_bin(owner)] == announced[shape.reply_bin(owner)],
             origin, "slots that do not add up to its counts");
   }
 }

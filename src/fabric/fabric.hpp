@@ -35,9 +35,11 @@ class Fabric {
   [[nodiscard]] Seconds device_timeout() const { return (2 * wait_policy().timeout) + Seconds(1); }
 
   // These are collective over the ranks of this host.
-  /// Copies each one's message into `all`, at its rank. Empty is a barrier.
-  void gather(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all) {
-    mailboxes_.exchange(operation, mine, all);
+  /// Copies each one's message into `all`, at its rank. Empty is a barrier. `on_delay` is called
+  /// now and then once the wait has lasted a few milliseconds.
+  void gather(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all,
+              const std::function<void()>& on_delay = {}) {
+    mailboxes_.exchange(operation, mine, all, on_delay);
   }
   /// Makes a window, and maps the others'. The result is by rank.
   Windows share(const char* operation, Window::Kind kind, std::int64_t bytes);

@@ -1,30 +1,17 @@
 #include "fabric/handshake.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <random>
 #include <sstream>
 
 #include "core/check.hpp"
 #include "core/environment.hpp"
+#include "fabric/gather.hpp"
 #include "fabric/local/process_watch.hpp"
 
 namespace tokenferry::fabric {
 namespace {
-
-/// Text of a fixed size, so that it can travel as bytes.
-class Text {
- public:
-  Text() = default;
-  explicit Text(const std::string& text) { text.copy(characters_.data(), characters_.size()); }
-  [[nodiscard]] std::string str() const {
-    return {characters_.data(), strnlen(characters_.data(), characters_.size())};
-  }
-
- private:
-  std::array<char, 384> characters_{};
-};
 
 struct Hello {
   Text settings;
@@ -40,13 +27,6 @@ struct Verdict {
   Text failure;
   bool read_probes = false;
 };
-
-template <class Item>
-std::vector<Item> gather(Collective& collective, const Item& mine) {
-  std::vector<Item> all(collective.size());
-  collective.all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
-  return all;
-}
 
 template <class Item>
 void throw_first_failure(const char* operation, const std::vector<Item>& all) {

@@ -31,6 +31,15 @@ class Hosts {
   /// How many other ranks share `rank`'s host.
   [[nodiscard]] int neighbours(int rank) const { return static_cast<int>(around(rank).size()) - 1; }
 
+  /// The ranks of all other hosts than `rank`'s.
+  [[nodiscard]] std::vector<int> remote(int rank) const {
+    std::vector<int> found;
+    for (int other = 0; other < ranks(); ++other) {
+      if (!together(rank, other)) found.push_back(other);
+    }
+    return found;
+  }
+
   /// The rank on `owner`'s host that takes `origin`'s relayed tokens: the one with its local rank,
   /// which on a rail-optimised network shares its switch.
   [[nodiscard]] int gateway(int origin, int owner) const {

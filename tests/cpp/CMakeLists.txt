@@ -16,6 +16,7 @@ add_executable(tokenferry_tests
   ep/static_test.cpp
   fabric/fabric_test.cpp
   fabric/network_test.cpp
+  fabric/ucx_test.cpp
   kv/cache/cache_test.cpp
   kv/client/chunk_keys_test.cpp
   kv/cache/eviction_test.cpp
@@ -33,12 +34,17 @@ add_executable(tokenferry_tests
   record/aead_test.cpp
   record/formats_test.cpp
   record/segments_test.cpp
-  support/suppressions.cpp)
+  support/suppressions.cpp
+  support/ucx.cpp)
 unite_folders(tokenferry_tests)
 target_include_directories(tokenferry_tests PRIVATE .)
 target_compile_definitions(tokenferry_tests PRIVATE TF_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 target_link_libraries(tokenferry_tests PRIVATE tokenferry_objects tokenferry_internal
-  OpenSSL::SSL OpenSSL::Crypto Threads::Threads GTest::gtest_main)
+  OpenSSL::SSL OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS} GTest::gtest_main)
+# The tests of UCX use PyPI's, from the environment that `make` sets up, or else the system's.
+file(GLOB ucx_wheel "${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/libucx/lib/libucp.so.0")
+set_source_files_properties(support/ucx.cpp PROPERTIES
+  COMPILE_DEFINITIONS TF_UCX_LIBRARY="${ucx_wheel}")
 # One process for many tests: starting one is slow under a sanitizer.
 add_test(NAME host COMMAND tokenferry_tests --gtest_filter=-*Gpu*)
 set_tests_properties(host PROPERTIES TIMEOUT 900)

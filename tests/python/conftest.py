@@ -3,6 +3,7 @@ import os
 import lazy_device
 import pytest
 import torch
+from hosts import needs_ucx
 from hypothesis import HealthCheck, settings
 
 from tokenferry import KVStore, _native
@@ -39,6 +40,7 @@ def _no_tuning_of_the_user(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENFERRY_TUNING", str(tmp_path_factory.mktemp("tuning") / "tuning.json"))
         patch.delenv("TOKENFERRY_PLATFORM", raising=False)
+        patch.delenv("TOKENFERRY_TRANSPORT", raising=False)
         yield
 
 
@@ -57,6 +59,18 @@ def device(request):
 
 @pytest.fixture(scope="session", params=["native", "torch"])
 def backend(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("ucx", marks=needs_ucx),
+        pytest.param("collective", marks=pytest.mark.slow),
+    ]
+)
+def transport(request, monkeypatch):
+    """What carries rows between hosts, in the ranks that the test starts."""
+    monkeypatch.setenv("TOKENFERRY_TRANSPORT", request.param)
     return request.param
 
 

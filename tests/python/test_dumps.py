@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from hosts import either_transport
 from in_process import run
 from key_files import hkdf, keys_of, listed_keys, setting
 from ranks import run_ranks
@@ -139,6 +140,7 @@ def look_at_a_group(rank, pki):
     return None
 
 
+@either_transport
 def test_the_keys_of_a_sealed_channel_are_hidden_and_locked(tmp_path):
     run("certs", tmp_path, "a")
     found, _ = run_ranks(2, look_at_a_group, tmp_path, variables={"TOKENFERRY_THREADS": "2"})

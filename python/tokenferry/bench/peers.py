@@ -27,6 +27,7 @@ class ThreadRanks(Ranks):
 
     def __init__(self, rank: int, headers: list[bytes], barrier: threading.Barrier) -> None:
         self.rank, self.size, self.timeout, self.link = rank, len(headers), _TIMEOUT, None
+        self.has_nccl = False
         self._headers = headers
         self._barrier = barrier
 

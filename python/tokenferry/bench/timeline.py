@@ -1,22 +1,20 @@
 """When the experts worked and when rows travelled, in one run of a layer."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
 
+from tokenferry import _native
 from tokenferry.bench import layer
 from tokenferry.bench.clock import Stamp, between, stamp
 from tokenferry.bench.layer import Party
 from tokenferry.bench.peers import Team
 from tokenferry.bench.timing import synchronize
 from tokenferry.experts._batch import Batch
-from tokenferry.experts._links import Parts
 
 _RUNS = 5
 
@@ -56,8 +54,6 @@ def record(team: Team, parts: int | None) -> dict[str, Timeline]:
 def _run(team: Team, schedule: Callable[[Party], torch.Tensor]) -> Timeline:
     device, own = team.stage.device, team.own
     calls = _TimedCalls(own.group._calls, device)
-    # The link's times are the host's, which a GPU's events cannot be set beside.
-    link = _TimedLink(team.ranks.link) if team.ranks.link and device.type == "cpu" else None
     worked: list[tuple[str, list[Stamp]]] = []
 
     class Timed(Party):
@@ -68,7 +64,7 @@ def _run(team: Team, schedule: Callable[[Party], torch.Tensor]) -> Timeline:
             return rows
 
     timed = Timed(**vars(own))
-    with _swapped(own.group, "_calls", calls), _swapped(team.ranks, "link", link):
+    with _swapped(own.group, "_calls", calls):
         synchronize(device)
         team.stage.line_up()
         start = stamp(device)
@@ -79,13 +75,17 @@ def _run(team: Team, schedule: Callable[[Party], torch.Tensor]) -> Timeline:
         return [Span(kind, between(start, a), between(start, b)) for kind, (a, b) in stamped]
 
     moved = spans(calls.stamped)
-    if link:
+    engine = own.group._native
+    # The network's times are the host's, which a GPU's events cannot be set beside.
+    flights = []
+    if isinstance(engine, _native.ExpertGroup) and device.type == "cpu":
+        flights = engine.flights()[-len(moved) :]
+    if flights:
         moved = [
             replace(call, start=between(start, flight[0]), end=between(start, flight[1]))
-            for call, flight in zip(moved, link.flights(), strict=True)
-            if flight
+            for call, flight in zip(moved, flights, strict=True)
         ]
-    return Timeline(spans(worked) + moved, seconds, link is not None)
+    return Timeline(spans(worked) + moved, seconds, bool(flights))
 
 
 class _TimedCalls:
@@ -113,39 +113,10 @@ class _TimedCalls:
         return timed
 
 
-class _TimedLink:
-    """Stands in for a link, whose transfers end in the order in which they began."""
-
-    def __init__(self, link: Any) -> None:
-        self._link = link
-        self._begun: list[tuple[float, list[int]]] = []
-        self._ended: list[float] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._link, name)
-
-    def start(self, sends: Parts, receives: Parts, stream: int) -> None:
-        self._begun.append((time.perf_counter(), [len(part) for _, part in sends + receives]))
-        self._link.start(sends, receives, stream)
-
-    def finish(self) -> None:
-        self._link.finish()
-        self._ended.append(time.perf_counter())
-
-    def flights(self) -> list[tuple[float, float] | None]:
-        """For each call, when its rows began and ended to cross, if any did. A call opens with a
-        exchange of headers, which has the same sizes every time."""
-        headers = [at for at, (_, sizes) in enumerate(self._begun) if sizes == self._begun[0][1]]
-        return [
-            (self._begun[header + 1][0], self._ended[end - 1]) if end > header + 1 else None
-            for header, end in pairwise([*headers, len(self._begun)])
-        ]
-
-
 @contextmanager
 def _swapped(owner: object, name: str, stand_in: object) -> Iterator[None]:
     before = getattr(owner, name)
-    setattr(owner, name, stand_in or before)
+    setattr(owner, name, stand_in)
     try:
         yield
     finally:

@@ -84,6 +84,7 @@ def doctor(
         "versions": versions,
         "components": [asdict(component) for component in components],
         "host": inventory.host(),
+        "network": inventory.network(),
         "gpus": [inventory.gpu(gpu) for gpu in cuda.gpus],
         "no_gpu_because": cuda.problem or None,
         "accelerator": inventory.accelerator(launch.other_accelerator(launch.DeviceChoice.AUTO)),
@@ -202,6 +203,8 @@ def _print(report: dict[str, Any]) -> None:
             ],
         )
     output.print_table("Host", None, rows(report["host"], "no limit or not known"))
+    known = {name: value for name, value in report["network"].items() if value is not None}
+    output.print_table("Between hosts", None, rows(known, ""))
     for index, gpu in enumerate(report["gpus"]):
         output.print_table(f"cuda:{index}", None, rows(gpu, "not known"))
     if report["accelerator"]:

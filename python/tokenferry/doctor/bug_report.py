@@ -20,6 +20,7 @@ _SETTINGS = (
     "TOKENFERRY_PEER_ACCESS",
     "TOKENFERRY_PLATFORM",
     "TOKENFERRY_THREADS",
+    "TOKENFERRY_TRANSPORT",
     "HCCL_BUFFSIZE",
     "HCCL_OP_EXPANSION_MODE",
     "TASK_QUEUE_ENABLE",
@@ -50,6 +51,8 @@ class BugReport:
             "self_tests": [t | {"detail": scrubbed(t["detail"])} for t in report["self_tests"]],
             "benchmark_errors": [*map(scrubbed, report["benchmark_errors"])],
             "no_gpu_because": scrubbed(report["no_gpu_because"] or "") or None,
+            "network": report["network"]
+            | {"no_ucx_because": scrubbed(report["network"]["no_ucx_because"] or "") or None},
             "settings": {n: scrubbed(os.environ[n]) for n in _SETTINGS if n in os.environ},
             "unfinished": unfinished,
         }

@@ -1,5 +1,6 @@
 """The versions, limits and devices of this host."""
 
+import os
 import platform
 import resource
 from importlib import metadata
@@ -8,7 +9,8 @@ from typing import Any
 
 import torch
 
-from tokenferry import _ascend, _native
+from tokenferry import _ascend, _native, _ucx
+from tokenferry.errors import Error
 from tokenferry.planning.accelerators import device_name
 from tokenferry.planning.detection import kernel_text
 
@@ -30,9 +32,34 @@ def versions(cuda: _native.CudaInfo) -> dict[str, str | None]:
         "torch_npu": installed("torch_npu"),
         "hip": torch.version.hip,
         "openssl": _native.openssl_version(),
+        "ucx": _ucx_version(),
         "cuda_runtime": dotted(cuda.runtime_version),
         "cuda_driver": dotted(cuda.driver_version),
         "linux": platform.release(),
+    }
+
+
+def _ucx_version() -> str | None:
+    try:
+        return _native.load_ucx(_ucx.wheel_library())[0]
+    except Error:
+        return None
+
+
+def network() -> dict[str, Any]:
+    """What a group would use between hosts, if it has no credentials and no NCCL."""
+    devices = rdma = problem = None
+    try:
+        devices, rdma = _native.ucx_devices(_ucx.wheel_library())
+    except Error as error:
+        problem = str(error)
+    if os.environ.get("TOKENFERRY_TRANSPORT") == "collective":
+        problem = "TOKENFERRY_TRANSPORT=collective"
+    return {
+        "transport": "torch.distributed" if problem else "ucx",
+        "ucx_devices": devices,
+        "ucx_has_rdma": rdma,
+        "no_ucx_because": problem,
     }
 
 

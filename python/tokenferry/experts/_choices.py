@@ -52,7 +52,7 @@ def choose(
 ) -> None:
     """Collective where the group spans hosts. If it raises, it does on all ranks."""
     hosts = native.hosts()
-    if len(hosts) == 1:
+    if len(hosts) == 1 or options.static_shapes:  # A static group sends directly, and unpacked.
         return
     setting = setting_for(ranks, hosts, options, like)
     try:
@@ -156,8 +156,6 @@ def _agree(ranks: Ranks, vote: bool, failure: str) -> bool:
 
 def probe(ranks: Ranks, hosts: list[list[int]], device: torch.device) -> _native.Link:
     """One rank's share of the network, while every rank sends to one of the next host."""
-    link = ranks.link
-    assert link is not None
     following = zip(hosts, hosts[1:] + hosts[:1], strict=True)
     targets = {
         rank: there[place % len(there)]
@@ -165,7 +163,7 @@ def probe(ranks: Ranks, hosts: list[list[int]], device: torch.device) -> _native
         for place, rank in enumerate(here)
     }
     sources = [rank for rank, target in targets.items() if target == ranks.rank]
-    place = device if isinstance(link, NcclLink) else torch.device("cpu")
+    place = device if isinstance(ranks.link, NcclLink) else torch.device("cpu")
 
     def seconds(size: int, rounds: int) -> float:
         out, *landings = torch.zeros(1 + len(sources), size, dtype=torch.uint8, device=place)
@@ -174,8 +172,7 @@ def probe(ranks: Ranks, hosts: list[list[int]], device: torch.device) -> _native
         times = []
         for _ in range(1 + rounds):
             start = time.perf_counter()
-            link.start([(targets[ranks.rank], out)], list(zip(sources, landings, strict=True)), 0)
-            link.finish()
+            ranks.swap([(targets[ranks.rank], out)], list(zip(sources, landings, strict=True)))
             times.append(time.perf_counter() - start)
         # The first round lines the ranks up, opens TCP's window and uses up a shaper's burst.
         mine = struct.pack("<d", statistics.median(times[1:]))

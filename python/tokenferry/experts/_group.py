@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from tokenferry import _native
+from tokenferry import _native, _ucx
 from tokenferry._arguments import integer, typed
 from tokenferry._backends import choose_backend, usable_device
 from tokenferry._closing import Closing
@@ -145,7 +145,9 @@ class ExpertGroup(Closing):
 
         self._native: Engine
         if self._backend == "native":
+            _ucx.offer(tuning, beside_nccl=ranks.has_nccl)
             self._native = _native.ExpertGroup(options, tuning, like, ranks)
+            ranks.ucx = self._native.ucx_link()
         else:
             self._native = TorchGroup(options, tuning, like, ranks, _setup.offload)
         self._calls = Calls(self._native, next(_numbers), static)

@@ -6,9 +6,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from tokenferry import _native
 from tokenferry._arguments import typed
 from tokenferry.errors import InvalidArgument, PeerLost
-from tokenferry.experts._links import GlooLink, NcclLink
+from tokenferry.experts._links import GlooLink, NcclLink, Parts
 
 
 class Ranks:
@@ -23,8 +24,14 @@ class Ranks:
         self._rows_device = device
         self._transport: str | None = None
         self.link: GlooLink | NcclLink | None = None
+        self.ucx: _native.UcxLink | None = None
+        """In place of `link`, where the engine has connected the ranks itself."""
+        self.has_nccl = False
+        """Whether the group has NCCL for this rank's rows."""
         own_timeout = timedelta(minutes=30)
         if isinstance(self._group, dist.ProcessGroup):
+            config = dist.get_backend_config(self._group)
+            self.has_nccl = device.type == "cuda" and "cuda:nccl" in config
             # NCCL and HCCL carry no host memory. PyTorch has no public getter for these two.
             if self._device not in self._group._device_types:
                 carried = self._group._device_types
@@ -50,10 +57,8 @@ class Ranks:
     def connect(self) -> int | None:
         """Makes `link`, with all ranks. Returns the index of the GPU whose memory it carries, or
         None for host memory. It is NCCL where the group has that for all ranks' rows, else Gloo."""
-        group = typed("ExpertGroup", "group", self._group, dist.ProcessGroup)
         device = self._rows_device
-        has_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group)
-        all_have_nccl = all(self.gather(bytes([has_nccl and self._transport is None])))
+        all_have_nccl = all(self.gather(bytes([self.has_nccl and self._transport is None])))
         _, store = self.own_store()
         try:
             if all_have_nccl:
@@ -65,6 +70,15 @@ class Ranks:
         except RuntimeError as error:
             raise self._not_joined(error) from error
         return None
+
+    def swap(self, sends: Parts, receives: Parts) -> None:
+        """A whole all-to-all on the group's transport, while no call is under way."""
+        if self.ucx is not None:
+            self.ucx.swap(sends, receives)
+            return
+        assert self.link is not None
+        self.link.start(sends, receives, 0)
+        self.link.finish()
 
     def own_store(self) -> tuple[str, dist.Store]:
         """Collective. A name, and keys under it that nothing else has."""
@@ -91,6 +105,8 @@ class Ranks:
         """As in the tuning file."""
         if self._transport is not None:
             return f"torch/{self._transport}"
+        if self.ucx is not None:
+            return "ucx"
         return "nccl" if isinstance(self.link, NcclLink) else "gloo"
 
     def cancel(self) -> None:

@@ -234,7 +234,7 @@ std::vector<std::vector<Slot>> Router::exchange_slots(const PendingCall& pending
   for (int origin = 0; origin < shape_.ranks(); ++origin) {
     if (hosts_.together(origin, self)) continue;
     const std::span<const int> host = hosts_.around(self);
-    validate_slots(routing.shape, origin, *headers[origin], slots[origin],
+    validate_slots(routing.shape, origin, headers[origin]->counts(), slots[origin],
                    headers[origin]->relayed != 0 ? host : std::span(&self, 1));
   }
   return slots;

@@ -136,14 +136,15 @@ void LocalExchange::copy_out(BufferSlot& buffer, std::int64_t row_bytes) {
 }
 
 void LocalExchange::all_gather(const char* operation, BufferSlot& buffer,
-                               std::span<const std::byte> header, std::span<std::byte> headers) {
+                               std::span<const std::byte> header, std::span<std::byte> headers,
+                               const std::function<void()>& on_delay) {
   const auto& hosts = fabric_.hosts();
   const std::size_t size = sizeof(BufferDescriptor) + header.size();
   gathered_.resize(size * (hosts.ranks() + 1));
   const auto mine = std::span(gathered_).last(size);
   std::memcpy(mine.data(), &buffer.descriptor, sizeof(BufferDescriptor));
   std::memcpy(mine.data() + sizeof(BufferDescriptor), header.data(), header.size());
-  fabric_.gather(operation, mine, gathered_);
+  fabric_.gather(operation, mine, gathered_, on_delay);
   buffer.descriptors.resize(hosts.ranks());
   for (const int rank : hosts.around(fabric_.rank())) {
     const auto message = std::span(gathered_).subspan(rank * size, size);

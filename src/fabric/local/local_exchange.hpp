@@ -105,9 +105,10 @@ class LocalExchange {
   void copy_out(BufferSlot& buffer, std::int64_t row_bytes);
   /// Room for rows that this rank passes on. They must be there before `all_gather`.
   Space receive_space(BufferSlot& buffer, std::int64_t metadata_bytes, std::int64_t row_bytes);
-  /// All-gathers the descriptors and `header` among this host's ranks. `headers` is by rank.
+  /// All-gathers the descriptors and `header` among this host's ranks. `headers` is by rank,
+  /// and `on_delay` as in `Fabric::gather`.
   void all_gather(const char* operation, BufferSlot& buffer, std::span<const std::byte> header,
-                  std::span<std::byte> headers);
+                  std::span<std::byte> headers, const std::function<void()>& on_delay = {});
   /// Where kernels will find each range.
   std::vector<const std::byte*> fetch(BufferSlot& buffer, std::span<const Range> ranges);
   /// A stream whose work follows the first stage and what was fetched, and precedes the last stage.

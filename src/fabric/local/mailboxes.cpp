@@ -66,7 +66,9 @@ bool Mailboxes::posted(int rank) const {
   return box(rank).round.load(std::memory_order_acquire) != round_ - 1;
 }
 
-bool Mailboxes::gone(int rank) const { return box(rank).left || processes_.at(rank).ended(); }
+bool Mailboxes::gone(int rank) const {
+  return boxes_[rank] && (box(rank).left || processes_.at(rank).ended());
+}
 
 bool Mailboxes::all_let_go() const {
   return std::ranges::all_of(
@@ -79,7 +81,7 @@ int Mailboxes::cause_of_leaving(int rank) const {
 }
 
 void Mailboxes::exchange(const char* operation, std::span<const std::byte> mine,
-                         std::span<std::byte> all) {
+                         std::span<std::byte> all, const std::function<void()>& on_delay) {
   ++round_;
   std::ranges::copy(mine, message(rank_));
   // Sequentially consistent, as is the count in `await`: either this sees the sleeper, or the
@@ -90,18 +92,20 @@ void Mailboxes::exchange(const char* operation, std::span<const std::byte> mine,
 
   const Deadline deadline(wait_policy_.timeout);
   for (const int rank : members_) {
-    await(operation, rank, deadline);
+    await(operation, rank, deadline, on_delay);
     std::copy_n(message(rank), mine.size(), all.subspan(rank * mine.size()).begin());
   }
 }
 
-void Mailboxes::await(const char* operation, int rank, const Deadline& deadline) const {
+void Mailboxes::await(const char* operation, int rank, const Deadline& deadline,
+                      const std::function<void()>& on_delay) const {
   Box& other = box(rank);
   while (!posted(rank)) {
     if (deadline.waited() < kYieldFor) {
       std::this_thread::yield();  // Not a bare spin: the peer may need this very core.
       continue;
     }
+    if (on_delay) on_delay();
     ++other.sleepers;
     syscall(SYS_futex, &other.round, FUTEX_WAIT, round_ - 1, &kSleep, nullptr, 0);
     --other.sleepers;

@@ -35,7 +35,8 @@ class Mailboxes {
   [[nodiscard]] const WaitPolicy& wait_policy() const { return wait_policy_; }
 
   /// Posts `mine`, and copies each member's message into `all` at its rank. Empty is a barrier.
-  void exchange(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all);
+  void exchange(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all,
+                const std::function<void()>& on_delay = {});
 
   /// Says that this rank will post nothing more. `blamed` is the rank whose loss made it go, so
   /// that others name the cause and not the messenger; -1 if there is none.
@@ -58,7 +59,8 @@ class Mailboxes {
   [[nodiscard]] bool is_own_process() const;
   [[nodiscard]] std::byte* message(int rank) const;
   [[nodiscard]] bool posted(int rank) const;
-  void await(const char* operation, int rank, const Deadline& deadline) const;
+  void await(const char* operation, int rank, const Deadline& deadline,
+             const std::function<void()>& on_delay) const;
   void throw_if_lost(const char* operation, const Deadline& deadline) const;
 
   std::vector<std::shared_ptr<Window>> boxes_;

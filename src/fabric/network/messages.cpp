@@ -20,18 +20,13 @@ std::uint32_t segments_of(const Extent& extent) {
   return static_cast<std::uint32_t>(divide_up(raw_bytes_of(extent), kSegmentBytes));
 }
 
-/// The size of a record of raw segments, which no other exceeds.
-std::uint32_t largest_record(const Extent& extent) {
-  return record::entry_at(segments_of(extent)) + record::whole_units(raw_bytes_of(extent));
-}
-
 /// Without its key, which stays off the stack.
 record::SealContext next_context(Channel& channel, Content content, const Extent& extent) {
   record::SealContext context{};
   Header& header = context.identity.header;
   header.version = record::kVersion;
   header.codec = extent.packed ? record::Codec::bfloat16 : record::Codec::none;
-  header.record_bytes = largest_record(extent);
+  header.record_bytes = largest_record(raw_bytes_of(extent));
   header.raw_bytes = raw_bytes_of(extent);
   header.serial = channel.serial++;
   const std::array ends{channel.sender, channel.receiver};
@@ -61,11 +56,24 @@ std::vector<std::vector<Extent>> split(std::span<const Extent> extents, std::siz
 
 }  // namespace
 
-Messages::Messages(device::Backend& backend, MemoryKind memory_kind, std::uint32_t most_raw_bytes)
+std::uint32_t largest_record(std::size_t raw_bytes) {
+  const auto bytes = static_cast<std::uint32_t>(raw_bytes);
+  return record::entry_at(static_cast<std::uint32_t>(divide_up(bytes, kSegmentBytes))) +
+         record::whole_units(bytes);
+}
+
+void throw_unopened(const char* operation, int sender) {
+  throw IntegrityError(concat(operation, ": a message from rank ", sender,
+                              " fails its check: it was altered, replayed, reordered or cut"));
+}
+
+Messages::Messages(device::Backend& backend, std::optional<MemoryKind> memory_kind,
+                   std::uint32_t most_raw_bytes)
     : most_raw_bytes_(most_raw_bytes),
       context_buffer_(backend, MemoryKind::keys),
-      task_buffer_(backend, MemoryKind::host),
-      record_buffer_(backend, memory_kind) {}
+      task_buffer_(backend, MemoryKind::host) {
+  if (memory_kind) record_buffer_.emplace(backend, *memory_kind);
+}
 
 void Messages::cut(std::span<const Extent> extents, std::span<Channel> channels, Content content) {
   const auto rounds = split(extents, channels.size(), most_raw_bytes_);
@@ -77,7 +85,7 @@ void Messages::cut(std::span<const Extent> extents, std::span<Channel> channels,
     for (const Extent& extent : round) {
       messages_.push_back({extent, nullptr, {}});
       segments += segments_of(extent);
-      bytes += largest_record(extent);
+      bytes += largest_record(raw_bytes_of(extent));
     }
   }
   auto rest = std::span(messages_);
@@ -90,7 +98,7 @@ void Messages::cut(std::span<const Extent> extents, std::span<Channel> channels,
   SegmentTask* task = tasks_.data();
   record::SealContext* context =
       context_buffer_.reserve<record::SealContext>(messages_.size()).data();
-  std::byte* start = record_buffer_.reserve(bytes).data();
+  std::byte* start = record_buffer_ ? record_buffer_->reserve(bytes).data() : nullptr;
   for (Message& message : messages_) {
     const Extent& extent = message.extent;
     Channel& channel = channels[extent.part.rank];
@@ -110,7 +118,7 @@ void Messages::cut(std::span<const Extent> extents, std::span<Channel> channels,
                  .packed = extent.packed,
                  .failed = false};
     }
-    start += largest_record(extent);
+    if (start != nullptr) start += largest_record(raw_bytes_of(extent));
   }
   arrange();
 }
@@ -132,21 +140,50 @@ std::vector<std::vector<Header>> Messages::headers(int ranks) const {
   return all;
 }
 
+bool Messages::Message::accept(const Header& theirs) const {
+  Header expected = header();
+  expected.record_bytes = theirs.record_bytes;
+  const bool possible = theirs.record_bytes % record::kUnit == 0 &&
+                        theirs.record_bytes > record::entry_at(segments_of(extent)) &&
+                        theirs.record_bytes <= largest_record(raw_bytes_of(extent));
+  if (!possible || !std::ranges::equal(std::as_bytes(std::span(&theirs, 1)),
+                                       std::as_bytes(std::span(&expected, 1)))) {
+    return false;
+  }
+  header() = expected;
+  return true;
+}
+
+void Messages::Message::move_to_front_of(std::span<std::byte>& bytes) const {
+  for (SegmentTask& task : tasks) task.record = bytes.data();
+  bytes = bytes.subspan(header().record_bytes);
+}
+
 std::optional<int> Messages::accept(const std::vector<std::vector<Header>>& headers) {
   std::vector<std::size_t> taken(headers.size());
   for (const Message& message : messages_) {
-    const Extent& extent = message.extent;
-    const Header& theirs = headers[extent.part.rank].at(taken[extent.part.rank]++);
-    Header expected = message.header();
-    expected.record_bytes = theirs.record_bytes;
-    const bool possible = theirs.record_bytes % record::kUnit == 0 &&
-                          theirs.record_bytes > record::entry_at(segments_of(extent)) &&
-                          theirs.record_bytes <= largest_record(extent);
-    if (!possible || !std::ranges::equal(std::as_bytes(std::span(&theirs, 1)),
-                                         std::as_bytes(std::span(&expected, 1)))) {
-      return extent.part.rank;
-    }
-    message.header() = expected;
+    const int rank = message.extent.part.rank;
+    if (!message.accept(headers[rank].at(taken[rank]++))) return rank;
+  }
+  return std::nullopt;
+}
+
+void Messages::place_in(std::span<std::span<std::byte>> room) {
+  for (const Message& message : messages_) {
+    auto& bytes = room[message.extent.part.rank];
+    std::memcpy(bytes.data(), &message.header(), sizeof(Header));
+    message.move_to_front_of(bytes);
+  }
+}
+
+std::optional<int> Messages::find_in(std::span<std::span<std::byte>> unread) {
+  for (const Message& message : messages_) {
+    const int rank = message.extent.part.rank;
+    Header theirs{};
+    if (unread[rank].size() < sizeof theirs) return rank;
+    std::memcpy(&theirs, unread[rank].data(), sizeof theirs);
+    if (!message.accept(theirs) || theirs.record_bytes > unread[rank].size()) return rank;
+    message.move_to_front_of(unread[rank]);
   }
   return std::nullopt;
 }

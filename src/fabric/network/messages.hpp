@@ -30,12 +30,19 @@ struct Extent {
   bool packed;
 };
 
+/// The size of a record of raw segments, which no other exceeds.
+std::uint32_t largest_record(std::size_t raw_bytes);
+
+/// For a message that has failed its check.
+[[noreturn]] void throw_unopened(const char* operation, int sender);
+
 /// What a rank sends, or receives, in one exchange. Messages go in rounds, which the two ends of a
 /// channel derive from its sizes alone.
 class Messages {
  public:
-  /// Records lie in `memory_kind`.
-  Messages(device::Backend& backend, MemoryKind memory_kind, std::uint32_t most_raw_bytes);
+  /// Records lie in `memory_kind`. Without one, `place_in` or `find_in` says where they lie.
+  Messages(device::Backend& backend, std::optional<MemoryKind> memory_kind,
+           std::uint32_t most_raw_bytes);
 
   /// Replaces all messages, and gives each its number in `channels[rank]`. Until `arrange` or
   /// `accept`, each has the size of raw segments.
@@ -49,6 +56,13 @@ class Messages {
   /// Takes the sizes from the headers that the senders made. Returns the rank of one whose header
   /// is not the expected one, or has an impossible size.
   std::optional<int> accept(const std::vector<std::vector<record::Header>>& headers);
+
+  // For records that travel whole, one after another. Each is taken off the front of its rank's
+  // bytes.
+  /// Writes the headers, and has the segments follow them. There must be room.
+  void place_in(std::span<std::span<std::byte>> room);
+  /// As `accept`, with the headers that it finds there.
+  std::optional<int> find_in(std::span<std::span<std::byte>> unread);
 
   [[nodiscard]] std::size_t rounds() const { return rounds_.size(); }
   /// Both are empty past the last round.
@@ -66,12 +80,15 @@ class Messages {
     std::span<SegmentTask> tasks;
 
     [[nodiscard]] record::Header& header() const { return context->identity.header; }
+    /// Takes the size from the sender's header, unless that is not as expected.
+    [[nodiscard]] bool accept(const record::Header& theirs) const;
+    void move_to_front_of(std::span<std::byte>& bytes) const;
   };
 
   std::uint32_t most_raw_bytes_;
   Buffer context_buffer_;
   Buffer task_buffer_;
-  Buffer record_buffer_;
+  std::optional<Buffer> record_buffer_;
   std::vector<Message> messages_;  // By round, and within one in the order of the extents.
   std::vector<std::span<Message>> rounds_;
   std::span<SegmentTask> tasks_;

@@ -12,6 +12,9 @@ namespace {
 constexpr std::uint32_t kHostMessageBytes = 1U << 20U;
 constexpr std::uint32_t kDeviceMessageBytes = 16U << 20U;
 constexpr std::uint32_t kLargestMessageBytes = 1U << 30U;
+// Rows that go with a header save a round trip, and cost a copy at each end and room for each peer.
+constexpr std::size_t kEagerBytes = 256U << 10U;
+constexpr std::size_t kEagerBytesOfAllPeers = 16U << 20U;
 
 std::vector<Extent> extents_of(const char* operation, const Wire& wire,
                                std::span<const PeerRows> items, bool pack) {
@@ -49,10 +52,7 @@ std::vector<Extent> unpacked(std::span<const Part> parts) {
 }
 
 void check_opened(const char* operation, const Messages& messages) {
-  if (const auto rank = messages.failure()) {
-    throw IntegrityError(concat(operation, ": a message from rank ", *rank,
-                                " fails its check: it was altered, replayed, reordered or cut"));
-  }
+  if (const auto rank = messages.failure()) throw_unopened(operation, *rank);
 }
 
 }  // namespace
@@ -76,46 +76,43 @@ Network::Network(const char* operation, std::shared_ptr<Collective> collective,
   // Kernels reach pinned memory, so records are made and opened where the collective wants them.
   rows_ = post(*backend_, wire_.memory_kind(), bytes);
   run(operation, [&] { channels_ = admit(operation, wire_, options.credentials); });
+  const std::size_t share = std::min(kEagerBytes, kEagerBytesOfAllPeers / wire_.size());
+  eager_bytes_ = options.eager_bytes.value_or(wire_.takes_host_memory() ? share : 0);
+  eager_ =
+      std::make_unique<EagerMessages>(wire_, channels_, *backend_, *coder_,
+                                      EagerMessages::Options{options.peers, eager_bytes_, sealed_});
 }
 
-void Network::all_gather(const char* operation, std::span<const std::byte> mine,
-                         std::span<std::byte> all) {
-  if (all.size() != mine.size() * wire_.size()) {
-    refuse(operation, "the control messages of ", wire_.size(), " ranks need ",
-           mine.size() * wire_.size(), " bytes, got ", all.size());
-  }
-  run(operation, [&] {
-    if (mine.empty()) return;
-    const auto [sends, receives] = all_gather_parts(wire_.rank(), mine, all);
-    exchange_control(operation, sends, receives, Content::control);
-    plain_sent_ += static_cast<std::int64_t>(bytes_in(sends));
-    plain_received_ += static_cast<std::int64_t>(bytes_in(receives));
-  });
+std::size_t Network::send_header(const char* operation, std::span<const std::byte> header,
+                                 std::span<const PeerRows> outgoing, bool pack, Stream stream) {
+  const auto out = extents_of(operation, wire_, outgoing, pack);
+  std::size_t bytes = 0;
+  run(operation, stream, [&] { bytes = eager_->send(header, out, stream); });
+  return bytes;
+}
+
+void Network::receive_headers(const char* operation, std::span<std::byte> all) {
+  run(operation, [&] { eager_->receive(operation, all); });
 }
 
 void Network::all_to_all(const char* operation, std::span<const PeerRows> outgoing,
                          std::span<const PeerRows> incoming, bool pack, Stream stream) {
-  const auto out = extents_of(operation, wire_, outgoing, pack);
-  const auto in = extents_of(operation, wire_, incoming, pack);
-  const auto sends = parts_of(out);
-  const auto receives = parts_of(in);
-  run(operation, [&] {
-    try {
-      if (pack || sealed_) {
-        rows_->out.cut(out, channels_.out, Content::rows);
-        rows_->in.cut(in, channels_.in, Content::rows);
-        exchange_rows(operation, pack, stream);
-      } else {
-        wire_.move_rows(sends, receives, stream);
-      }
-    } catch (...) {
-      // The caller may free its extents, so the collective and then the device must leave them.
-      wire_.close();
-      wire_.drain(stream);
-      throw;
+  auto out = extents_of(operation, wire_, outgoing, pack);
+  auto in = extents_of(operation, wire_, incoming, true);
+  run(operation, stream, [&] {
+    plain_sent_ += static_cast<std::int64_t>(bytes_in(parts_of(out)));
+    plain_received_ += static_cast<std::int64_t>(bytes_in(parts_of(in)));
+    eager_->skip_sent(out);
+    eager_->deliver(operation, in, stream);
+    if (out.empty() && in.empty()) return;
+    if (!pack && !sealed_) {
+      wire_.move_rows(parts_of(out), parts_of(in), stream);
+      return;
     }
-    plain_sent_ += static_cast<std::int64_t>(bytes_in(sends));
-    plain_received_ += static_cast<std::int64_t>(bytes_in(receives));
+    for (Extent& extent : in) extent.packed = extent.packed && pack;
+    rows_->out.cut(out, channels_.out, Content::rows);
+    rows_->in.cut(in, channels_.in, Content::rows);
+    exchange_rows(operation, pack, stream);
   });
 }
 
@@ -183,11 +180,25 @@ void Network::run(const char* operation, const std::function<void()>& body) {
   std::rethrow_exception(end_);
 }
 
+void Network::run(const char* operation, Stream stream, const std::function<void()>& body) {
+  run(operation, [&] {
+    try {
+      body();
+    } catch (...) {
+      // The caller may free its extents, so the collective and then the device must leave them.
+      wire_.close();
+      wire_.drain(stream);
+      throw;
+    }
+  });
+}
+
 void Network::close() {
   wire_.close();
   wire_.free_staging();
   control_ = nullptr;
   rows_ = nullptr;
+  eager_ = nullptr;
   channels_ = {};
 }
 

@@ -9,6 +9,7 @@
 
 #include "fabric/network/admission.hpp"
 #include "fabric/network/coder.hpp"
+#include "fabric/network/eager.hpp"
 
 namespace tokenferry::fabric {
 
@@ -22,12 +23,16 @@ struct PeerRows {
 };
 
 struct NetworkOptions {
-  std::optional<Credentials> credentials;
+  std::optional<Credentials> credentials{};
   /// Of a wait for the device. The collective has its own for other ranks.
   Seconds timeout{1800};
   /// The most raw bytes in a packed or sealed message, the same on all ranks. 0 suits the
   /// collective.
   std::uint32_t message_bytes = 0;
+  std::vector<int> peers{};  ///< The ranks with which this one trades headers.
+  /// The most bytes of rows that go with a header, the same on all ranks. By default it suits the
+  /// collective and the number of ranks.
+  std::optional<std::size_t> eager_bytes{};
 };
 
 /// Of this rank, since the start. The wire's bytes are those that the collective was given.
@@ -52,12 +57,26 @@ class Network {
 
   [[nodiscard]] bool sealed() const { return sealed_; }
 
-  /// Fills `all` with every rank's `mine`, in one round. Both are host memory.
-  void all_gather(const char* operation, std::span<const std::byte> mine, std::span<std::byte> all);
+  /// Whether a wait on the caller's thread ends with Ctrl-C.
+  [[nodiscard]] bool interruptible() const { return wire_.takes_any_size(); }
+  /// The most bytes of a peer's extents that go with a header.
+  [[nodiscard]] std::size_t eager_bytes() const { return eager_bytes_; }
+
+  /// Starts a call: sends each peer the header, which is in host memory and has one size on all
+  /// ranks. A peer's `outgoing` extents go in the same message if they are small, behind what is
+  /// queued on `stream`. Returns the bytes that those take on the wire.
+  std::size_t send_header(const char* operation, std::span<const std::byte> header,
+                          std::span<const PeerRows> outgoing, bool pack, Stream stream);
+  /// Waits for each peer's header, and writes it at its rank's place in `all`.
+  void receive_headers(const char* operation, std::span<std::byte> all);
 
   /// Extents between two ranks are matched in order, and empty ones are skipped. It starts behind
   /// what is queued on `stream`, and all data is in place when it returns. A rank waits only for
   /// those that it has extents with, and they must agree on `pack`.
+  ///
+  /// The extents that `send_header` was given must be the first ones of their ranks again. Those
+  /// that went with a header are only copied into place. If the ranks refuse the call, they skip
+  /// this step.
   void all_to_all(const char* operation, std::span<const PeerRows> outgoing,
                   std::span<const PeerRows> incoming, bool pack, Stream stream);
 
@@ -76,6 +95,8 @@ class Network {
   };
 
   void run(const char* operation, const std::function<void()>& body);
+  /// For a `body` that has the device work on the caller's extents.
+  void run(const char* operation, Stream stream, const std::function<void()>& body);
   void exchange_control(const char* operation, std::span<const Part> sends,
                         std::span<const Part> receives, Content content);
   void exchange_record_headers(const char* operation);
@@ -88,9 +109,11 @@ class Network {
   std::unique_ptr<Coder> host_coder_ = cpu_coder(1);
   std::unique_ptr<Duplex> control_;
   std::unique_ptr<Duplex> rows_;
+  std::unique_ptr<EagerMessages> eager_;
   Wire wire_;  // After the messages, so that it lets go of them before they are freed.
   Channels channels_;
   bool sealed_;
+  std::size_t eager_bytes_ = 0;
   std::exception_ptr end_;
   std::atomic<std::int64_t> plain_sent_ = 0;
   std::atomic<std::int64_t> plain_received_ = 0;

@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "fabric/network/ucx/link.hpp"
+
 namespace tokenferry::fabric {
 namespace {
 
@@ -51,6 +53,7 @@ Wire::Wire(const char* operation, std::shared_ptr<Collective> collective, device
       timeout_(timeout),
       rank_(collective_->rank()),
       size_(collective_->size()),
+      is_ucx_(dynamic_cast<ucx::Link*>(collective_.get()) != nullptr),
       stream_(backend.make_stream()),
       event_(backend.make_event()),
       pinned_(backend, MemoryKind::host),
@@ -59,8 +62,8 @@ Wire::Wire(const char* operation, std::shared_ptr<Collective> collective, device
   memory_kind_ = MemoryKind::device;
   if (backend.shares_host_memory()) {
     close();
-    refuse(operation, "a collective that carries only GPU memory needs a GPU, got ",
-           to_string(backend.device()));
+    refuse(operation, "a collective that carries only GPU memory needs rows on a GPU, and a group",
+           " that is not static");
   }
 }
 
@@ -85,7 +88,7 @@ void Wire::finish() {
 }
 
 void Wire::start(std::span<const Part> sends, std::span<const Part> receives, Stream stream) {
-  if (memory_kind_ == MemoryKind::host) drain(stream);
+  if (takes_host_memory()) drain(stream);
   post(sends, receives, stream);
 }
 
@@ -109,7 +112,7 @@ void Wire::move_rows(std::span<const Part> sends, std::span<const Part> receives
 
 void Wire::move_control(std::span<const Part> sends, std::span<const Part> receives) {
   if (sends.empty() && receives.empty()) return;
-  if (memory_kind_ == MemoryKind::host) {
+  if (takes_host_memory()) {
     post(sends, receives, {});
     finish();
     return;
@@ -129,6 +132,15 @@ void Wire::move_control(std::span<const Part> sends, std::span<const Part> recei
     std::copy_n(next, part.bytes.size(), part.bytes.data());
     next += part.bytes.size();
   }
+}
+
+void Wire::start_control(std::vector<Part> sends, std::vector<Part> receives) {
+  control_ = {std::move(sends), std::move(receives)};
+  if (takes_host_memory()) post(control_[0], control_[1], {});
+}
+
+void Wire::finish_control() {
+  takes_host_memory() ? finish() : move_control(control_[0], control_[1]);
 }
 
 void Wire::drain(Stream stream) {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <functional>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "fabric/network/buffer.hpp"
 #include "tokenferry/collective.hpp"
@@ -26,6 +28,12 @@ class Wire {
   /// Where the collective wants its parts.
   [[nodiscard]] MemoryKind memory_kind() const { return memory_kind_; }
 
+  /// Whether it is UCX, which takes host memory too, and a part that is shorter than its place.
+  [[nodiscard]] bool takes_any_size() const { return is_ucx_; }
+  [[nodiscard]] bool takes_host_memory() const {
+    return is_ucx_ || memory_kind_ == MemoryKind::host;
+  }
+
   /// Starts an all-to-all of parts in `memory_kind()`, behind what is queued on `stream`.
   void start(std::span<const Part> sends, std::span<const Part> receives, Stream stream);
   /// Waits for the oldest one.
@@ -35,6 +43,9 @@ class Wire {
   void move_rows(std::span<const Part> sends, std::span<const Part> receives, Stream stream);
   /// A whole all-to-all of host memory, which waits for no stream of the caller's.
   void move_control(std::span<const Part> sends, std::span<const Part> receives);
+  // The same in two halves, with no other all-to-all between them.
+  void start_control(std::vector<Part> sends, std::vector<Part> receives);
+  void finish_control();
 
   /// Blocks until the device has done what is queued on `stream`.
   void drain(Stream stream);
@@ -45,6 +56,8 @@ class Wire {
 
   [[nodiscard]] std::int64_t bytes_sent() const { return sent_; }
   [[nodiscard]] std::int64_t bytes_received() const { return received_; }
+  /// For a part that has turned out so much shorter than its place.
+  void discount_received(std::size_t bytes) { received_ -= static_cast<std::int64_t>(bytes); }
 
  private:
   void or_close(const std::function<void()>& call);
@@ -55,11 +68,13 @@ class Wire {
   Seconds timeout_;
   int rank_;
   int size_;
+  bool is_ucx_;
   MemoryKind memory_kind_ = MemoryKind::host;
   device::OwnedStream stream_;
   device::Event event_;
   Buffer pinned_;
   Buffer on_device_;
+  std::array<std::vector<Part>, 2> control_;  // Of `start_control`.
   std::atomic<std::int64_t> sent_ = 0;
   std::atomic<std::int64_t> received_ = 0;
 };

@@ -1,5 +1,6 @@
 #include "ep/reference.hpp"
 #include "support/certificates.hpp"
+#include "support/ucx.hpp"
 
 namespace tokenferry::ep {
 namespace {
@@ -8,7 +9,8 @@ using testing::ThreadRank;
 
 Tuning tuning_of(const Scenario& scenario, int rank) {
   return {.host_name = concat(scenario.hosts[rank]),
-          .choices = {{0, scenario.relays[rank], scenario.options.pack}}};
+          .choices = {{0, scenario.relays[rank], scenario.options.pack}},
+          .eager_bytes = scenario.eager_bytes};
 }
 
 /// Opens all batches, each on a stream of its own, and combines them last first. With `deferred`
@@ -84,6 +86,25 @@ class Exchange : public ::testing::TestWithParam<Path> {
     }
   }
 
+  /// With the middle size, some rows of a call go with the headers and others do not.
+  void spread_over_hosts(Scenario& scenario) {
+    for (int& host : scenario.hosts) host = one_of({0, 0, 1, 1, 2});
+    scenario.eager_bytes = one_of({0, 700, 1 << 18});
+  }
+
+  void choose_between_hosts(Scenario& scenario) {
+    spread_over_hosts(scenario);
+    scenario.options.pack = one_of({0, 1}) == 1;
+    if (one_of({0, 0, 1}) == 1) place_experts(scenario);
+    // Sealed GPUs without peer access are each a host of their own.
+    const bool sealed = scenario.ranks <= 3 && one_of({0, 1}) == 1;
+    if (sealed) scenario.options.credentials = testing::Certificates::of("member");
+    for (int rank = 0; rank < scenario.ranks; ++rank) {
+      scenario.relays[rank] =
+          one_of({0, 1, 1}) == 1 && (!sealed || GetParam() != Path::gpu_through_host);
+    }
+  }
+
  private:
   std::mt19937 random_;
 };
@@ -99,17 +120,22 @@ TEST_P(Exchange, MatchesTheReferenceWithFixedShapes) {
 }
 
 TEST_P(Exchange, MatchesTheReferenceAcrossHosts) {
-  play_random(24, [&](Scenario& scenario) {
-    scenario.options.pack = one_of({0, 1}) == 1;
-    if (one_of({0, 0, 1}) == 1) place_experts(scenario);
-    // Sealed GPUs without peer access are each a host of their own.
-    const bool sealed = scenario.ranks <= 3 && one_of({0, 1}) == 1;
-    if (sealed) scenario.options.credentials = testing::Certificates::of("member");
-    for (int rank = 0; rank < scenario.ranks; ++rank) {
-      scenario.hosts[rank] = one_of({0, 0, 1, 1, 2});
-      scenario.relays[rank] =
-          one_of({0, 1, 1}) == 1 && (!sealed || GetParam() != Path::gpu_through_host);
-    }
+  play_random(24, [&](Scenario& scenario) { choose_between_hosts(scenario); });
+}
+
+TEST_P(Exchange, MatchesTheReferenceWithFixedShapesAcrossHosts) {
+  play_random(7, [&](Scenario& scenario) {
+    scenario.options.static_shapes = true;
+    spread_over_hosts(scenario);
+  });
+}
+
+TEST_P(Exchange, MatchesTheReferenceOverUcx) {
+  const testing::OverUcx ucx;
+  if (!ucx.problem.empty()) GTEST_SKIP() << ucx.problem;
+  play_random(8, [&](Scenario& scenario) {
+    scenario.options.static_shapes = one_of({0, 0, 1}) == 1;
+    scenario.options.static_shapes ? spread_over_hosts(scenario) : choose_between_hosts(scenario);
   });
 }
 

@@ -16,6 +16,7 @@ struct Scenario {
   std::vector<int> hosts = std::vector<int>(ranks);
   std::vector<bool> relays = std::vector<bool>(ranks);
   std::vector<std::vector<std::int64_t>> placement{};  ///< Without copies, each list rising.
+  std::optional<std::size_t> eager_bytes{};
 
   void add_call(std::mt19937& random, int most_tokens) {
     auto& call = calls.emplace_back();

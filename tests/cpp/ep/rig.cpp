@@ -2,12 +2,13 @@
 
 namespace tokenferry::ep {
 
-Rig::Rig(Path path, ExpertGroupOptions options, testing::ThreadRank& self, Tuning tuning)
+Rig::Rig(Path path, const ExpertGroupOptions& options, testing::ThreadRank& self, Tuning tuning)
     : Rig(
-          path, std::move(options),
+          path, options,
           [&] {
             // As NCCL does, where the other paths are like Gloo.
-            if (path == Path::gpu_peers) self.gpu = stand_in::Gpu(self.rank());
+            if (path == Path::gpu_peers && !options.static_shapes)
+              self.gpu = stand_in::Gpu(self.rank());
             return self.shared();
           }(),
           std::move(tuning)) {}

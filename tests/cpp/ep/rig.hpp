@@ -39,7 +39,7 @@ class CopyFrom {
 /// One rank's engine, on the CPU or on the stand-in's GPU of the rank's number.
 class Rig {
  public:
-  Rig(Path path, ExpertGroupOptions options, testing::ThreadRank& self, Tuning tuning = {});
+  Rig(Path path, const ExpertGroupOptions& options, testing::ThreadRank& self, Tuning tuning = {});
   Rig(Path path, ExpertGroupOptions options, const std::shared_ptr<Collective>& ranks,
       Tuning tuning);
 

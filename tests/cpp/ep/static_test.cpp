@@ -43,12 +43,17 @@ Scenario one_call(const ExpertGroupOptions& options, int ranks) {
   return scenario;
 }
 
+/// Rank 1 is on a host of its own, if `apart`.
+Tuning hosts_of(const ThreadRank& self, bool apart = true) {
+  return {.host_name = apart && self.rank() == 1 ? "b" : "a"};
+}
+
 class Static : public ::testing::TestWithParam<Path> {};
 
-TEST_P(Static, EveryKindOfDisagreementGivesNanAndAnErrorOnAllRanks) {
+void disagree(Path path, bool apart) {
   Scenario scenario = one_call(few_tokens(), 3);
   run_ranks(3, [&](ThreadRank& self) {
-    Rig rig(GetParam(), few_tokens(), self);
+    Rig rig(path, few_tokens(), self, hosts_of(self, apart));
     Tokens& tokens = scenario.calls[0][self.rank()];
     const bool odd = self.rank() == 1;
     const std::array batches{tokens.dispatch(rig), tokens.dispatch(rig)};
@@ -79,10 +84,13 @@ TEST_P(Static, EveryKindOfDisagreementGivesNanAndAnErrorOnAllRanks) {
   });
 }
 
-TEST_P(Static, CallsThatNobodyWaitsForReleaseThePeers) {
+TEST_P(Static, EveryKindOfDisagreementGivesNanAndAnErrorOnAllRanks) { disagree(GetParam(), false); }
+TEST_P(Static, DisagreementBetweenHostsDoesToo) { disagree(GetParam(), true); }
+
+void leave_calls_open(Path path, bool apart) {
   Scenario scenario = one_call(few_tokens(), 3);
   run_ranks(3, [&](ThreadRank& self) {
-    Rig rig(GetParam(), few_tokens(), self);
+    Rig rig(path, few_tokens(), self, hosts_of(self, apart));
     Tokens& tokens = scenario.calls[0][self.rank()];
     const Outcome batch = tokens.dispatch(rig);
     for (int round = 0; round < 6; ++round) {
@@ -92,6 +100,50 @@ TEST_P(Static, CallsThatNobodyWaitsForReleaseThePeers) {
     }
     expect_round_trip(rig, scenario, self.rank());
   });
+}
+
+TEST_P(Static, CallsThatNobodyWaitsForReleaseThePeers) { leave_calls_open(GetParam(), false); }
+TEST_P(Static, CallsThatNobodyWaitsForReleaseOtherHosts) { leave_calls_open(GetParam(), true); }
+
+TEST_P(Static, ARankOfAnotherHostThatLeavesIsNamed) {
+  Scenario scenario = one_call(few_tokens(), 3);
+  run_ranks(3, [&](ThreadRank& self) {
+    Rig rig(GetParam(), few_tokens(), self, hosts_of(self));
+    expect_round_trip(rig, scenario, self.rank());
+    self.meet();
+    if (self.rank() == 1) return;
+    const auto lost = expect_error<PeerLost>("", [&] {
+      rig.combine(scenario.calls[0][self.rank()].dispatch(rig));
+      rig->check();
+    });
+    EXPECT_TRUE(lost && lost->ranks() == std::vector{1});
+  });
+}
+
+TEST_P(Static, NoKernelSeesAnotherHostsImpossibleRouting) {
+  struct Damage {
+    int part;
+    std::size_t at;
+    const char* words;
+  };
+  // The header's first count, and the first slot's expert.
+  for (const Damage damage :
+       {Damage{0, 16 + 40 + 3, "a negative count"}, {1, 3, "names no expert"}}) {
+    Scenario scenario = one_call(few_tokens(), 2);
+    std::ranges::fill(scenario.calls[0][1].ids, 0);
+    run_ranks(2, [&](ThreadRank& self) {
+      Rig rig(GetParam(), few_tokens(), self, hosts_of(self));
+      int parts = 0;
+      self.tap = [&](int, ThreadRank::Bytes& part) {
+        if (self.rank() == 1 && parts++ == damage.part) part.at(damage.at) ^= std::byte{0x80};
+      };
+      expect_error<Error>(self.rank() == 0 ? damage.words : "", [&] {
+        rig.combine(scenario.calls[0][self.rank()].dispatch(rig));
+        rig->check();
+      });
+      rig->close();
+    });
+  }
 }
 
 TEST_P(Static, RoutesMoreTokensThanOneBlockTakes) {
@@ -164,6 +216,74 @@ TEST(GpuStatic, SumsThatWaitLeaveRoomForOtherStreams) {
     }
     for (Rig& rig : rigs) rig->check();
     for (const Tensor& y : sums) check_sums(scenario, scenario.calls[0][rank], rank, true, y);
+  });
+}
+
+TEST(StaticAcrossHosts, SendsOnlyTheRowsThatAreNeededUntilItForgetsTheDispatch) {
+  auto options = few_tokens();
+  options.hidden = 2048;
+  options.max_tokens = 16;
+  Scenario scenario = one_call(options, 2);
+  for (const int rank : {0, 1}) {  // One token crosses.
+    Tokens& tokens = scenario.calls[0][rank];
+    std::ranges::fill(tokens.weights, 1.0F);
+    std::ranges::fill(tokens.ids, 3 * rank);
+    tokens.ids[6] = 3 * (1 - rank);
+  }
+  run_ranks(2, [&](ThreadRank& self) {
+    Rig rig(Path::cpu, options, self, hosts_of(self));
+    Tokens& tokens = scenario.calls[0][self.rank()];
+    auto rows = [&, before = std::int64_t{0}]() mutable {
+      const std::int64_t now = rig->stats().network_bytes;
+      return (now - std::exchange(before, now)) / 4096;
+    };
+    const Outcome batch = tokens.dispatch(rig);
+    EXPECT_EQ(rows(), 1);
+    check_and_run_experts(scenario, scenario.calls[0], self.rank(), batch);
+    for (int call = 2; call < 1027; ++call) {
+      const Tensor y = rig.combine(batch);
+      ASSERT_EQ(rows(), call <= 1024 ? 1 : 16) << call;
+      if (call >= 1024) check_sums(scenario, tokens, self.rank(), true, y);
+    }
+  });
+}
+
+// Work that the proxy queued could lie behind the kernel that waits for it, where streams share one
+// hardware queue: under CUDA_DEVICE_MAX_CONNECTIONS=1 they all do.
+TEST(GpuStatic, AGraphReplaysAcrossHostsAndTheProxyNeverCallsTheDevice) {
+  std::mt19937 random(2);
+  Scenario scenario{few_tokens(), 3};
+  for (int step = 0; step < 4; ++step) {
+    auto& call = scenario.calls.emplace_back();
+    for (int rank = 0; rank < 3; ++rank) call.emplace_back(few_tokens(), 5, random);
+  }
+  run_ranks(3, [&](ThreadRank& self) {
+    const int rank = self.rank();
+    Rig rig(Path::gpu_peers, few_tokens(), self, hosts_of(self));
+    const Stream stream = rig.new_stream();
+    Tokens inputs = scenario.calls[0][rank];
+    Outcome batch;
+    Tensor y;
+    const auto out = rig.gpu().capture(stream, [&] { batch = inputs.dispatch(rig, stream); });
+    const auto back = rig.gpu().capture(stream, [&] { y = rig.combine(batch, true, stream); });
+    for (auto& call : scenario.calls) {
+      std::ranges::copy(call[rank].ids, inputs.ids.begin());
+      std::ranges::copy(call[rank].weights, inputs.weights.begin());
+      call[rank].rows = inputs.rows;
+      call[rank].stride = inputs.stride;
+      self.meet();
+      std::ignore = rig.gpu().take_counts();
+      rig.gpu().replay(out, stream);
+      rig.synchronize(stream);
+      check_and_run_experts(scenario, call, rank, batch);
+      rig.gpu().replay(back, stream);
+      rig.synchronize(stream);
+      check_sums(scenario, call[rank], rank, true, y);
+      const auto counts = rig.gpu().take_counts();
+      EXPECT_EQ(counts.launches.size(), 5);
+      EXPECT_EQ(counts.copies + counts.allocations, 0);
+    }
+    rig->check();
   });
 }
 

@@ -41,6 +41,10 @@ Bytes values(std::size_t bytes, unsigned seed, DType dtype = kBFloat16) {
 /// One rank's end of a network.
 struct End {
   End(ThreadRank& self, Hardware hardware, const std::optional<Credentials>& credentials) {
+    std::vector<int> peers;
+    for (int rank = 0; rank < self.size(); ++rank) {
+      if (rank != self.rank()) peers.push_back(rank);
+    }
     std::shared_ptr<device::Backend> backend = device::open_cpu();
     auto coder = cpu_coder(2);
     if (hardware != Hardware::cpu) {
@@ -50,8 +54,9 @@ struct End {
     }
     device = backend;
     stream = backend->make_stream();
-    network = std::make_unique<Network>("ExpertGroup", self.shared(), backend, std::move(coder),
-                                        NetworkOptions{credentials, Seconds(30), 64 << 10});
+    network = std::make_unique<Network>(
+        "ExpertGroup", self.shared(), backend, std::move(coder),
+        NetworkOptions{credentials, Seconds(30), 64 << 10, peers, 110'000});
   }
 
   /// Between two ranks.
@@ -63,6 +68,23 @@ struct End {
                         std::array{PeerRows{peer, received.data(), std::ssize(in), kBFloat16}},
                         pack, {stream.get()});
     std::ranges::copy(received, in.begin());
+  }
+
+  /// Starts a call. Returns every peer's header at its place.
+  Bytes trade_headers(const Bytes& header, int ranks, std::span<const PeerRows> outgoing = {},
+                      bool pack = false) const {
+    Bytes all(header.size() * ranks);
+    network->send_header("dispatch", header, outgoing, pack, {stream.get()});
+    network->receive_headers("dispatch", all);
+    return all;
+  }
+
+  /// A whole call between two ranks, whose rows go with the header.
+  void call(int peer, const Bytes& out, Bytes& in, bool pack) const {
+    sent.assign(out.begin(), out.end());
+    trade_headers(values(40, 1), 2,
+                  std::array{PeerRows{peer, sent.data(), std::ssize(out), kBFloat16}}, pack);
+    swap(peer, out, in, pack);
   }
 
   mutable DeviceBytes sent;
@@ -84,7 +106,7 @@ std::vector<std::pair<Bytes, DType>> payload(int from, int to) {
           {values(4096, seed, kFloat16), kFloat16}};
 }
 
-void exchange_payload(const ThreadRank& self, const End& end, bool pack) {
+void exchange_payload(const ThreadRank& self, const End& end, bool pack, bool with_headers) {
   const Stream stream{end.stream.get()};
   std::deque<DeviceBytes> held;
   std::vector<PeerRows> outgoing;
@@ -107,6 +129,18 @@ void exchange_payload(const ThreadRank& self, const End& end, bool pack) {
       std::ranges::copy(bytes, expected.emplace_back(place.begin(), place.end()).begin() + skew);
     }
   }
+  if (with_headers) {
+    // Rank 2's rows are too many to go with them. Each rank chooses whether to pack those that do.
+    for (int refused = 0; refused < 2; ++refused) {
+      const Bytes all =
+          end.trade_headers(values(1001, self.rank()), 3, outgoing, pack && self.rank() > 0);
+      for (int rank = 0; rank < 3; ++rank) {
+        EXPECT_TRUE(
+            rank == self.rank() ||
+            std::ranges::equal(std::span(all).subspan(rank * 1001, 1001), values(1001, rank)));
+      }
+    }
+  }
   end.network->all_to_all("dispatch", outgoing, incoming, pack, stream);
   for (std::size_t i = 0; i < incoming.size(); ++i)
     EXPECT_TRUE(std::equal(expected[i].begin(), expected[i].end(), incoming[i].data - skew)) << i;
@@ -119,14 +153,8 @@ TEST_P(NetworkOn, DeliversRowsAndControlMessagesExactly) {
       const End end(self, self.rank() == 0 ? Hardware::cpu : GetParam(), member(sealed));
       EXPECT_EQ(end.network->sealed(), sealed);
       for (const bool pack : {false, true}) {
-        exchange_payload(self, end, pack);
-        const int before = self.started;
-        Bytes all(3 * 1001);
-        end.network->all_gather("dispatch", values(1001, self.rank()), all);
-        EXPECT_EQ(self.started, before + 1);
-        for (int rank = 0; rank < 3; ++rank)
-          EXPECT_TRUE(
-              std::ranges::equal(std::span(all).subspan(rank * 1001, 1001), values(1001, rank)));
+        exchange_payload(self, end, pack, false);
+        exchange_payload(self, end, pack, true);
       }
     });
   }
@@ -160,10 +188,10 @@ TEST(Network, ShowsNoPlainBytesAndRepeatsNoCiphertext) {
     const End end(self, Hardware::cpu, member());
     self.tap = [&](int, Bytes& part) { seen[self.rank()].push_back(part); };
     Bytes in(out.size());
-    Bytes all(2 * out.size());
     end.swap(1 - self.rank(), out, in, false);
     end.swap(1 - self.rank(), out, in, false);
-    end.network->all_gather("dispatch", out, all);
+    end.trade_headers(out, 2);
+    end.call(1 - self.rank(), out, in, false);
   });
   const auto end_of = [](const Bytes& bytes) {
     return std::string_view(reinterpret_cast<const char*>(&bytes.back()) - 15, 16);
@@ -172,7 +200,7 @@ TEST(Network, ShowsNoPlainBytesAndRepeatsNoCiphertext) {
   for (const auto& parts : seen) {
     for (const Bytes& part : parts) ends.insert(end_of(part));
   }
-  EXPECT_EQ(ends.size(), 7);
+  EXPECT_EQ(ends.size(), 11);
 }
 
 using Damage = std::function<void(Bytes& part, const std::vector<Bytes>& earlier)>;
@@ -180,13 +208,13 @@ using Damage = std::function<void(Bytes& part, const std::vector<Bytes>& earlier
 /// Rank 0 damages its part number `victim`. An exchange has two messages, after their headers if
 /// packed.
 void expect_caught(Hardware hardware, bool sealed, bool pack, std::size_t victim,
-                   const Damage& damage) {
-  const Bytes out = values(128 << 10, 1);
+                   const Damage& damage, bool with_headers = false) {
+  const Bytes out = values(with_headers ? 2048 : 128 << 10, 1);
   run_ranks(2, [&](ThreadRank& self) {
     const End end(self, self.rank() == 0 ? Hardware::cpu : hardware, member(sealed));
     Bytes in(out.size());
     const auto swap = [&] {
-      while (true) end.swap(1 - self.rank(), out, in, pack);
+      while (true) (end.*(with_headers ? &End::call : &End::swap))(1 - self.rank(), out, in, pack);
     };
     if (self.rank() == 1) {
       expect_error<IntegrityError>("from rank 0", swap);
@@ -227,6 +255,19 @@ TEST_P(NetworkOn, ChecksHeadersAndEntriesWithoutCredentials) {
   for (const std::size_t at : {0, 8, 11, 12, 48})
     expect_caught(GetParam(), false, true, 0, flip(at));
   expect_caught(GetParam(), false, true, 1, flip(3));  // A segment's offset.
+}
+
+// A call is two parts on a collective: its header, and the rows that go with it.
+TEST_P(NetworkOn, EndsOnADamagedFirstMessage) {
+  const auto caught = [](bool sealed, bool pack, std::size_t victim, const Damage& damage) {
+    expect_caught(GetParam(), sealed, pack, victim, damage, true);
+  };
+  for (const std::size_t at : {8, 48, 70, 96, 130}) caught(true, false, 0, flip(at));
+  for (const std::size_t at : {8, 48, 70, 900}) caught(true, true, 1, flip(at));
+  caught(true, false, 3, [](Bytes& part, auto& earlier) { part = earlier[1]; });  // Replayed.
+  // Without credentials: the size of the rows twice, and whether they are packed.
+  for (const std::size_t at : {0, 3, 8}) caught(false, false, 0, flip(at));
+  caught(false, true, 1, flip(12));  // A record's raw size.
 }
 
 std::string hardware_name(const ::testing::TestParamInfo<Hardware>& test) {

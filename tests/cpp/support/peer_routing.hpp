@@ -71,7 +71,7 @@ class PeerRouting {
     std::vector<ep::Slot> slots(tables.peers[2].tokens * 2L);
     if (!slots.empty()) std::memcpy(slots.data(), words, slots.size() * sizeof(ep::Slot));
     const std::array owners{0, 1};
-    ep::validate_slots(shape, 2, *headers[2], slots,
+    ep::validate_slots(shape, 2, headers[2]->counts(), slots,
                        std::span(owners).first(1 + headers[2]->relayed));
     tables.peers[2].slots = slots.data();
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from hosts import INTERFACE, Hosts
+from hosts import INTERFACE, Hosts, either_transport
 from ranks import run_ranks
 from tiny_models import make_model
 
@@ -79,6 +79,7 @@ def between_hosts(rank, folder):
     modelled()
 
 
+@either_transport
 def test_tune_ep_and_model_between_hosts(tmp_path):
     certs(tmp_path, ["a"])
     run_ranks(4, between_hosts, tmp_path, hosts=[2, 2])
@@ -139,6 +140,7 @@ def torchrun(hosts, folder, arguments):
 
 
 @pytest.mark.slow
+@either_transport
 def test_the_commands_span_hosts_under_torchrun(tmp_path):
     certs(tmp_path, ["a"])
     shape = "--tokens 32 --hidden 1024 --experts 8 --top-k 4 --seconds 0"

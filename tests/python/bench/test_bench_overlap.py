@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from hosts import either_transport
 from paths import ROOT
 from ranks import run_ranks
 
@@ -179,6 +180,7 @@ def timelines(rank):
         return timeline.record(team, 3)
 
 
+@either_transport
 def test_between_hosts_a_timeline_shows_the_wire():
     for runs in run_ranks(2, timelines, hosts=[1, 1]):
         serial = sorted(runs["serial"].spans, key=lambda span: span.start)

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fake_host import HOST, add_test, doctor, root  # noqa: F401 - Fixtures.
+from hosts import needs_ucx
 from in_process import refusal
 from ranks import run_ranks
 
@@ -28,6 +29,17 @@ def test_it_says_why_a_gpu_lacks_the_native_back_end(doctor, monkeypatch):
     monkeypatch.setattr(_native, "cuda_info", lambda: info)
     (warning,) = json.loads(doctor("--json").out)["warnings"]
     assert all(words in warning for words in ("torch back end", "too old", "driver 580 or later"))
+
+
+@needs_ucx
+def test_it_names_the_transport_between_hosts(doctor, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    report = json.loads(doctor("--json").out)
+    assert report["versions"]["ucx"].startswith("1.")
+    assert (report["network"]["transport"], report["network"]["ucx_devices"]) == ("ucx", "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    printed = doctor().out
+    assert all(words in printed for words in ("torch.distributed", "must name an interface"))
 
 
 def test_it_shows_every_version_once(doctor):

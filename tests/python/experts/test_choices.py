@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from hosts import either_transport
 from ranks import own_hosts, run_ranks
 
 from tokenferry import Error, ExpertGroup, InvalidArgument, _native
@@ -151,7 +152,8 @@ def follow(rank, folder):
         os.environ["TOKENFERRY_PLATFORM"] = str(platform)
         sent[Path(platform).stem] = rows_sent(rank, 64)
     sent["told"] = rows_sent(rank, 64, "direct")
-    tuning.keep(SETTING, [Choice(0, True, False), Choice(65, False, False)])
+    link = "ucx" if os.environ["TOKENFERRY_TRANSPORT"] == "ucx" else "gloo"
+    tuning.keep(replace(SETTING, link=link), [Choice(0, True, False), Choice(65, False, False)])
     sent |= {"tuned 64": rows_sent(rank, 64), "tuned 65": rows_sent(rank, 65)}
 
     del os.environ["TOKENFERRY_PLATFORM"]
@@ -169,6 +171,7 @@ def follow(rank, folder):
     return sent
 
 
+@either_transport
 def test_groups_follow_the_platform_and_the_file_and_fail_together(tmp_path):
     (tmp_path / "slow.toml").write_text('base = "h800"\nnetwork = { gb_s = 0.01 }')
     wanted = {"ascend-910a3": 2, "slow": 0.7, "told": 1.4, "tuned 64": 1, "tuned 65": 2}

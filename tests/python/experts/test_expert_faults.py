@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from ep_reference import BACKENDS, check_sum, make_tokens, run_experts
 from ep_scenarios import assert_names
+from hosts import both_transports
 from ranks import run_ranks
 from usage import open_files
 
@@ -128,6 +129,7 @@ def interrupt_a_wait(rank, backend, hosts, closes):
 
 @pytest.mark.parametrize(("backend", "hosts"), [("native", 1), ("native", 2), ("torch", 1)])
 @pytest.mark.parametrize("closes", [False, True])
+@both_transports
 def test_a_signal_ends_a_wait(backend, hosts, closes):
     assert run_ranks(2, interrupt_a_wait, backend, hosts, closes, group_timeout=50) == [[0], [0]]
 

@@ -18,6 +18,7 @@ from ep_reference import (
     run_experts,
 )
 from ep_scenarios import OPTIONS, check_everything
+from hosts import both_transports, either_transport
 from ranks import own_hosts, run_ranks
 
 from tokenferry import (
@@ -52,19 +53,22 @@ def on_host(rank, homes):
     return {"_setup": _Setup(host_name=homes[rank])}
 
 
-def everything(rank, homes, device, pki):
+def everything(rank, homes, device, pki, transport):
     # Each rank chooses how its own tokens travel, so the last round mixes the two.
     for algorithm, sealed in (("direct", False), ("relay", True), (ALGORITHMS[rank % 2], False)):
         more = {"algorithm": algorithm, "credentials": credentials(pki) if sealed else None}
         check_everything(rank, len(homes), device, more | on_host(rank, homes))
+    if transport == "ucx":  # The torch back end has none.
+        return
     for algorithm, proof in (("relay", None), (ALGORITHMS[rank % 2], credentials(pki))):
         more = {"algorithm": algorithm, "backend": "torch", "credentials": proof}
         check_everything(rank, len(homes), device, more | on_host(rank, homes))
 
 
 @pytest.mark.parametrize("homes", ["ab", "abaca"])
-def test_all_that_works_on_one_host(device, homes, pki):
-    run_ranks(len(homes), everything, homes, device, pki)
+@both_transports
+def test_all_that_works_on_one_host(device, homes, pki, transport):
+    run_ranks(len(homes), everything, homes, device, pki, transport)
 
 
 def over_nccl(rank, pki):
@@ -90,6 +94,7 @@ def random_cases(rank, device, backend):
 
 
 @pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
+@either_transport
 def test_sixteen_ranks_on_four_uneven_hosts(backend):
     run_ranks(16, random_cases, "cpu", backend, hosts=[7, 1, 5, 3])
 
@@ -112,6 +117,7 @@ def network_rows(rank):
     return rows
 
 
+@either_transport
 def test_a_token_crosses_once_for_each_rank_or_once_for_each_host():
     direct, relay = 2 * 64 * 2 * 2, 2 * 64 * 2
     for rows in run_ranks(4, network_rows, hosts=[2, 2]):
@@ -142,6 +148,7 @@ def lose_a_host(rank, backend, fault, timeout):
     return lost.value.ranks, waited
 
 
+@both_transports
 def test_a_killed_host_is_named_without_waiting_for_the_timeout(backend):
     for ranks, waited in run_ranks(4, lose_a_host, backend, "kill", 100, hosts=[2, 2], lost=[2, 3])[
         :2
@@ -151,9 +158,28 @@ def test_a_killed_host_is_named_without_waiting_for_the_timeout(backend):
 
 
 @pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
+@either_transport
 def test_a_cut_link_ends_the_group_at_the_timeout(backend):
     for _, waited in run_ranks(4, lose_a_host, backend, "cut", 4, hosts=[2, 2]):
         assert waited < 8
+
+
+def freeze_between_calls(rank):
+    """Rank 2 would add up its host's replies, and so waits for rank 3 too."""
+    inputs, timeout = make_tokens(rank, 8, **OPTIONS).to("cpu"), 100 if rank else 3
+    with ExpertGroup(device="cpu", algorithm="relay", timeout=timeout, **OPTIONS) as group:
+        batch = group.dispatch(*inputs)
+        dist.barrier()
+        if rank == 3:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises(PeerLost, match="within 3 s") as lost:
+            group.combine(batch.x, batch)
+        return lost.value.ranks
+
+
+@either_transport
+def test_a_frozen_rank_is_named_alone_at_the_timeout():
+    assert run_ranks(4, freeze_between_calls, hosts=[2, 2], lost=[1, 2, 3])[0] == [3]
 
 
 def refusals(rank, pki):
@@ -167,8 +193,8 @@ def refusals(rank, pki):
         for backend in BACKENDS:
             with pytest.raises(AccessDenied, match=words):
                 ExpertGroup(credentials=proof, backend=backend, **options)
-    with pytest.raises(InvalidArgument, match="static=True needs ranks on one host"):
-        ExpertGroup(static=True, **options)
+    with pytest.raises(InvalidArgument, match="without credentials"):
+        ExpertGroup(static=True, credentials=credentials(pki), **options)
     with pytest.raises(InvalidArgument, match="without credentials"):
         ExpertGroup(static=True, credentials=credentials(pki), device="cpu", **OPTIONS)
     with ExpertGroup(**options) as group:
@@ -179,6 +205,7 @@ def refusals(rank, pki):
         check_sum(group.combine(run_experts(batch), batch), tokens, exact=False, links=2)
 
 
+@both_transports
 def test_refusals_reach_every_rank(pki):
     run_ranks(3, refusals, pki)
 
@@ -232,5 +259,6 @@ def overheard(rank, pki):
     return found
 
 
+@both_transports
 def test_a_capture_shows_no_plain_row_and_no_routing(pki):
     assert run_ranks(2, overheard, pki, hosts=[1, 1]) == [[[True, True], [False, False]] * 2] * 2

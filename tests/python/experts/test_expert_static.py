@@ -18,9 +18,11 @@ from ep_scenarios import (
     check_layer,
     uneven,
 )
+from hosts import both_transports, either_transport, needs_ucx
 from ranks import run_ranks
 
 from tokenferry import ExpertGroup, InvalidArgument, PeerLost
+from tokenferry.experts import _Setup
 
 
 def fixed_experts(batch):
@@ -30,9 +32,14 @@ def fixed_experts(batch):
     return expert_function(batch.x, local + next(iter(batch.experts), 0))
 
 
-def round_trips(rank, ranks, device):
+def on_host(rank, homes):
+    return {"_setup": _Setup(host_name=homes[rank] if homes else "")}
+
+
+def round_trips(rank, ranks, device, homes=""):
+    static = {"static": True} | on_host(rank, homes)
     for more in ({}, {"invariant": True, "expert_alignment": 8}):
-        with ExpertGroup(device=device, static=True, **OPTIONS, **more) as group:
+        with ExpertGroup(device=device, **static, **OPTIONS, **more) as group:
             calls = [uneven(ranks, seed) for seed in range(4)]
             batches = [group.dispatch(*call[rank].to(device)) for call in calls]
             assert len({batch.x.shape for batch in batches}) == 1
@@ -43,14 +50,27 @@ def round_trips(rank, ranks, device):
                 batch.x, batch.weights = batch.x[:rows], batch.weights[:rows]
                 check_batch(batch, call, group.local_experts, more.get("expert_alignment", 1))
             group.check()
-    check_fp8(rank, ranks, device, {"static": True})
-    check_int8(rank, ranks, device, {"static": True})
-    check_gradients(rank, ranks, device, {"static": True})
+    check_fp8(rank, ranks, device, static, hidden=2048 if homes else 200)
+    check_int8(rank, ranks, device, static)
+    check_gradients(rank, ranks, device, static)
 
 
 def test_matches_the_reference(device):
     round_trips(0, 1, device)
     run_ranks(3, round_trips, 3, device)
+
+
+@both_transports
+def test_matches_the_reference_across_hosts(device, transport):
+    if (device, transport) == ("cuda", "collective"):
+        run_ranks(2, refused_without_ucx)
+    else:
+        run_ranks(3, round_trips, 3, device, "aba")
+
+
+def refused_without_ucx(rank):
+    with pytest.raises(InvalidArgument, match="GPUs of several hosts needs UCX"):
+        ExpertGroup(static=True, **on_host(rank, "ab"), **OPTIONS)
 
 
 def faults_wait_for_check(rank, device):
@@ -146,8 +166,8 @@ def capture(group, tokens):
 _KINDS = (torch.bfloat16, torch.int64, torch.float32)
 
 
-def replays(rank):
-    with ExpertGroup(static=True, invariant=True, **OPTIONS) as group:
+def replays(rank, homes=""):
+    with ExpertGroup(static=True, invariant=True, **on_host(rank, homes), **OPTIONS) as group:
         replay = capture(group, make_tokens(0, 20 + rank, **OPTIONS))
         for seed in range(20):
             tokens = make_tokens(10 * seed + rank, 20 + rank, **OPTIONS)
@@ -162,6 +182,13 @@ def test_a_layer_replays_in_a_graph_with_new_routing():
     run_ranks(2, replays)
 
 
+@needs_ucx
+@pytest.mark.gpu
+@pytest.mark.parametrize("homes", ["ab", "aba"])
+def test_a_graph_replays_across_hosts_with_one_hardware_queue(homes):
+    run_ranks(len(homes), replays, homes, variables={"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+
+
 @pytest.mark.gpu
 def test_inductor_can_make_the_graph():
     with ExpertGroup(static=True, **OPTIONS) as group, torch.no_grad():
@@ -172,9 +199,10 @@ def test_inductor_can_make_the_graph():
         group.check()
 
 
-def lose_rank_one(rank, device, fatal, timeout):
+def lose_rank_one(rank, device, fatal, timeout, homes=""):
     tokens = make_tokens(rank, 20, **OPTIONS)
-    group = ExpertGroup(device=device, static=True, timeout=timeout, **OPTIONS)
+    options = OPTIONS | on_host(rank, homes)
+    group = ExpertGroup(device=device, static=True, timeout=timeout, **options)
     replay = capture(group, tokens) if device == "cuda" else None
     dist.barrier()
     if rank == 1:
@@ -195,4 +223,13 @@ def lose_rank_one(rank, device, fatal, timeout):
 @pytest.mark.parametrize(("fatal", "timeout"), [(signal.SIGKILL, 100), (signal.SIGSTOP, 3)])
 def test_a_lost_rank_releases_the_others(device, fatal, timeout):
     results = run_ranks(3, lose_rank_one, device, fatal, timeout, lost=[1])
+    assert results == [([1], True), None, ([1], True)]
+
+
+@either_transport
+@pytest.mark.parametrize(("fatal", "timeout"), [(signal.SIGKILL, 100), (signal.SIGSTOP, 3)])
+def test_a_lost_rank_of_another_host_does_too(device, fatal, timeout, transport):
+    if (device, transport) == ("cuda", "collective"):
+        pytest.skip("a static group on GPUs needs UCX")
+    results = run_ranks(3, lose_rank_one, device, fatal, timeout, "aba", lost=[1])
     assert results == [([1], True), None, ([1], True)]

@@ -13,6 +13,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 import torch
+from hosts import either_transport
 from paths import DATA, ROOT
 from ranks import run_ranks
 from tiered import CHUNK, Engine, prompt
@@ -78,6 +79,7 @@ def exchange_with_a_late_rank(rank, device, folder, ranks, calls, algorithm):
 
 
 @pytest.mark.parametrize(("hosts", "algorithm"), [(None, "auto"), ([2, 1], "relay")])
+@either_transport
 def test_a_trace_has_each_exchange_with_its_peers_and_waits(device, tmp_path, hosts, algorithm):
     run_ranks(3, exchange_with_a_late_rank, device, tmp_path, 3, 4, algorithm, hosts=hosts)
     traces = [tmp_path / f"t.rank{rank}.json" for rank in range(3)]

@@ -14,10 +14,26 @@ from pathlib import Path
 
 import pytest
 
+from tokenferry._ucx import wheel_library
+
 INTERFACE = "wire"
 """Each host's one link."""
 
+needs_ucx = pytest.mark.skipif(not wheel_library(), reason="needs PyPI's libucx")
+either_transport = pytest.mark.usefixtures("transport")
+"""For a test of several hosts: it runs over UCX, and among the slow tests over Gloo."""
+
+
+def both_transports(test):
+    """The same, with neither among the slow tests."""
+    transports = [pytest.param("ucx", marks=needs_ucx), "collective"]
+    return pytest.mark.parametrize("transport", transports, indirect=True)(either_transport(test))
+
+
 _CLONE_NEWNET = 0x40000000
+_CLONE_NEWNS = 0x20000
+_MS_RDONLY = 1
+_MS_SLAVE_TREE = 0x84000
 _ETH_P_ALL = 3
 _SO_RCVBUFFORCE = 33
 
@@ -67,6 +83,18 @@ class Hosts:
         with Path("/var/run/netns", self._names[host]).open() as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET) != 0:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def move_in(self, host):
+        """Enters the host and gives it its own /sys, where UCX looks for interfaces, as `command`
+        does. Only for a process of its own."""
+        self.enter(host)
+        libc = ctypes.CDLL(None, use_errno=True)
+        if (
+            libc.unshare(_CLONE_NEWNS) != 0
+            or libc.mount(b"", b"/", None, ctypes.c_ulong(_MS_SLAVE_TREE), None) != 0
+            or libc.mount(b"sysfs", b"/sys", b"sysfs", ctypes.c_ulong(_MS_RDONLY), None) != 0
+        ):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def command(self, host, line):
         """The command line that runs `line` on the host."""

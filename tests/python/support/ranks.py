@@ -42,7 +42,11 @@ def run_ranks(
         rig = hosts and stack.enter_context(Hosts(len(hosts), rate))
         homes = [host for host, ranks in enumerate(hosts or [count]) for _ in range(ranks)]
         assert len(homes) == count, f"hosts={hosts} must add up to {count} ranks"
-        setting = (count, folder, variables or {}, group_timeout, rig, homes)
+        # The fork server keeps the environment of the first test that used it.
+        variables = {"TOKENFERRY_TRANSPORT": os.environ.get("TOKENFERRY_TRANSPORT", "")} | (
+            variables or {}
+        )
+        setting = (count, folder, variables, group_timeout, rig, homes)
         processes, pending = [], {}
         for rank in range(count):
             reader, writer = CONTEXT.Pipe(duplex=False)
@@ -85,7 +89,7 @@ def _main(rank, setting, writer, function, arguments):
     count, folder, variables, group_timeout, _hosts, homes = setting
     try:
         if _hosts:
-            _hosts.enter(homes[rank])
+            _hosts.move_in(homes[rank])
         os.environ.pop("TOKENFERRY_PLATFORM", None)
         os.environ["TOKENFERRY_TUNING"] = f"{folder}/tuning.json"
         os.environ.update(variables, GLOO_SOCKET_IFNAME=INTERFACE if _hosts else "lo")

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from hosts import either_transport
 from paths import ROOT
 from ranks import run_ranks
 from tiny_models import assert_same, greedy, make_model, prompt
@@ -190,6 +191,7 @@ def sealed_between_hosts(rank, saved, folder):
 
 @needs_registry
 @pytest.mark.slow
+@either_transport
 def test_a_registered_name_has_its_options_between_hosts(saved, tmp_path):
     certs(tmp_path, ["a"])
     run_ranks(2, sealed_between_hosts, saved, tmp_path, hosts=[1, 1])
