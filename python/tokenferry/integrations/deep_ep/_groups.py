@@ -33,7 +33,9 @@ class Groups:
         self._made: dict[tuple[object, ...], ExpertGroup] = {}
         self._closed = False
         self.device = accelerator()
-        self.hosts: list[list[int]] = self.for_counts("Buffer", self.device).hosts()
+        first = self.for_counts("Buffer", self.device)
+        self.hosts: list[list[int]] = first.hosts()
+        self._on_ucx = isinstance(first, _native.ExpertGroup) and first.ucx_link() is not None
 
     def for_counts(self, operation: str, device: torch.device) -> Engine:
         """Takes single words to ranks."""
@@ -61,7 +63,7 @@ class Groups:
         return self._get(operation, x.device, dtype, *sizes, 0, **more)
 
     def can_fix_shapes(self, device: torch.device) -> bool:
-        return len(self.hosts) == 1 and _is_native(device)
+        return (len(self.hosts) == 1 or self._on_ucx) and _is_native(device)
 
     def padded(
         self, operation: str, x: torch.Tensor, num_experts: int, top_k: int, tokens: int
@@ -124,8 +126,9 @@ class Groups:
         key = tuple(options.items())
         if capturing(device) and not (options["static"] and key in self._made):
             raise InvalidArgument(
-                f"{operation}: a CUDA graph can capture only low-latency calls on one host, or"
-                " those with do_cpu_sync=False, after one with the same sizes has run outside it"
+                f"{operation}: a CUDA graph can capture only low-latency calls, or those with"
+                " do_cpu_sync=False, on one host or over UCX, after one with the same sizes has run"
+                " outside it"
             )
         if key not in self._made:
             self._made[key] = ExpertGroup(self._group, **options)

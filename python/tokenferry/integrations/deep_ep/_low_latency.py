@@ -67,7 +67,7 @@ class LowLatencyHandle(ABC, Generic[E]):
 
 
 class PaddedHandle(LowLatencyHandle[_native.ExpertGroup]):
-    """On one host, where the engine's kernels do all of it."""
+    """On one host or over UCX, where the engine's kernels do all of it."""
 
     def dispatch(self, x: Tensor, ids: Tensor, out: Padded, power_of_two: bool) -> Finish:
         batch = (

@@ -22,10 +22,12 @@ from deep_ep_reference import (
     put_on_host,
     quantise,
 )
+from hosts import both_transports, either_transport
 from ranks import run_ranks
 
 from tokenferry import InvalidArgument, PeerLost
 from tokenferry.integrations.deep_ep import Buffer
+from tokenferry.integrations.deep_ep._low_latency import PaddedHandle
 from tokenferry.integrations.deep_ep._normal import destinations
 
 
@@ -160,18 +162,23 @@ def several_ranks(rank, device, homes):
         sglang(pair, device)
 
 
-@pytest.mark.parametrize("homes", ["aaa", "aba"])
-def test_several_ranks_match_the_reference_and_serve_the_frameworks(device, homes):
-    run_ranks(3, several_ranks, device, homes)
+def test_several_ranks_match_the_reference_and_serve_the_frameworks(device):
+    run_ranks(3, several_ranks, device, "aaa")
 
 
-def faults(rank, device):
+@both_transports
+def test_several_hosts_do_too(device):
+    run_ranks(3, several_ranks, device, "aba")
+
+
+def faults(rank, device, transport):
     put_on_host("ab"[rank])
     buffer = Buffer(None)
     x, ids, weights = make_everyone(2, 2)[rank].to(device)
     rows, _, handle, _, hook = buffer.low_latency_dispatch(
         x, ids, MOST_TOKENS, EXPERTS, use_fp8=False, return_recv_hook=True
     )
+    assert isinstance(handle, PaddedHandle) == (transport == "ucx")
     with pytest.raises(InvalidArgument, match="call its dispatch's hook first"):
         buffer.low_latency_combine(rows, ids, weights, handle)
     hook()
@@ -189,8 +196,9 @@ def faults(rank, device):
     return lost.value.ranks
 
 
-def test_faults_between_ranks(device):
-    assert run_ranks(2, faults, device) == [[1], None]
+@either_transport
+def test_faults_between_ranks(device, transport):
+    assert run_ranks(2, faults, device, transport) == [[1], None]
 
 
 def test_a_token_reaches_32_of_many_ranks(device):
@@ -240,5 +248,6 @@ def rank_zero_lacks_memory(rank, device, homes):
 
 
 @pytest.mark.parametrize("homes", ["aa", "ab"])
+@either_transport
 def test_a_rank_that_cannot_start_a_call_tells_its_peers(device, homes):
     run_ranks(2, rank_zero_lacks_memory, device, homes)

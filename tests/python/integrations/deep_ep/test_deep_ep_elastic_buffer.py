@@ -22,6 +22,7 @@ from deep_ep_reference import (
     use_torch_backend,
 )
 from ep_reference import expert_function, quantise_to_int8
+from hosts import either_transport
 from ranks import run_ranks
 
 from tokenferry import InvalidArgument
@@ -178,10 +179,15 @@ def every_mode(rank, device, homes, backend):
 
 
 @pytest.mark.parametrize(
-    ("homes", "backend"), [("a", "native"), ("aaa", "native"), ("aab", "native"), ("aa", "torch")]
+    ("homes", "backend"), [("a", "native"), ("aaa", "native"), ("aa", "torch")]
 )
 def test_every_mode(device, homes, backend):
     run_ranks(len(homes), every_mode, device, homes, backend)
+
+
+@either_transport
+def test_every_mode_between_hosts(device):
+    run_ranks(3, every_mode, device, "aab", "native")
 
 
 def test_steps_of_many_sizes_share_few_buffers(device):

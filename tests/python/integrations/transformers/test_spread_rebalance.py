@@ -6,6 +6,7 @@ import published_models as published
 import pytest
 import torch
 import transformers
+from hosts import either_transport
 from paths import ROOT
 from ranks import run_ranks
 from tiny_models import assert_same, greedy, make_model, prompt
@@ -144,5 +145,6 @@ def limits_and_recipe(rank, folder):
     recipe(rank)
 
 
+@either_transport
 def test_limits_refusals_and_the_guides_recipe_between_hosts(folder):
     run_ranks(2, limits_and_recipe, folder, hosts=[1, 1])
