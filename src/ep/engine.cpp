@@ -60,6 +60,7 @@ std::unique_ptr<fabric::Network> admit_ranks(const std::shared_ptr<Collective>& 
   if (options.static_shapes) backend = device::open_cpu();
   network.credentials = options.credentials;
   network.timeout = options.timeout;
+  if (options.device.kind == DeviceKind::cpu) network.cipher = record::Cipher::aes256_gcm;
   auto coder = fabric::open_coder(backend->device(), options.static_shapes ? 1 : threads);
   try {
     return std::make_unique<fabric::Network>("ExpertGroup", collective, std::move(backend),

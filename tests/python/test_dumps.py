@@ -80,7 +80,7 @@ def seal_contexts(mappings):
         mapping.content[at + 112 : at + 144]
         for mapping in mappings
         if "dd" in mapping.flags and not mapping.name
-        for found in re.finditer(rb"\x01[\0\1]\x01\0\0\0\0\0.{8}\0{32}", mapping.content, re.DOTALL)
+        for found in re.finditer(rb"\x02[\0\1]\x02\0\0\0\0\0.{8}\0{32}", mapping.content, re.DOTALL)
         if (at := found.start()) % 16 == 0
     }
 

@@ -24,7 +24,6 @@ std::uint32_t segments_of(const Extent& extent) {
 record::SealContext next_context(Channel& channel, Content content, const Extent& extent) {
   record::SealContext context{};
   Header& header = context.identity.header;
-  header.version = record::kVersion;
   header.codec = extent.packed ? record::Codec::bfloat16 : record::Codec::none;
   header.record_bytes = largest_record(raw_bytes_of(extent));
   header.raw_bytes = raw_bytes_of(extent);
@@ -32,7 +31,8 @@ record::SealContext next_context(Channel& channel, Content content, const Extent
   const std::array ends{channel.sender, channel.receiver};
   std::memcpy(context.identity.chunk_key, ends.data(), sizeof ends);
   context.identity.layer = static_cast<std::uint32_t>(content);
-  if (channel.key) header.cipher = record::Cipher::chacha20_poly1305;
+  if (channel.key) header.cipher = channel.cipher;
+  header.version = record::version_for(header.cipher);
   return context;
 }
 

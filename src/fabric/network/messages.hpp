@@ -20,6 +20,7 @@ struct Channel {
   std::int32_t receiver = 0;
   std::optional<record::SecretKey> key;
   std::uint64_t serial = 0;
+  record::Cipher cipher = record::Cipher::chacha20_poly1305;  ///< With a key.
 };
 
 enum class Content : std::uint8_t { control, headers, rows };

@@ -76,6 +76,9 @@ Network::Network(const char* operation, std::shared_ptr<Collective> collective,
   // Kernels reach pinned memory, so records are made and opened where the collective wants them.
   rows_ = post(*backend_, wire_.memory_kind(), bytes);
   run(operation, [&] { channels_ = admit(operation, wire_, options.credentials); });
+  for (auto* channels : {&channels_.out, &channels_.in}) {
+    for (Channel& channel : *channels) channel.cipher = options.cipher;
+  }
   const std::size_t share = std::min(kEagerBytes, kEagerBytesOfAllPeers / wire_.size());
   eager_bytes_ = options.eager_bytes.value_or(wire_.takes_host_memory() ? share : 0);
   eager_ =

@@ -33,6 +33,8 @@ struct NetworkOptions {
   /// The most bytes of rows that go with a header, the same on all ranks. By default it suits the
   /// collective and the number of ranks.
   std::optional<std::size_t> eager_bytes{};
+  /// The same on all ranks. AES is faster on a CPU, but the kernels lack it.
+  record::Cipher cipher = record::Cipher::chacha20_poly1305;
 };
 
 /// Of this rank, since the start. The wire's bytes are those that the collective was given.
