@@ -3,7 +3,6 @@
 #include <openssl/evp.h>
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "core/secret_memory.hpp"
@@ -13,11 +12,6 @@ namespace tokenferry::record {
 namespace {
 
 constexpr const char* kName = "authenticated encryption";
-
-// Text is opened in steps, so that the next ones arrive from memory while the cipher works. A step
-// is a whole number of the runs that OpenSSL's widest loops take.
-constexpr std::size_t kOpenStep = 1536;
-constexpr std::size_t kOpenAhead = 2 * kOpenStep;
 
 void add_bytes(EVP_CIPHER_CTX* context, std::span<const std::byte> bytes, void* to) {
   int written = 0;
@@ -60,15 +54,8 @@ Tag Aead::seal(const Message& message, void* out) {
 
 bool Aead::open(const Message& message, Tag tag, void* out) {
   EVP_CIPHER_CTX* context = begin(message, false);
-  const auto text = message.text;
-  for (std::size_t at = 0; at < text.size(); at += kOpenStep) {
-    const std::span copy(static_cast<std::byte*>(out) + at, std::min(kOpenStep, text.size() - at));
-    std::memcpy(copy.data(), &text[at], copy.size());
-    // Past the end of this text is usually the next.
-    for (std::size_t line = 0; line < copy.size(); line += 64)
-      __builtin_prefetch(&text[at] + kOpenAhead + line);
-    add_bytes(context, copy, copy.data());
-  }
+  std::ranges::copy(message.text, static_cast<std::byte*>(out));
+  add_bytes(context, {static_cast<const std::byte*>(out), message.text.size()}, out);
   int written = 0;
   check_openssl(EVP_CIPHER_CTX_ctrl(context, EVP_CTRL_AEAD_SET_TAG, sizeof tag, &tag) == 1, kName);
   return EVP_CipherFinal_ex(context, letters(out), &written) == 1;

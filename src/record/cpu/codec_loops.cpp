@@ -346,6 +346,8 @@ void unpack_blocks(Unpacking& state, std::byte* to, std::uint32_t values) {
   const std::uint8_t* mantissas = at.body + (3 * plane_bytes);
   std::uint32_t escape = at.next_escape;
   for (std::size_t first = at.next_value; first < at.next_value + values; first += kBlockValues) {
+    __builtin_prefetch(at.next + (first * 3 / 2), 0, 2);
+    __builtin_prefetch(at.next + (first * 3 / 2) + 64, 0, 2);
     Bytes exponents[kBlockValues / kLanes];
     escape +=
         decode_block(at.body + (first / 8), plane_bytes, at.base, at.escapes + escape, exponents);

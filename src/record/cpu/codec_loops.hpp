@@ -41,6 +41,7 @@ struct Unpacking {
   /// The escapes' exponents, and then a block of zeros. A body that asks for more gets those.
   const std::uint8_t* escapes;
   std::uint32_t escape_count;
+  const std::byte* next;  ///< About a body's worth from here is fetched into the cache meanwhile.
   std::uint32_t next_value;
   std::uint32_t next_escape;
 };

@@ -132,11 +132,15 @@ std::uint32_t Packer::read_escapes(const std::uint8_t* body, Packed packed) {
   return 2 * room;
 }
 
-void Packer::unpack(const std::uint8_t* body, Form form, Runs raw, Stores stores) {
+void Packer::unpack(const std::uint8_t* body, Form form, Runs raw, Stores stores,
+                    const std::byte* next) {
   const Packed packed{bytes_in(raw) / 2, form};
   const std::uint32_t escapes = read_escapes(body, packed);
   std::fill_n(&escapes_[escapes], kBlockValues, 0);
-  Unpacking state{body, packed.values, form.base, escapes_.data(), escapes, 0, 0};
+  Unpacking state{body,      packed.values,
+                  form.base, escapes_.data(),
+                  escapes,   next != nullptr ? next : values_.data(),
+                  0,         0};
   if (!whole_blocks(raw)) {
     loops_.unpack(state, values_.data(), packed.values, Stores::cached);
     scatter(values_.data(), raw, stores);

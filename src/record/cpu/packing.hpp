@@ -31,8 +31,10 @@ class Packer {
   Form measure(Runs raw);
   /// Writes `form.bytes`, whatever the values have become since they were measured.
   void pack(Runs raw, Form form, std::uint8_t* body);
-  /// `body` may change meanwhile, and then gives other values and nothing worse.
-  void unpack(const std::uint8_t* body, Form form, Runs raw, device::Stores stores);
+  /// `body` may change meanwhile, and then gives other values and nothing worse. The memory at
+  /// `next` is fetched into the cache, and need not exist.
+  void unpack(const std::uint8_t* body, Form form, Runs raw, device::Stores stores,
+              const std::byte* next = nullptr);
 
   // Without the codec.
   void gather(Runs raw, std::byte* to, device::Stores stores) const;

@@ -65,7 +65,8 @@ bool Segments::read(const SealContext& context, std::uint32_t segment, Runs raw,
   if (form.mode == Mode::raw) {
     packer_.scatter(text, raw, stores);
   } else {
-    packer_.unpack(reinterpret_cast<const std::uint8_t*>(text), form, raw, stores);
+    packer_.unpack(reinterpret_cast<const std::uint8_t*>(text), form, raw, stores,
+                   record + form.offset + form.bytes);
   }
   return true;
 }
