@@ -59,7 +59,8 @@ def install():
 
 
 def moved_bytes(server: Server) -> int:
-    return json.loads(server.call("/collective_rpc", body={"method": "moved_bytes"}))["results"][0]
+    reply = server.call("/collective_rpc", body={"method": "moved_bytes"})
+    return int(json.loads(reply)["results"][0])
 
 
 def measure(server: Server, phase: str, seed: int) -> tuple[float, float]:
