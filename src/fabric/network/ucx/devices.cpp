@@ -175,8 +175,10 @@ std::shared_ptr<Context> open_context(const Library& ucp, const Devices& devices
                             // Keepalives would give up on a silent host before the group's timeout.
                             {"TCP_KEEPIDLE", "inf"},
                             {"KEEPALIVE_INTERVAL", "inf"},
-                            // A call's first message needs no handshake, and one system call.
-                            {"RNDV_THRESH", "320K"},
+                            // A rendezvous would wait behind the rows that go the other way, and
+                            // the link would work in one direction at a time.
+                            {"RNDV_THRESH", "inf"},
+                            // A call's first message takes one system call.
                             {"TCP_RX_SEG_SIZE", "320K"},
                             {"ZCOPY_THRESH", "4K"}});
 }
