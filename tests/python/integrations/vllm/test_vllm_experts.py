@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ranks import run_ranks
 
 from tokenferry import Credentials, InvalidArgument, PeerLost
+from tokenferry.experts import _Setup
 from tokenferry.integrations.vllm._experts import support
 from tokenferry.integrations.vllm._experts.exchange import Exchange, Share
 
@@ -83,6 +84,18 @@ def test_steps_of_each_size_give_the_sums_of_a_dense_layer(device):
 def torch_inference(rank, function, *arguments):
     with torch.inference_mode():
         return function(rank, *arguments)
+
+
+def between_hosts(rank, device):
+    setup = _Setup(host_name="ab"[rank])
+    exchange = Exchange(None, False, 0, device=device, _setup=setup, **SHAPE)
+    assert exchange.several_hosts
+    tokens = make_tokens(rank, 5 + rank, **SHAPE).to(device)
+    torch.testing.assert_close(layer(exchange, *tokens, 6, wait=False)[1], expected(*tokens))
+
+
+def test_a_combine_between_hosts_can_be_waited_for_later(device):
+    run_ranks(2, torch_inference, between_hosts, device)
 
 
 def lose_a_rank(rank):
