@@ -94,7 +94,7 @@ fuzz: build
 	  src/record/*.cpp src/record/cpu/{aead,packing,segments}.cpp src/fabric/network/{messages,cpu/coder}.cpp \
 	  src/ep/{dispatch_layout,header,validation}.cpp \
 	  src/core/{secret_memory,tensor,thread_pool}.cpp src/device/{backend,cpu/vectors,cuda/absent}.cpp \
-	  build/python/src/CMakeFiles/*_loops.dir/*/cpu/*_loops.cpp.o \
+	  build/python/src/CMakeFiles/*_{vector,codec}_loops.dir/*/cpu/*.o \
 	  -lcrypto -o build/fuzz/parsers
 	build/fuzz/parsers -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/data
 	mkdir -p build/fuzz/requests
@@ -103,7 +103,7 @@ fuzz: build
 	  src/kv/cache/*.cpp src/kv/cache/server/{labels,protocol,session}.cpp \
 	  src/kv/cache/tiers/{fetch,stored_chunk,tiers}.cpp src/record/digest.cpp \
 	  src/core/{environment,thread_pool,worker}.cpp src/device/{host_memory,cpu/vectors}.cpp \
-	  build/python/src/CMakeFiles/*_loops.dir/device/cpu/vector_loops.cpp.o \
+	  build/python/src/CMakeFiles/*_vector_loops.dir/device/cpu/vector_loops.cpp.o \
 	  -lcrypto -o build/fuzz/server
 	build/fuzz/server -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ build/fuzz/requests
 
