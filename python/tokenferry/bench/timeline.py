@@ -98,7 +98,12 @@ class _TimedCalls:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._calls, name)
+        if name in ("dispatch_plain", "combine_plain"):
+            return partial(self._whole, name.removesuffix("_plain"), found)
         return partial(self._begin, name, found) if name in ("dispatch", "combine") else found
+
+    def _whole(self, kind: str, call: Any, *given: object) -> object:
+        return self._begin(kind, lambda: partial(call, *given))()
 
     def _begin(self, kind: str, call: Any, *given: object, **named: object) -> Callable[[], object]:
         stamps = [stamp(self._device)]
