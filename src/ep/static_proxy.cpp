@@ -223,7 +223,10 @@ void StaticProxy::add_rows(Extents& extents, const Current& call, std::size_t pe
   }
   // Replies go against the tokens that they answer.
   const Traffic& traffic = (outgoing != back ? call.routing->out : call.routing->in)[peer];
-  if (back) return add(link.replies, 0, traffic.replies);
+  if (back) {
+    add(link.replies, 0, traffic.replies);
+    return;
+  }
   const auto& tokens = traffic.tokens;
   for (auto run = tokens.begin(); (run = std::find(run, tokens.end(), true)) != tokens.end();) {
     const auto end = std::find(run, tokens.end(), false);

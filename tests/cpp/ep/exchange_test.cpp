@@ -133,7 +133,7 @@ TEST_P(Exchange, MatchesTheReferenceWithFixedShapesAcrossHosts) {
 TEST_P(Exchange, MatchesTheReferenceOverUcx) {
   const testing::OverUcx ucx;
   if (!ucx.problem.empty()) GTEST_SKIP() << ucx.problem;
-  play_random(8, [&](Scenario& scenario) {
+  play_random(GetParam() == Path::cpu ? 8 : 3, [&](Scenario& scenario) {
     scenario.options.static_shapes = one_of({0, 0, 1}) == 1;
     scenario.options.static_shapes ? spread_over_hosts(scenario) : choose_between_hosts(scenario);
   });

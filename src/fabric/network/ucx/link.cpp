@@ -97,7 +97,7 @@ void Link::start_all_to_all(std::span<const Part> sends, std::span<const Part> r
   }
 }
 
-bool Link::reap(Transfers& transfers) {
+bool Link::reap(Transfers& transfers) const {
   for (Transfer& transfer : transfers) {
     if (transfer.request == nullptr) continue;
     transfer.status = ucp_.request_check_status(transfer.request);
@@ -199,7 +199,7 @@ std::vector<int> Link::lost_ranks(const Transfers& transfers) const {
 
 void Link::report(std::vector<int> ranks, const std::string& what) {
   std::string who = ranks.empty() ? "a rank" : "rank";
-  if (ranks.size() > 1) who += "s";
+  if (ranks.size() > 1) who += 's';
   for (std::size_t i = 0; i < ranks.size(); ++i) {
     who += concat(i > 0 ? ", " : " ", ranks[i]);
     if (i < goodbye_.size()) goodbye_[i] = ranks[i] + 1;

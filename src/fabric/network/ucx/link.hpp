@@ -71,7 +71,7 @@ class Link final : public Collective {
 
   static void add(Transfers& transfers, int rank, void* result);
   /// Drops those that have succeeded, and returns whether none is left.
-  bool reap(Transfers& transfers);
+  bool reap(Transfers& transfers) const;
   /// Until something may have happened, or for a few milliseconds.
   void sleep();
   void read_goodbyes();
