@@ -7,6 +7,7 @@
 #include "device/backend.hpp"
 #include "device/cpu/vectors.hpp"
 #include "device/host_memory.hpp"
+#include "fabric/local/process_watch.hpp"
 
 namespace tokenferry::python {
 
@@ -32,6 +33,7 @@ void bind_system(nb::module_& module) {
   module.def("cuda_info", device::cuda_info);
   module.def("vector_set", [] { return device::supported_vectors().front().name; });
   module.def("threads", environment::threads, nb::arg("ranks_on_host") = 1);
+  module.def("process_space", fabric::process_space);
   module.def("available_host_bytes", [] { return device::available_host_bytes(); });
 }
 

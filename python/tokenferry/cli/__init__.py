@@ -18,9 +18,12 @@ def _app(command: str) -> typer.Typer:
     )
     # These commands answer in less time than PyTorch takes to import.
     if command not in ("audit", "cache", "keygen", "keys", "plan", "balance", "replay", "report"):
-        from tokenferry.cli import bench, certs, doctor, run, tune
+        from tokenferry.cli import bench, certs, doctor, run, supervise, tune
 
         app.command()(run.run)
+        # What follows the program's name is the program's.
+        app.command(context_settings={"allow_interspersed_args": False})(supervise.launch)
+        app.command()(supervise.store)
         app.command()(doctor.doctor)
         app.command()(tune.tune)
         app.command()(certs.certs)

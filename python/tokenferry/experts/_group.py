@@ -1,13 +1,10 @@
 """Takes tokens to their experts and back."""
 
-import atexit
-import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import count
-from typing import Any, Literal, TypeVar, overload
-from weakref import WeakSet
+from typing import Literal, TypeVar, overload
 
 import torch
 import torch.distributed as dist
@@ -16,55 +13,31 @@ from tokenferry import _native, _ucx
 from tokenferry._arguments import integer, typed
 from tokenferry._backends import choose_backend, usable_device
 from tokenferry._closing import Closing
-from tokenferry._forks import disown
 from tokenferry._observe.environment import observe_if_asked
 from tokenferry.credentials import Credentials
-from tokenferry.errors import InvalidArgument
+from tokenferry.errors import InvalidArgument, PeerLost
 from tokenferry.experts import _operators
+from tokenferry.experts._arguments import Rows as Rows
+from tokenferry.experts._arguments import _Setup as _Setup
+from tokenferry.experts._arguments import read_tokens
 from tokenferry.experts._batch import Batch, Handle
 from tokenferry.experts._calls import Calls, MappedPlacement, Tokens, Wire, is_plain
 from tokenferry.experts._choices import check_algorithm, choose
+from tokenferry.experts._elastic.group import Elastic, try_link
+from tokenferry.experts._elastic.membership import Membership
 from tokenferry.experts._engine import Engine
 from tokenferry.experts._pipeline import Pipeline, choose_parts
 from tokenferry.experts._placements import Placements
 from tokenferry.experts._ranks import Ranks
 from tokenferry.experts._starts import AbandonOnFailure
+from tokenferry.experts._threads import threaded
 from tokenferry.experts._torch import TorchGroup
 
 T = TypeVar("T")
-Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Placement = Sequence[Sequence[int]] | None
 
+_NO_SETUP = _Setup()
 _numbers = count()
-_threaded: WeakSet[Engine] = WeakSet()
-
-
-def _disown_in_child() -> None:
-    while _threaded:
-        if isinstance(engine := _threaded.pop(), TorchGroup):  # A native one guards itself.
-            disown(engine, "ExpertGroup")
-
-
-os.register_at_fork(after_in_child=_disown_in_child)
-
-
-@atexit.register
-def _close_at_exit() -> None:
-    """Some groups' threads run Python, which they must not once the interpreter ends."""
-    for native in list(_threaded):
-        native.close()
-
-
-@dataclass(frozen=True)
-class _Setup:
-    """Options that are not public. `src/ep/context.hpp` describes the first two."""
-
-    expert_rows: int = 0
-    host_name: str = ""
-    ranks: Any = None
-    """In place of a process group's `Ranks`."""
-    offload: bool | None = None
-    """Whether to ask HCCL for the CCU, whatever the chip and the tuning file."""
 
 
 class ExpertGroup(Closing):
@@ -94,6 +67,8 @@ class ExpertGroup(Closing):
             PyTorch's operators and collectives, without `static`. "auto" is the first where it can
             run.
         credentials: Ranks prove who they are, and rows that leave a host are sealed.
+        elastic: After `PeerLost`, `recover` lets the group go on without the lost ranks, and lets
+            restarted ones join. The store of `group` must outlive every rank.
     """
 
     def __init__(
@@ -114,7 +89,8 @@ class ExpertGroup(Closing):
         algorithm: str = "auto",
         backend: str = "auto",
         credentials: Credentials | None = None,
-        _setup: _Setup = _Setup(),
+        elastic: bool = False,
+        _setup: _Setup = _NO_SETUP,
     ) -> None:
         operation = "ExpertGroup"
         observe_if_asked()
@@ -143,27 +119,39 @@ class ExpertGroup(Closing):
         tuning = _native.Tuning()
         tuning.expert_rows, tuning.host_name = _setup.expert_rows, _setup.host_name
 
+        self._settings = (options, tuning, like, algorithm, _setup.offload)
+        self._limits = (options.num_experts, options.max_tokens)
+        self._sizes: list[int] | None = None
+        self._ranks = ranks.size
+        self._elastic: Elastic | None = None
+        if not typed(operation, "elastic", elastic, bool):
+            self._connect(ranks)
+            return
+        self._elastic = Elastic(membership_of(group, timeout), self._connect, options, like)
+        self._elastic.start(_setup.lazy)
+
+    def _connect(self, ranks: Ranks) -> Engine:
+        options, tuning, like, algorithm, offload = self._settings
         self._native: Engine
         if self._backend == "native":
             _ucx.offer(tuning, beside_nccl=ranks.has_nccl)
             self._native = _native.ExpertGroup(options, tuning, like, ranks)
             ranks.ucx = self._native.ucx_link()
         else:
-            self._native = TorchGroup(options, tuning, like, ranks, _setup.offload)
-        self._calls = Calls(self._native, next(_numbers), static)
-        self._limits = (options.num_experts, options.max_tokens)
+            self._native = TorchGroup(options, tuning, like, ranks, offload)
+        self._calls = Calls(self._native, next(_numbers), options.static_shapes)
         first, local = _native.expert_run(options.num_experts, ranks.size, ranks.rank)
         self._contiguous = MappedPlacement(list(range(first, first + local)))
         self._placements = Placements(self._native, ranks.rank, options.num_experts)
-        self._sizes: list[int] | None = None
-        if static:
+        if options.static_shapes:
             assert isinstance(self._native, _native.ExpertGroup)
             export_width = min(ranks.size - 1, 1)
             self._sizes = [self._calls.number, *self._native.fixed_sizes(), local, export_width]
             _operators.groups[self._calls.number] = self._calls
         if len(self._native.hosts()) > 1 or self._backend == "torch":
-            _threaded.add(self._native)
+            threaded.add(self._native)
         choose(self._native, ranks, options, like, algorithm)
+        return self._native
 
     @property
     def backend(self) -> str:
@@ -172,8 +160,14 @@ class ExpertGroup(Closing):
 
     @property
     def local_experts(self) -> list[int]:
-        """This rank's global expert ids. Ranks hold contiguous runs, the longer ones first."""
-        return self._contiguous.local.copy()
+        """This rank's global expert ids. Ranks hold contiguous runs, the longer ones first.
+        After a `recover`, this rank's share of the lost ranks' experts follows."""
+        return self._elastic.local_experts() if self._elastic else self._contiguous.local.copy()
+
+    @property
+    def members(self) -> list[int]:
+        """The ranks that take part, as last agreed. Only in an elastic group can any be missing."""
+        return self._elastic.members() if self._elastic else list(range(self._ranks))
 
     @overload
     def dispatch(
@@ -222,14 +216,19 @@ class ExpertGroup(Closing):
                 gets an even share of its tokens on each.
             wait: False returns a handle at once, and the rows travel beside the caller's work.
         """
-        if wait is True and wire_dtype is None and placement is None and is_plain(x, topk_weights):
-            return self._calls.dispatch_plain(x, topk_ids, topk_weights, self._contiguous)
-        tokens, wire = _tokens("dispatch", x, topk_ids, topk_weights, wire_dtype)
+        elastic = self._elastic
+        plain = wait is True and (elastic is None or elastic.plain_in is elastic.membership.usable)
+        if plain and wire_dtype is None and placement is None and is_plain(x, topk_weights):
+            try:
+                return self._calls.dispatch_plain(x, topk_ids, topk_weights, self._contiguous)
+            except PeerLost as lost:
+                raise (elastic.noted(lost) if elastic else lost) from None
+        tokens, wire = read_tokens("dispatch", x, topk_ids, topk_weights, wire_dtype)
         typed("dispatch", "wait", wait, bool)
         if self._sizes and placement is None and torch.compiler.is_compiling():
             batch = _operators.dispatch(self._sizes, tokens, self.local_experts, wire)
             return batch if wait else Handle(lambda: batch)
-        return _eagerly(self._dispatch)(tokens, wire, placement, wait)
+        return self._run(self._dispatch, tokens, wire, placement, wait)
 
     @overload
     def combine(
@@ -261,14 +260,19 @@ class ExpertGroup(Closing):
         origin = typed("combine", "batch", batch, Batch)._origin
         typed("combine", "weighted", weighted, bool)
         typed("combine", "wait", wait, bool)
-        if origin.group != self._calls.number:
+        elastic = self._elastic
+        plain = elastic is None or elastic.plain_in is not False
+        if (not plain and self._unconnected("combine")) or origin.group != self._calls.number:
             raise InvalidArgument("combine: batch must come from this group's dispatch")
-        if wait and origin.weights is None and is_plain(expert_out, origin.tie):
-            return self._calls.combine_plain(expert_out, origin, weighted)
+        if plain and wait and origin.weights is None and is_plain(expert_out, origin.tie):
+            try:
+                return self._calls.combine_plain(expert_out, origin, weighted)
+            except PeerLost as lost:
+                raise (elastic.noted(lost) if elastic else lost) from None
         if self._sizes and torch.compiler.is_compiling():
             y = _operators.combine(self._sizes, expert_out, origin, weighted)
             return y if wait else Handle(lambda: y)
-        return _eagerly(self._combine)(expert_out, batch, weighted, wait)
+        return self._run(self._combine, expert_out, batch, weighted, wait)
 
     def apply(
         self,
@@ -296,7 +300,7 @@ class ExpertGroup(Closing):
         if parts is not None and not 1 <= integer("apply", "parts", parts) <= most:
             static = " in a static group" if self._sizes else ""
             raise InvalidArgument(f"apply: parts must be from 1 to {most}{static}, got {parts}")
-        tokens, wire = _tokens("apply", x, topk_ids, topk_weights, wire_dtype)
+        tokens, wire = read_tokens("apply", x, topk_ids, topk_weights, wire_dtype)
         if self._sizes and placement is None and torch.compiler.is_compiling():
             batch = _operators.dispatch(self._sizes, tokens, self.local_experts, wire)
             return _operators.combine(self._sizes, experts(batch), batch._origin, weighted)
@@ -308,29 +312,54 @@ class ExpertGroup(Closing):
                 own_parts = choose_parts(self._native, tokens, parts, self._limits)
             return pipeline.run(tokens, own_parts)
 
-        return _eagerly(run)()
+        return self._run(run)
+
+    def recover(self, step: int = 0) -> int:
+        """After `PeerLost` in an elastic group: agrees on `members`, and on where to go on.
+
+        Ranks may be a call apart, so each passes its `step`, any number that grows as it works,
+        and all get the lowest to go on from. That of a rank that joins does not count. Open
+        batches are void, `expert_counts` start from 0, and `local_experts` may have changed.
+        Raises `PeerLost` if the others have dropped this rank.
+        """
+        if self._elastic is None:
+            raise InvalidArgument("recover: the group must be made with elastic=True")
+        return self._elastic.recover(integer("recover", "step", step))
 
     def check(self) -> None:
         """Waits for the device, and raises if it failed, the group has ended, or a static call has
         met a bad id or more than `max_rows` rows."""
-        self._native.check()
+        (self._elastic or self._native).check()
 
     def expert_counts(self, *, reset: bool = False) -> list[int]:
         """The slots that all ranks together have sent to each expert, for `tokenferry.balance`."""
-        return self._native.expert_counts(typed("expert_counts", "reset", reset, bool))
+        typed("expert_counts", "reset", reset, bool)
+        if self._unconnected("expert_counts"):
+            return [0] * self._limits[0]
+        return self._native.expert_counts(reset)
 
     def stats(self) -> dict[str, int]:
         """This rank's `buffer_bytes`; its `replies_sent` and `replies_received` (rows that combine
         has moved between ranks); `copied_calls` (those whose rows it left to copy engines);
         `network_bytes` (sent to other hosts); and `through_host` (1 if rows cross in host memory).
         """
-        return self._native.stats()
+        return {} if self._unconnected("stats") else self._native.stats()
 
     def close(self) -> None:
         """Leaves the group and frees its buffers. Results stay valid, but no graph may replay."""
-        self._native.close()
+        (self._elastic or self._native).close()
+
+    def _unconnected(self, operation: str) -> bool:
+        return self._elastic is not None and not self._elastic.has_engine(operation)
+
+    def _run(self, call: Callable[..., T], *arguments: object) -> T:
+        if self._elastic is None:
+            return _operators.eagerly(call)(*arguments)
+        return _operators.eagerly(self._elastic.run)(call, *arguments)
 
     def _mapped(self, placement: Placement) -> MappedPlacement:
+        if self._elastic is not None:
+            placement = self._elastic.placement(placement)
         if placement is None:
             return self._contiguous
         with AbandonOnFailure(self._native, "dispatch"):
@@ -339,35 +368,19 @@ class ExpertGroup(Closing):
     def _dispatch(
         self, tokens: Tokens, wire: Wire, placement: Placement, wait: bool
     ) -> Batch | Handle[Batch]:
-        finish = self._calls.dispatch(tokens, self._mapped(placement), wire, not wait)
-        return finish() if wait else Handle(lambda: _eagerly(finish)())
+        mapped = self._mapped(placement)
+        finish = self._calls.dispatch(tokens, mapped, wire, not wait)
+        return finish() if wait else Handle(lambda: self._run(finish))
 
     def _combine(
         self, rows: torch.Tensor, batch: Batch, weighted: bool, wait: bool
     ) -> torch.Tensor | Handle[torch.Tensor]:
         finish = self._calls.combine(rows, batch._origin, weighted, not wait)
-        return finish() if wait else Handle(lambda: _eagerly(finish)())
+        return finish() if wait else Handle(lambda: self._run(finish))
 
 
-def _eagerly(function: Callable[..., T]) -> Callable[..., T]:
-    """Keeps `torch.compile` out. As a decorator it would import the compiler into every program."""
-    if torch.compiler.is_compiling():
-        function = torch.compiler.disable(function)
-    return function
+def membership_of(group: dist.ProcessGroup | None, timeout: object) -> Membership:
+    def probe(ranks: Ranks) -> None:
+        try_link(partial(ExpertGroup, _setup=_Setup(ranks=ranks)))
 
-
-def _tokens(
-    operation: str, x: Rows, ids: torch.Tensor, weights: torch.Tensor, wire_dtype: Wire
-) -> tuple[Tokens, Wire]:
-    """Also returns the type in which the rows travel, if they are quantised."""
-    if wire_dtype not in (None, torch.float8_e4m3fn, torch.int8):
-        raise InvalidArgument(
-            f"{operation}: wire_dtype must be None, torch.float8_e4m3fn or torch.int8,"
-            f" got {wire_dtype!r}"
-        )
-    if not isinstance(x, tuple):
-        return Tokens(x, None, ids, weights), wire_dtype
-    if len(x) != 2 or x[1] is None:
-        raise InvalidArgument(f"{operation}: x must be a tensor or a pair (values, scales)")
-    given = torch.int8 if getattr(x[0], "dtype", None) is torch.int8 else torch.float8_e4m3fn
-    return Tokens(x[0], x[1], ids, weights), wire_dtype or given
+    return Membership.of(group, timeout, probe)

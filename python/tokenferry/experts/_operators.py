@@ -4,7 +4,8 @@
 and used again for a group with the same number.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -15,6 +16,8 @@ from tokenferry.experts._batch import Batch, Origin
 from tokenferry.experts._calls import Calls, Tokens, Wire, scale_columns
 from tokenferry.experts._gradients import Gradients, no_gradient
 from tokenferry.experts._starts import AbandonOnFailure, by_slot, unit_stride
+
+T = TypeVar("T")
 
 groups: WeakValueDictionary[int, Calls] = WeakValueDictionary()
 
@@ -172,3 +175,10 @@ _combine.register_autograd(_combine_backward, setup_context=_keep_of_combine)
 # Other ranks wait for each call, so the compiler may neither drop one nor reorder two.
 for _operator in (_dispatch, _combine, _scatter):
     _operator.register_effect(torch.library.EffectType.ORDERED)
+
+
+def eagerly(function: Callable[..., T]) -> Callable[..., T]:
+    """Keeps `torch.compile` out. As a decorator it would import the compiler into every program."""
+    if torch.compiler.is_compiling():
+        function = torch.compiler.disable(function)
+    return function

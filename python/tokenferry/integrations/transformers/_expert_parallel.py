@@ -19,7 +19,7 @@ from tokenferry.errors import Error
 from tokenferry.experts import ExpertGroup
 from tokenferry.experts._batch import Batch
 from tokenferry.experts._choices import check_algorithm
-from tokenferry.experts._group import _eagerly
+from tokenferry.experts._operators import eagerly
 
 # The oldest releases that we support have no registry.
 _HAS_REGISTRY = find_spec("transformers.distributed.expert_parallel") is not None
@@ -104,7 +104,7 @@ class ExpertParallel:
     def __call__(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        return _eagerly(self._run)(hidden_states, top_k_index, top_k_weights)
+        return eagerly(self._run)(hidden_states, top_k_index, top_k_weights)
 
     def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         experts = partial(self._experts, x.dtype)

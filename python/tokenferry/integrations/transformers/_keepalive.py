@@ -6,10 +6,36 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 from tokenferry._workers import Workers
+
+
+class Announcements(NamedTuple):
+    """How a rank tells the others that it serves. Neither function raises."""
+
+    announce: Callable[[str], None]
+    announced: Callable[[], str | None]
+
+
+def through_store(group: dist.ProcessGroup) -> Announcements:
+    store = group.get_group_store()
+    # The ranks spread their models in the same order.
+    key = f"tokenferry/serving/{store.add(f'tokenferry/spreads/{group.rank()}', 1)}"
+
+    def announce(state: str) -> None:
+        with suppress(RuntimeError):  # The store's host is gone, which the exchange will report.
+            store.set(key, state)
+
+    def announced() -> str | None:
+        with suppress(RuntimeError):
+            if store.check([key]):
+                return store.get(key).decode()
+        return None
+
+    return Announcements(announce, announced)
 
 
 class Keepalive:
@@ -28,15 +54,12 @@ class Keepalive:
 
     def __init__(
         self,
-        group: dist.ProcessGroup,
+        announcements: Announcements,
         period: float,
         state: Callable[[], str],
         step: Callable[[], bool],
     ) -> None:
-        self._store = group.get_group_store()
-        # The ranks spread their models in the same order.
-        number = self._store.add(f"tokenferry/spreads/{group.rank()}", 1)
-        self._key = f"tokenferry/serving/{number}"
+        self._announce, self._announced = announcements
         self._period, self._state, self._step = period, state, step
         self._turn = threading.RLock()
         self._wanted = False
@@ -68,14 +91,7 @@ class Keepalive:
 
     def announce(self) -> None:
         """Tells the other ranks that this one serves."""
-        with suppress(RuntimeError):  # The store's host is gone, which the exchange will report.
-            self._store.set(self._key, self._state())
-
-    def _announced(self) -> str | None:
-        with suppress(RuntimeError):
-            if self._store.check([self._key]):
-                return self._store.get(self._key).decode()
-        return None
+        self._announce(self._state())
 
     def _act(self) -> float:
         """Returns how long to sleep. Ranks that fell idle together thus wake together."""

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,12 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from tokenferry import _native
 from tokenferry._backends import usable_device
 from tokenferry.errors import Error, InvalidArgument
+from tokenferry.experts._elastic.membership import Membership
+from tokenferry.experts._ranks import Ranks, position
 from tokenferry.integrations.transformers._blocks import find_experts
 from tokenferry.integrations.transformers._experts import BaseExperts
 from tokenferry.integrations.transformers._listed import ListedExperts
+from tokenferry.integrations.transformers._rereading import Checkpoint, Routed
 from tokenferry.integrations.transformers._shards import TYPE_NAMES, Stored, open_shard
 from tokenferry.integrations.transformers._together import Together
 
@@ -49,7 +53,9 @@ def load_own_experts(
     device: torch.device | str | int | None,
     auto_class: Any,
     options: dict[str, Any],
-) -> tuple[Any, list[BaseExperts]]:
+    membership: Membership | None,
+) -> tuple[Any, list[BaseExperts], Checkpoint | None]:
+    """With a `membership`, also returns what reads further experts later."""
     if refused := [option for option in _REFUSED if options.get(option) not in (None, False)]:
         raise InvalidArgument(
             f"load_spread: {refused[0]} must not be given, since load_spread places and checks the"
@@ -60,8 +66,11 @@ def load_own_experts(
     device = usable_device("load_spread", device)
     if device.type != "cpu" and device.index is None:  # Loading threads have no current device.
         device = torch.device(device.type, torch.get_device_module(device).current_device())
-    together = Together("load_spread", group, device)
-    loader = _Loader(together, device)
+    ranks: Ranks | None = Ranks(group, device, None)
+    if membership is not None:  # A restarted rank loads alone, while the others serve.
+        ranks = membership.patient_ranks() if membership.view else None
+    together = Together("load_spread", ranks)
+    loader = _Loader(together, position(group), device, rereads=membership is not None)
 
     def load() -> None:
         with _stepping_in_with(loader.load_weights), loader.until_built:
@@ -71,9 +80,13 @@ def load_own_experts(
         if model is not loader.model:
             raise InvalidArgument(f"load_spread: {name} must be a whole checkpoint of one model")
         nn.Module.to(model, device)  # Buffers that no checkpoint holds are still on the CPU.
+        if loader.checkpoint is not None:
+            for layer in loader.layers:
+                layer.check_movable("load_spread", position(group)[1])
+            loader.checkpoint.check(loader.layers[0])
 
     together.run(load)
-    return loader.model, loader.layers
+    return loader.model, loader.layers, loader.checkpoint
 
 
 @contextmanager
@@ -107,8 +120,12 @@ def _stepping_in_with(load_weights: Callable[..., Any]) -> Iterator[None]:
 
 
 class _Loader:
-    def __init__(self, together: Together, device: torch.device) -> None:
-        self._together, self._device = together, device
+    def __init__(
+        self, together: Together, place: tuple[int, int], device: torch.device, rereads: bool
+    ) -> None:
+        self._together, self._device, self._rereads = together, device, rereads
+        self._rank, self._ranks = place
+        self.checkpoint: Checkpoint | None = None
         self.model: Any = None
         self.layers: list[BaseExperts] = []
         self.until_built = ExitStack()
@@ -131,28 +148,40 @@ class _Loader:
         opened = self._together.run(open_shards)  # No rank reads for minutes if another cannot.
         if len(commits := {commit for found in opened for commit in found[-1:]}) > 1:
             raise Error(f"the ranks must load one commit, got {sorted(commits)}; pass revision")
-        whole = model.state_dict()
-        for layer in self.layers:
-            layer.keep(*_native.expert_run(layer.count, self._together.size, self._together.rank))
-        own, merging = self._select(checkpoint, whole, config.weight_mapping or [])
+        own, routed, merging = self._sort(checkpoint, config.weight_mapping or [])
 
-        operations = [converter.operations for converter in merging]
-        for converter in merging:
-            converter.operations = [_ExpertByExpert(converter.operations)]
-        try:
-            info, offloaded = stock(
-                model, own, files, replace(config, device_map={"": self._device})
-            )
-        finally:
-            for converter, stock_operations in zip(merging, operations, strict=True):
-                converter.operations = stock_operations  # A save reverses them.
+        def load(device: torch.device, into: Any, tensors: dict[str, Any]) -> Any:
+            operations = [converter.operations for converter in merging]
+            for converter in merging:
+                converter.operations = [_ExpertByExpert(converter.operations)]
+            try:
+                return stock(into, tensors, files, replace(config, device_map={"": device}))
+            finally:
+                for converter, stock_operations in zip(merging, operations, strict=True):
+                    converter.operations = stock_operations  # A save reverses them.
+
+        if self._rereads:
+            on_host = partial(load, torch.device("cpu"))
+            self.checkpoint = Checkpoint(model, list(map(Path, files)), on_host, routed)
+        for layer in self.layers:
+            first, count = _native.expert_run(layer.count, self._ranks, self._rank)
+            layer.keep(first, count)
+            for key, source, expert in routed[layer.name]:
+                if expert is None:
+                    own[key] = source.narrow(0, first, count)
+                elif expert in layer.own:
+                    own[key] = source
+        info, offloaded = load(self._device, model, own)
         self._check_complete(info)
         return info, offloaded
 
-    def _select(
-        self, checkpoint: dict[str, Any], whole: dict[str, Any], transforms: list[Any]
-    ) -> tuple[dict[str, Any], list[Any]]:
-        """This rank's part of the checkpoint, and the converters that stack single experts."""
+    def _sort(
+        self, checkpoint: dict[str, Any], transforms: list[Any]
+    ) -> tuple[dict[str, Any], dict[str, list[Routed]], list[Any]]:
+        """The dense tensors, those of each layer's experts, and the converters that stack single
+        experts."""
+        whole = self.model.state_dict()
+        routed: dict[str, list[Routed]] = {layer.name: [] for layer in self.layers}
         renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
         converters = [t for t in transforms if isinstance(t, WeightConverter)]
         by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
@@ -169,20 +198,19 @@ class _Loader:
                 shared = isinstance(tensor, Stored) and self._device.type == "cpu"
                 own[key] = replace(tensor, mapped=True) if shared else tensor
             elif isinstance(layer, ListedExperts):
-                if int(target.removeprefix(layer.name).split(".")[1]) in layer.own:
-                    own[key] = tensor
+                expert = int(target.removeprefix(layer.name).split(".")[1])
+                routed[layer.name].append(Routed(key, tensor, expert))
             elif pattern is not None and "*" in pattern:
                 expert = int(re.findall(r"\.(\d+)(?=\.)", key)[-1])
                 if expert >= layer.count:
                     raise InvalidArgument(_cannot_divide(key, layer))
                 merging[id(by_pattern[pattern])] = by_pattern[pattern]
-                if expert in layer.own:
-                    own[key] = _Unread(tensor)
+                routed[layer.name].append(Routed(key, _Unread(tensor), expert))
             elif tensor.shape[:1] == (layer.count,):
-                own[key] = tensor.narrow(0, layer.own[0] if layer.own else 0, len(layer.own))
+                routed[layer.name].append(Routed(key, tensor, None))
             else:
                 raise InvalidArgument(_cannot_divide(key, layer))
-        return own, list(merging.values())
+        return own, routed, list(merging.values())
 
     def _check_complete(self, info: Any) -> None:
         """transformers would fill a missing weight with random numbers, other ones on each rank."""

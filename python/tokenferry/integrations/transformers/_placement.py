@@ -32,7 +32,8 @@ class LayerPlacement:
     def __init__(self, layer: BaseExperts, rank: int, ranks: int) -> None:
         self.layer, self._rank = layer, rank
         runs = (_native.expert_run(layer.count, ranks, other) for other in range(ranks))
-        self.lists = [list(range(first, first + count)) for first, count in runs]
+        self.first_lists = [list(range(first, first + count)) for first, count in runs]
+        self.lists = self.first_lists
         self.placement: Lists | None = None
         """For `dispatch`. None until an expert has moved."""
         self.counts = [0] * layer.count
@@ -92,6 +93,28 @@ class LayerPlacement:
             self.layer.hold(lists[self._rank], arrived)
         if lists != self.lists:
             self.lists = self.placement = lists
+
+
+def mended(held: dict[int, list[int]], first: Lists, spare_slots: int) -> Lists:
+    """A whole placement from what the live ranks hold, in which they load as little as can be. Of
+    too many copies, that of the expert's `first` rank stays."""
+    lists = {rank: list(held[rank]) for rank in sorted(held)}
+    copies = Counter(expert for own in lists.values() for expert in own)
+    for _ in range(copies.total() - len(copies) - spare_slots):
+        surplus = [
+            (expert not in first[rank], len(own), rank, expert)
+            for rank, own in lists.items()
+            for expert in own
+            if copies[expert] > 1 and len(own) > 1
+        ]
+        if surplus:
+            *_, rank, expert = max(surplus)
+            lists[rank].remove(expert)
+            copies[expert] -= 1
+    for expert in range(sum(map(len, first))):
+        if expert not in copies:
+            min(lists.values(), key=len).append(expert)
+    return [lists.get(rank, []) for rank in range(len(first))]
 
 
 def _rounds(before: Lists, after: Lists) -> list[list[tuple[int, int, int]]]:

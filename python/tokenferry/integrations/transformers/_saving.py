@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from huggingface_hub import split_torch_state_dict_into_shards
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
@@ -42,9 +41,12 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 def save_whole(
     model: Any,
     layers: list[BaseExperts],
-    group: dist.ProcessGroup | None,
+    together: Together,
     folder: str | os.PathLike[str],
+    epoch: int = 0,
 ) -> None:
+    """Each `epoch` of an elastic job has a subfolder of its own, and removes the earlier ones. A
+    dropped rank changes `folder` only by renames to and from its subfolder, which then fail."""
     typed("save_pretrained", "the model", model, PreTrainedModel)
     quantiser = getattr(model, "hf_quantizer", None)
     method = quantiser and quantiser.quantization_config.quant_method
@@ -54,8 +56,7 @@ def save_whole(
         )
     if any(hasattr(module, "peft_config") for module in model.modules()):
         raise InvalidArgument("save_pretrained: the model must have no adapters; merge them first")
-    together = Together("save_pretrained", group, layers[0].weight.device)
-    saver = _Saver(model, layers, together, Path(folder))
+    saver = _Saver(model, layers, together, Path(folder), epoch)
     try:
         saver.write()
     except Error:
@@ -67,14 +68,16 @@ def save_whole(
 
 class _Saver:
     def __init__(
-        self, model: Any, layers: list[BaseExperts], together: Together, folder: Path
+        self, model: Any, layers: list[BaseExperts], together: Together, folder: Path, epoch: int
     ) -> None:
         self._model, self._layers, self._together, self._folder = model, layers, together, folder
         self._first = together.rank == 0
         self._places: dict[str, Stored] = {}
         self._dense: list[dict[str, torch.Tensor]] = []
         self._shards = 0
-        self.staging = folder / _STAGING
+        names = [_STAGING, *(f"{_STAGING}-{number + 1}" for number in range(epoch))]
+        self._stagings = [folder / name for name in names]
+        self.staging = self._stagings[-1]
 
     def write(self) -> None:
         run = self._together.run
@@ -87,22 +90,26 @@ class _Saver:
 
     def commit(self) -> None:
         index = self.staging / SAFE_WEIGHTS_INDEX_NAME
+        files, replaced = set(self.staging.iterdir()) - {index}, self.staging / "replaced"
+        replaced.mkdir()
         for name in (index.name, SAFE_WEIGHTS_NAME):
-            (self._folder / name).unlink(missing_ok=True)
+            if os.path.lexists(self._folder / name):
+                (self._folder / name).rename(replaced / name)
         _sync(self._folder)
         for old in self._folder.iterdir():
             if _SHARD.fullmatch(old.name):
-                old.unlink()
-        for file in set(self.staging.iterdir()) - {index}:
+                old.rename(replaced / old.name)
+        for file in files:
             file.replace(self._folder / file.name)
         _sync(self._folder)
         index.replace(self._folder / index.name)
-        self.staging.rmdir()
+        shutil.rmtree(self.staging)
         _sync(self._folder)
 
     def _begin(self) -> tuple[str, int]:
         """Returns the name of a file that only this save has, and the number of dense shards."""
-        shutil.rmtree(self.staging, ignore_errors=True)
+        for staging in self._stagings:
+            shutil.rmtree(staging, ignore_errors=True)
         self.staging.mkdir(parents=True)
         names = (file.name for file in self._folder.iterdir())
         if others := sorted(filter(_OTHER_WEIGHTS.fullmatch, names)):

@@ -1,10 +1,7 @@
-"""Runs a model's MoE layers through an ExpertGroup."""
+"""Spreads a model's experts over the ranks, after or while it loads."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,29 +9,20 @@ import torch.distributed as dist
 from torch import nn
 
 from tokenferry import _native
-from tokenferry._arguments import integer, typed
-from tokenferry._closing import Closing
+from tokenferry._arguments import typed
 from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
-from tokenferry.experts import ExpertGroup
-from tokenferry.experts._batch import Batch
 from tokenferry.experts._choices import check_algorithm
-from tokenferry.experts._ranks import Ranks, position
+from tokenferry.experts._group import membership_of
+from tokenferry.experts._ranks import position
 from tokenferry.integrations.transformers._blocks import find_experts
-from tokenferry.integrations.transformers._experts import BaseExperts
+from tokenferry.integrations.transformers._elastic import ElasticSpread
 from tokenferry.integrations.transformers._guards import (
     before_spreading,
-    guard_experts,
-    refuse_backward,
 )
-from tokenferry.integrations.transformers._keepalive import Keepalive
 from tokenferry.integrations.transformers._loading import load_own_experts
-from tokenferry.integrations.transformers._placement import ROW_WORDS, LayerPlacement
-from tokenferry.integrations.transformers._saving import save_whole
-from tokenferry.integrations.transformers._shared import SharedExpert
-
-_LONGEST_KEEPALIVE_PERIOD = 10.0
-_FP8_BLOCK = 128
+from tokenferry.integrations.transformers._serving import SpreadExperts as SpreadExperts
+from tokenferry.integrations.transformers._serving import patience
 
 
 def spread_experts(
@@ -46,7 +34,7 @@ def spread_experts(
     algorithm: str = "auto",
     credentials: Credentials | None = None,
     wire_dtype: torch.dtype | None = None,
-) -> "SpreadExperts":
+) -> SpreadExperts:
     """Leaves each rank only its own experts of a loaded MoE model.
 
     Every rank calls this on the same model. The model may be moved or cast afterwards, until its
@@ -74,15 +62,16 @@ def load_spread(
     name: str | os.PathLike[str],
     group: dist.ProcessGroup | None = None,
     timeout: float | None = None,
+    elastic: bool = False,
     *,
     device: torch.device | str | int | None = None,
-    invariant: bool = False,
+    invariant: bool | None = None,
     algorithm: str = "auto",
     credentials: Credentials | None = None,
     wire_dtype: torch.dtype | None = None,
     auto_class: Any = None,
     **from_pretrained_options: Any,
-) -> "SpreadExperts":
+) -> SpreadExperts:
     """Loads a MoE checkpoint so that each rank reads only its own experts. It is collective.
 
     The result's `model` is as after `spread_experts`, which describes the other arguments. If any
@@ -90,257 +79,30 @@ def load_spread(
 
     Args:
         name: A Hugging Face name or a folder.
+        elastic: If a rank is lost, the others read its experts from the checkpoint and repeat the
+            layer, and a restarted rank joins them. The model is then for inference.
+        invariant: None is the same as `elastic`, so that a loss does not change the sums' rounding.
         device: Where this rank's weights go. None is PyTorch's current accelerator, or the CPU.
         auto_class: What loads the model. None is `AutoModelForCausalLM`.
         from_pretrained_options: Such as `dtype`, `revision` and `trust_remote_code`.
     """
     _check_options("load_spread", group, timeout, algorithm, wire_dtype)
-    model, layers = load_own_experts(name, group, device, auto_class, from_pretrained_options)
+    typed("load_spread", "elastic", elastic, bool)
+    invariant = elastic if invariant is None else invariant
     options = {"invariant": invariant, "algorithm": algorithm, "credentials": credentials}
-    return SpreadExperts(model, layers, group, timeout, wire_dtype, options)
-
-
-class SpreadExperts(Closing):
-    """What `spread_experts` and `load_spread` return. Also a context manager.
-
-    `model` is the model.
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        layers: list[BaseExperts],
-        group: dist.ProcessGroup | None,
-        timeout: float | None,
-        wire_dtype: torch.dtype | None,
-        options: dict[str, Any],
-    ) -> None:
-        self.model = model
-        self._layers = layers
-        self._process_group = group
-        self._top_k = layers[0].top_k
-        self._wire_dtype = wire_dtype
-        self._make_group = partial(
-            ExpertGroup,
-            group,
-            top_k=self._top_k,
-            max_tokens=(2**31 - 1) // self._top_k,
-            timeout=timeout,
-            **options,
-        )
-        self._groups: dict[tuple[int, int, torch.dtype, torch.device], ExpertGroup] = {}
-        self._closed = False
-        self._next = 0  # The layer that the ranks run next.
-        self._serves = 0  # Calls of `serve()` that have returned.
-        self._keepalive: Keepalive | None = None
-        # For stopwatches. The exchange is what a step takes beyond the work in it.
-        self._around_step: Callable[[], AbstractContextManager[object]] = nullcontext
-        self._around_work: Callable[[], AbstractContextManager[object]] = nullcontext
-
-        rank, self._ranks = position(group)
-        self._placements = [LayerPlacement(layer, rank, self._ranks) for layer in layers]
-        self._for_inference = False  # Once experts may have moved.
-
-        several = self._ranks > 1
-        if several:
-            guard_experts(model, [layer.module for layer in layers], group)
-            self._keep_alive(group, min(_patience(group, timeout) / 4, _LONGEST_KEEPALIVE_PERIOD))
-        for index, layer in enumerate(layers):
-            overlaps = several and layer.overlaps_shared_expert
-            shared = SharedExpert.of(model, layer.module) if overlaps else None
-            layer.install(partial(self._forward, index, shared))
-            layer.module._tokenferry_spread = True
-
-    @torch.no_grad()
-    def serve(self) -> None:
-        """Runs this rank's experts for the others, until every rank has called `serve()`.
-
-        Ranks that may run different numbers of forward passes, as in `generate`, all end with it.
-        It waits for as long as the others are alive, however long they are idle.
-        """
-        with self._exchanging():
-            if self._keepalive is not None and not self._closed:
-                self._keepalive.announce()
-            while self._serve_step() or self._any_rank_goes_on(this_one=False):
-                pass
-            self._serves += 1
-
-    @torch.no_grad()
-    def rebalance(self, spare_slots: int = 0, max_moves: int | None = None) -> int:
-        """Moves hot experts from rank to rank, by each layer's counts since the last call.
-
-        It is collective, and first serves as `serve()` does, until all ranks have called it.
-        Returns the number of moves, which is the same on all ranks. Afterwards the model has no
-        backward pass. The arguments are those of `tokenferry.balance`, for each layer.
-        """
-        for name, value in (("spare_slots", spare_slots), ("max_moves", max_moves or 0)):
-            if integer("rebalance", name, value) < 0:
-                raise InvalidArgument(f"rebalance: {name} must be at least 0, got {value}")
-        for one in self._placements:
-            one.check(spare_slots)
-        with self._exchanging():
-            self.serve()
-            self._for_inference = True
-            return self._move_experts(spare_slots, max_moves)
-
-    def _move_experts(self, spare_slots: int, max_moves: int | None) -> int:
-        members = range(self._ranks)
-        plans = [one.plan(members, spare_slots, max_moves) for one in self._placements]
-        with ExitStack() as stack:
-
-            @cache
-            def carrier() -> ExpertGroup:
-                shape = {"num_experts": self._ranks, "hidden": ROW_WORDS, "top_k": 1}
-                device = self._layers[0].weight.device
-                return stack.enter_context(
-                    self._make_group(**shape, dtype=torch.float32, device=device)
-                )
-
-            pairs = zip(self._placements, plans, strict=True)
-            return sum(one.move(lists, carrier) for one, lists in pairs)
-
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Writes an ordinary, whole checkpoint. It is collective, and all ranks must see `folder`.
-
-        Each rank writes its own experts. A checkpoint that is in `folder` already is replaced only
-        once the new one is complete.
-        """
-        with self._exchanging():
-            save_whole(self.model, self._layers, self._process_group, folder)
-
-    def close(self) -> None:
-        """Leaves the group. The model cannot run afterwards."""
-        if self._keepalive is not None:
-            self._keepalive.stop()
-        self._closed = True
-        for group in self._groups.values():
-            group.close()
-
-    def _keep_alive(self, group: dist.ProcessGroup | None, period: float) -> None:
-        group = group or dist.group.WORLD
-        assert group is not None
-        self._keepalive = Keepalive(group, period, self._state, self._step_while_idle)
-
-    def _exchanging(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._keepalive is None else self._keepalive.paused()
-
-    def _state(self) -> str:
-        """The same on all ranks, once they have moved and cast their models."""
-        weights = (layer.weight for layer in self._layers)
-        return f"{self._serves} {sorted({f'{w.dtype} {w.device.type}' for w in weights})}"
-
-    @torch.no_grad()
-    def _step_while_idle(self) -> bool:
-        device = self._layers[self._next].weight.device
-        if device.type != "cpu":
-            torch.get_device_module(device).set_device(device)  # Each thread has its own.
-        if self._serve_step():
-            return True
-        self._any_rank_goes_on(this_one=True)
-        return False
-
-    def _serve_step(self) -> bool:
-        """Whether any rank had a token."""
-        return self._step(self._next, *self._no_choices(tokens=0)) is not None
-
-    def _any_rank_goes_on(self, this_one: bool) -> bool:
-        """A vote after a step without tokens: a rank that is idle, and not finished, sends one."""
-        layer = self._next
-        sent = self._step(layer, *self._no_choices(tokens=int(this_one))) is not None
-        self._next = layer
-        return sent
-
-    def _forward(
-        self,
-        index: int,
-        shared: SharedExpert | None,
-        hidden_states: torch.Tensor,
-        top_k_index: torch.Tensor,
-        top_k_weights: torch.Tensor,
-    ) -> torch.Tensor:
-        if hidden_states.numel() == 0:
-            return hidden_states  # The next call makes up for this layer.
-        x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(self._layers[index].weight.dtype)
-        ids, weights = top_k_index.reshape(len(x), -1), top_k_weights.reshape(len(x), -1)
-        without_gradient = self._for_inference and torch.is_grad_enabled()
-        with self._exchanging(), torch.no_grad() if without_gradient else nullcontext():
-            # A pass that was broken off, or that skips layers, must not meet the others at a
-            # different layer. The one token keeps `serve()` from taking this rank for finished.
-            while self._next != index and not _in_backward_pass():
-                self._step(self._next, *self._no_choices(tokens=1))
-            y = self._step(index, x, ids, weights, shared)
-        assert y is not None
-        if without_gradient:
-            y = refuse_backward(y)
-        return y.to(hidden_states.dtype).view(hidden_states.shape)
-
-    def _step(
-        self,
-        index: int,
-        x: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
-        shared: SharedExpert | None = None,
-    ) -> torch.Tensor | None:
-        """Runs a layer with all ranks, or returns None if no rank has a token."""
-        layer = self._layers[index]
-        group = self._group_for(layer)
-        group_tokens = 0
-
-        def experts(batch: Batch) -> torch.Tensor:
-            nonlocal group_tokens
-            route = batch._origin.route
-            assert not isinstance(route, tuple)
-            group_tokens += route.group_tokens
-            with self._around_work():
-                return layer(_dequantised(batch, x.dtype))
-
-        def meanwhile() -> None:
-            assert shared is not None
-            with self._around_work():
-                shared.run_early()
-
-        with self._around_step():
-            y = group.apply(
-                x,
-                ids,
-                weights,
-                experts,
-                weighted=layer.weighted,
-                wire_dtype=self._wire_dtype,
-                placement=self._placements[index].placement,
-                _meanwhile=meanwhile if shared else None,
-            )
-        self._placements[index].count(group.expert_counts(reset=True))
-        if group_tokens == 0:
-            return None
-        if not _in_backward_pass():
-            self._next = (index + 1) % len(self._layers)
-        return y
-
-    def _no_choices(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        layer = self._layers[self._next]
-        return (
-            layer.weight.new_zeros(tokens, layer.hidden),
-            layer.weight.new_full((tokens, self._top_k), -1, dtype=torch.int32),
-            layer.weight.new_zeros(tokens, self._top_k),
-        )
-
-    def _group_for(self, layer: BaseExperts) -> ExpertGroup:
-        """Layers of one shape share a group, and so its buffers."""
-        if self._closed:
-            raise InvalidArgument("spread_experts: the group is closed")
-        count, hidden, dtype, device = key = (
-            layer.count,
-            layer.hidden,
-            layer.weight.dtype,
-            layer.weight.device,
-        )
-        if key not in self._groups:
-            self._groups[key] = self._make_group(
-                num_experts=count, hidden=hidden, dtype=dtype, device=device
-            )
-        return self._groups[key]
+    load = partial(load_own_experts, name, group, device, auto_class, from_pretrained_options)
+    if not elastic:
+        model, layers, _ = load(None)
+        return SpreadExperts(model, layers, group, timeout, wire_dtype, options)
+    membership = membership_of(group, timeout)
+    membership.enter(loading := object())
+    try:
+        model, layers, checkpoint = load(membership)
+        assert checkpoint is not None
+        arguments = (model, layers, group, timeout, wire_dtype, options | {"elastic": True})
+        return ElasticSpread(membership, checkpoint, *arguments)
+    finally:
+        membership.leave(loading)
 
 
 def _check_options(
@@ -356,22 +118,5 @@ def _check_options(
         raise InvalidArgument(
             f"{operation}: wire_dtype must be None or torch.float8_e4m3fn, got {wire_dtype!r}"
         )
-    if not _patience(group, timeout) > 0:
+    if not patience(group, timeout) > 0:
         raise InvalidArgument(f"{operation}: timeout must be positive, got {timeout}")
-
-
-def _patience(group: dist.ProcessGroup | None, timeout: float | None) -> float:
-    """Making a group waits on the process group, whose own timeout may be the shorter."""
-    return min(Ranks(group, torch.device("cpu"), t).timeout for t in (timeout, None))
-
-
-def _dequantised(batch: Batch, dtype: torch.dtype) -> Batch:
-    if batch.scales is None:
-        return batch
-    scales = batch.scales.repeat_interleave(_FP8_BLOCK, dim=1)[:, : batch.x.shape[1]]
-    return replace(batch, x=(batch.x.float() * scales).to(dtype), scales=None)
-
-
-def _in_backward_pass() -> bool:
-    """Checkpointing repeats layers there, last first, on all ranks alike."""
-    return torch._C._current_graph_task_id() != -1

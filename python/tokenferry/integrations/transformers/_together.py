@@ -4,9 +4,6 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from tokenferry.errors import Error, PeerLost
 from tokenferry.experts._ranks import Ranks
 
@@ -14,13 +11,12 @@ from tokenferry.experts._ranks import Ranks
 class Together:
     """Waits up to the process group's timeout, since some ranks read and write more slowly."""
 
-    def __init__(
-        self, operation: str, group: dist.ProcessGroup | None, device: torch.device
-    ) -> None:
+    def __init__(self, operation: str, ranks: Ranks | None) -> None:
+        """None is this rank alone."""
         self._operation = operation
-        self._ranks = Ranks(group, device, None)
+        self._ranks = ranks
         self._failed = False
-        self.rank, self.size = self._ranks.rank, self._ranks.size
+        self.rank = ranks.rank if ranks else 0
 
     def run(self, step: Callable[[], Any]) -> list[Any]:
         """Every rank's result of `step`, which JSON must be able to hold. Steps may nest."""
@@ -42,10 +38,11 @@ class Together:
 
     def _share(self, result: Any, failure: str | None) -> list[Any]:
         mine = json.dumps([result, failure]).encode()
+        gather = self._ranks.gather if self._ranks else bytes
         self._failed = True
         try:
-            longest = max(map(int, self._ranks.gather(b"%20d " % len(mine)).split()))
-            joined = self._ranks.gather(mine.ljust(longest))
+            longest = max(map(int, gather(b"%20d " % len(mine)).split()))
+            joined = gather(mine.ljust(longest))
         except PeerLost as error:
             if failure is not None:
                 return []  # This rank's own failure says more.

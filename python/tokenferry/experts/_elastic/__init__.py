@@ -1,0 +1,1 @@
+"""What lets an `ExpertGroup` go on without a rank. See docs/reference/architecture.md."""
