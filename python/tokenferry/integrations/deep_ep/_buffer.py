@@ -11,12 +11,13 @@ from tokenferry.integrations.deep_ep._groups import Groups
 from tokenferry.integrations.deep_ep._hints import Config, Hints
 from tokenferry.integrations.deep_ep._low_latency_calls import LowLatencyCalls
 from tokenferry.integrations.deep_ep._normal import Routing
+from tokenferry.integrations.deep_ep._shrink import MaskCalls, ShrinkingGroups
 from tokenferry.integrations.deep_ep._streams import EventHandle, EventOverlap, Streams
 
 Maybe = torch.Tensor | None
 
 
-class Buffer(Hints, LowLatencyCalls):
+class Buffer(Hints, LowLatencyCalls, MaskCalls):
     """Takes DeepEP's arguments and gives its results; docs/guides/deep_ep.md lists the differences.
 
     Making one, and every dispatch and combine, is collective. `group` must outlive the buffer.
@@ -38,8 +39,8 @@ class Buffer(Hints, LowLatencyCalls):
         use_fabric: bool = False,
         **others: object,
     ) -> None:
-        _checks.unsupported("Buffer", enable_shrink=enable_shrink, comm=comm, **others)
-        self._groups = Groups(group)
+        _checks.unsupported("Buffer", comm=comm, **others)
+        self._groups = ShrinkingGroups(group) if enable_shrink else Groups(group)
         self._streams = Streams()
         self.group = group
         self.rank, self.group_size = self._groups.rank, self._groups.ranks

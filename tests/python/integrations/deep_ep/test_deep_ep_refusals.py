@@ -18,7 +18,7 @@ def refuses(call, **cases):
 
 
 def test_the_constructor():
-    refuses(partial(Buffer, group=None), enable_shrink=True, comm=object(), group=3, unheard_of=1)
+    refuses(partial(Buffer, group=None), comm=object(), group=3, unheard_of=1)
 
 
 def test_normal_mode(device):
