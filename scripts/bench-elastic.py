@@ -152,9 +152,10 @@ def recovery(rank: int, folder: Path) -> None:
         Checkpoint.read = timed_read  # type: ignore[method-assign]
         same = generate(spread.model, rank, 16, stopping_criteria=[each_token]) == expected
     gap = stamps[8] - float((folder / "killed").read_text())
+    usual = np.median(np.diff(stamps[:8]))
     print(
         f"From the kill of rank 0 to the next token: {gap * 1e3:.0f} ms, of which reading"
-        f" {sum(reading) * 1e3:.0f} ms; a token before it {np.median(np.diff(stamps[:8])) * 1e3:.1f}"
+        f" {sum(reading) * 1e3:.0f} ms; a token before it {usual * 1e3:.1f}"
         f" ms; same tokens: {same}",
         flush=True,
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from itertools import count
-from typing import Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 import torch.distributed as dist
@@ -127,7 +127,8 @@ class ExpertGroup(Closing):
         if not typed(operation, "elastic", elastic, bool):
             self._connect(ranks)
             return
-        self._elastic = Elastic(membership_of(group, timeout), self._connect, options, like)
+        membership = membership_of(group, timeout, credentials=credentials, backend=self._backend)
+        self._elastic = Elastic(membership, self._connect, options, like)
         self._elastic.start(_setup.lazy)
 
     def _connect(self, ranks: Ranks) -> Engine:
@@ -379,8 +380,10 @@ class ExpertGroup(Closing):
         return finish() if wait else Handle(lambda: self._run(finish))
 
 
-def membership_of(group: dist.ProcessGroup | None, timeout: object) -> Membership:
+def membership_of(group: dist.ProcessGroup | None, timeout: object, **options: Any) -> Membership:
+    """`options` are those of a group that decide its transport."""
+
     def probe(ranks: Ranks) -> None:
-        try_link(partial(ExpertGroup, _setup=_Setup(ranks=ranks)))
+        try_link(partial(ExpertGroup, **options, _setup=_Setup(ranks=ranks)))
 
     return Membership.of(group, timeout, probe)

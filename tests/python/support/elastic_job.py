@@ -61,6 +61,7 @@ class Job:
                 self.kill(rank)
             self._readers[rank], writer = CONTEXT.Pipe(duplex=False)
             place = (self.size, self.folder, self._address, self.hosts, self._homes[rank])
+            place += (os.environ.get("TOKENFERRY_TRANSPORT", ""),)
             self._processes[rank] = _context.Process(
                 target=_main, args=(rank, place, again, self._stall, writer, function, arguments)
             )
@@ -140,10 +141,11 @@ def strike(kind):
 
 
 def _main(rank, place, again, stall, writer, function, arguments):
-    size, folder, address, hosts, home = place
+    size, folder, address, hosts, home, transport = place
     try:
         if hosts:
-            hosts.enter(home)
+            hosts.move_in(home)
+        os.environ["TOKENFERRY_TRANSPORT"] = transport
         os.environ.pop("TOKENFERRY_PLATFORM", None)
         os.environ["TOKENFERRY_TUNING"] = f"{folder}/tuning.json"
         os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE if hosts else "lo"

@@ -74,7 +74,7 @@ class Membership:
         if found is None or found.dropped or found._own.pid != os.getpid():
             found = _memberships[group] = cls(group.get_group_store(), ranks, own.timeout, probe)
         if not found._users:
-            found.keys.timeout = ranks.timeout
+            found.keys.timeout, found._agreement.probe = ranks.timeout, probe
         return found
 
     def enter(self, user: object) -> None:

@@ -94,7 +94,7 @@ def load_spread(
     if not elastic:
         model, layers, _ = load(None)
         return SpreadExperts(model, layers, group, timeout, wire_dtype, options)
-    membership = membership_of(group, timeout)
+    membership = membership_of(group, timeout, credentials=credentials)
     membership.enter(loading := object())
     try:
         model, layers, checkpoint = load(membership)
