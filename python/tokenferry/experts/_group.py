@@ -354,9 +354,9 @@ class ExpertGroup(Closing):
         return self._elastic is not None and not self._elastic.has_engine(operation)
 
     def _run(self, call: Callable[..., T], *arguments: object) -> T:
-        if self._elastic is None:
-            return _operators.eagerly(call)(*arguments)
-        return _operators.eagerly(self._elastic.run)(call, *arguments)
+        if self._elastic is not None:
+            call, arguments = self._elastic.run, (call, *arguments)
+        return _operators.eagerly(call)(*arguments)
 
     def _mapped(self, placement: Placement) -> MappedPlacement:
         if self._elastic is not None:

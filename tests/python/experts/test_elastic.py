@@ -151,7 +151,7 @@ def until_told(rank, folder, timeout, credentials=None):
         ([1, 1], "file", 0, [0]),  # Both sides reach the store, which decides.
         pytest.param([1, 1, 1], "file", 0, [1, 2], marks=pytest.mark.slow),
         pytest.param([1, 2], "file", 1, [1, 2], marks=pytest.mark.slow),
-        ([1, 1], "tcp", 0, [1]),  # The side that reaches the store.
+        pytest.param([1, 1], "tcp", 0, [1], marks=pytest.mark.slow),  # Only one side does.
     ],
 )
 def test_one_side_goes_on_after_a_cut(hosts, store, cut, left):

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 import traceback
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
@@ -124,6 +125,7 @@ def forking_ranks(function, *arguments):
 
 def _fork_from_here():
     global _context
+    warnings.filterwarnings("ignore", ".*store runs inside")  # Ranks inherit the server's socket.
     _context = multiprocessing.get_context("fork")
     torch.set_num_threads(1)
 

@@ -75,7 +75,8 @@ class Agreement:
     def join(self) -> View:
         """Asks to be let in, and waits for the first view that has this process."""
         self.keys.set(f"join.{self.rank}", self.own.encode())
-        watch, latest = Watch(self.keys, self.own, self.keys.timeout, self.patience), None
+        watch = Watch(self.keys, self.own, self.keys.timeout, self.patience)
+        latest: View | None = None
         for look in polls():
             members = {r: latest.processes[r] for r in latest.members} if latest else {}
             members = members or {self.rank: self.own}

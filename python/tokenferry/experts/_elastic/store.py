@@ -42,7 +42,8 @@ def open_keys(store: dist.Store, timeout: float) -> Keys:
         root = root.underlying_store
     if isinstance(root, dist.FileStore):
         job = store.compare_set("tokenferry/elastic", "", secrets.token_hex(8)).decode()
-        return FolderKeys(Path(f"{root.path}.tokenferry-{job}"), timeout)
+        path = root.path  # type: ignore[attr-defined]
+        return FolderKeys(Path(f"{path}.tokenferry-{job}"), timeout)
     if isinstance(root, dist.TCPStore) and _listens_on(root.port):
         warnings.warn(
             "ExpertGroup: the job's store runs inside this rank, so the group cannot go on without"

@@ -2,7 +2,8 @@
 
 from tokenferry.integrations.transformers._cache import StoredCache
 from tokenferry.integrations.transformers._expert_parallel import register_ep_implementation
-from tokenferry.integrations.transformers._spread import SpreadExperts, load_spread, spread_experts
+from tokenferry.integrations.transformers._serving import SpreadExperts
+from tokenferry.integrations.transformers._spread import load_spread, spread_experts
 
 __all__ = [
     "SpreadExperts",

@@ -21,8 +21,7 @@ from tokenferry.integrations.transformers._guards import (
     before_spreading,
 )
 from tokenferry.integrations.transformers._loading import load_own_experts
-from tokenferry.integrations.transformers._serving import SpreadExperts as SpreadExperts
-from tokenferry.integrations.transformers._serving import patience
+from tokenferry.integrations.transformers._serving import SpreadExperts, patience
 
 
 def spread_experts(

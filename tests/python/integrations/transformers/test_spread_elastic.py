@@ -127,7 +127,7 @@ def check_faults(path, ranks, faults, hosts=None, store="file", device="cpu"):
     """Every rank gives right tokens, or is one that was struck. All agree on each epoch."""
     frozen = any(kind == "freeze" for kind, *_ in faults.values())
     with Job(ranks, hosts, store, stall=1.5) as job:
-        job.start(serves_through_faults, path, faults, 3 if frozen else 60, device)
+        job.start(serves_through_faults, path, faults, 3 if frozen else 10 if hosts else 60, device)
         until(lambda: all(map(job.settled, range(ranks))), "the end of the job")
         asleep = list(filter(job.frozen, range(ranks)))
         for rank in asleep:
@@ -245,6 +245,7 @@ def answers_until_told(rank, path, marks):
         return [len(layer.own) for layer in spread._layers]
 
 
+@pytest.mark.slow
 def test_a_restarted_rank_joins_and_takes_its_experts_back(folder, tmp_path):
     other = make_model("qwen3_moe")
     other.model.norm.weight.data += 1
