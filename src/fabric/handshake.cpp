@@ -154,13 +154,13 @@ Bootstrap handshake(Collective& collective, device::Backend& backend,
     return std::ranges::all_of(machines.around(rank),
                                [&](int other) { return verdicts[other].read_probes; });
   };
-  const bool sealed = std::ranges::any_of(hellos, &Hello::sealed);
+  const bool sealed = options.sealed || std::ranges::any_of(hellos, &Hello::sealed);
   for (int rank = 0; sealed && !backend.shares_host_memory() && rank < collective.size(); ++rank) {
     // As hosts of their own they use the network's path, which seals.
     if (!reach_each_other(rank)) spaces[rank] = concat(rank);
   }
   Bootstrap bootstrap{plan::Hosts(spaces), std::move(boxes), Window::Kind::local, sealed,
-                      hellos[0].mark};
+                      hellos[0].mark,      hello.space};
   for (int rank = 0; rank < collective.size(); ++rank) {
     if (!bootstrap.hosts.together(rank, self)) bootstrap.boxes[rank].reset();
   }

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "fabric/gather.hpp"
 #include "fabric/local/window.hpp"
 #include "plan/hosts.hpp"
 #include "tokenferry/collective.hpp"
@@ -32,6 +33,8 @@ struct Bootstrap {
   Window::Kind data_kind;                      ///< The fastest kind that all of those can read.
   bool sealed;                                 ///< Whether any rank has credentials.
   std::uint64_t id = 0;                        ///< Random, and the same on all ranks.
+  /// Names this rank's host. Unlike `hosts`, it owes nothing to what has crossed the network.
+  Text own_host{};
 };
 
 /// Checks that the ranks agree, finds their hosts, and maps the boxes of this one. Whatever fails

@@ -87,12 +87,27 @@ Router::Router(ExpertGroupOptions options, std::shared_ptr<Collective> collectiv
       sealed_ = std::make_unique<fabric::Network>(
           operation_, collective_, backend_, fabric::cpu_coder(threads),
           fabric::NetworkOptions{options_.credentials, options_.timeout});
+      confirm_hosts();
     } catch (const Error&) {
       observe::post_refusal(operation_);
       throw;
     }
   } else if (collective_->connect() != DeviceKind::cpu) {
     throw Error("ExpertGroup: routing on the host needs a collective for host memory");
+  }
+}
+
+void Router::confirm_hosts() {
+  std::vector<fabric::Text> names(shape_.ranks());
+  const auto [sends, receives] =
+      fabric::all_gather_parts(shape_.rank, std::as_bytes(std::span(&bootstrap_.own_host, 1)),
+                               std::as_writable_bytes(std::span(names)));
+  all_to_all(sends, receives);
+  for (const int rank : hosts_.around(shape_.rank)) {
+    if (names[rank].str() == bootstrap_.own_host.str()) continue;
+    throw IntegrityError(
+        concat(operation_, ": rank ", rank,
+               " is on another host, but an altered handshake put it on this one"));
   }
 }
 

@@ -78,6 +78,9 @@ class Router {
   void choose(std::vector<Choice> choices);
 
  private:
+  /// Rows for this host's ranks are not sealed, and the handshake that found those ranks was not
+  /// authenticated. So they name their hosts again, on the sealed channels.
+  void confirm_hosts();
   void all_to_all(const Parts& sends, const Parts& receives);
   /// `block` starts with the `Tables`, and grows to hold all `Lists`.
   void plan(PendingCall& pending, std::vector<std::byte>& block);

@@ -14,12 +14,13 @@ from ep_scenarios import FP8, OPTIONS, check_everything, check_parts
 from mock_npu import ProcessGroupHCCL
 from ranks import run_ranks
 
-from tokenferry import Credentials, ExpertGroup, InvalidArgument, PeerLost, _ascend
+from tokenferry import Credentials, ExpertGroup, IntegrityError, InvalidArgument, PeerLost, _ascend
 from tokenferry.bench.ep import RankStage, Shape
 from tokenferry.bench.timing import Timing
 from tokenferry.bench.tune import Case, Tuner
 from tokenferry.cli.certs import certs
 from tokenferry.experts import _Setup
+from tokenferry.experts._ranks import Ranks
 from tokenferry.planning import topology, tuning
 
 CHIPS = {
@@ -99,6 +100,28 @@ def sealed(rank, pki):
 def test_with_credentials_hccl_carries_only_the_rows_that_stay_on_a_host(tmp_path):
     certs(tmp_path, ["a"])
     assert run_ranks(3, sealed, tmp_path) == [{"a"}, set(), {"a"}]
+
+
+def misled(rank, pki):
+    """The handshake's first message is not authenticated. Here it says that all share one host."""
+    hccl = mock_npu.install("Ascend950DT_9581")
+    gather = Ranks.gather
+
+    def echo(ranks, mine):
+        joined = gather(ranks, mine)
+        return mine * ranks.size if mine.startswith(b"version=") else joined
+
+    Ranks.gather = echo
+    proof = Credentials(pki / "a.pem", pki / "a.key", pki / "ca.pem", ["a"])
+    with pytest.raises(IntegrityError, match=f"rank {1 - rank} is on another host"):
+        ExpertGroup(
+            hccl, device="npu", credentials=proof, _setup=_Setup(host_name="ab"[rank]), **OPTIONS
+        )
+
+
+def test_an_altered_handshake_cannot_pass_another_host_off_as_this_one(tmp_path):
+    certs(tmp_path, ["a"])
+    run_ranks(2, misled, tmp_path)
 
 
 def recognise(rank):
