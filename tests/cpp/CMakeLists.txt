@@ -15,6 +15,7 @@ add_executable(tokenferry_tests
   ep/rig.cpp
   ep/static_test.cpp
   fabric/fabric_test.cpp
+  fabric/messages_test.cpp
   fabric/network_test.cpp
   fabric/ucx_test.cpp
   kv/cache/cache_test.cpp

@@ -20,6 +20,16 @@ std::uint32_t segments_of(const Extent& extent) {
   return static_cast<std::uint32_t>(divide_up(raw_bytes_of(extent), kSegmentBytes));
 }
 
+/// Moves the channel on to the key of its next record.
+void update_key(Channel& channel) {
+  for (; channel.key && channel.key_updates < channel.serial / kRecordsPerKey;
+       ++channel.key_updates) {
+    channel.key = with_wiped_stack([&old = *channel.key] {
+      return record::SecretKey(record::hkdf_sha256(old, {}, "tokenferry key update"));
+    });
+  }
+}
+
 /// Without its key, which stays off the stack.
 record::SealContext next_context(Channel& channel, Content content, const Extent& extent) {
   record::SealContext context{};
@@ -102,6 +112,7 @@ void Messages::cut(std::span<const Extent> extents, std::span<Channel> channels,
   for (Message& message : messages_) {
     const Extent& extent = message.extent;
     Channel& channel = channels[extent.part.rank];
+    update_key(channel);
     *context = next_context(channel, content, extent);
     if (channel.key) std::memcpy(context->key, channel.key->bytes().data(), sizeof context->key);
     message.context = context++;

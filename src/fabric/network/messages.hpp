@@ -14,6 +14,10 @@
 // the specification.
 namespace tokenferry::fabric {
 
+/// AES-GCM's safety margin shrinks with the square of what one key has sealed. This many records of
+/// 1 MiB stay within the limit that TLS 1.3 sets (RFC 8446, section 5.5).
+inline constexpr std::uint64_t kRecordsPerKey = 1U << 18U;
+
 /// One direction between two ranks. Both ends count its messages, so none carries its number.
 struct Channel {
   std::int32_t sender = 0;
@@ -21,6 +25,7 @@ struct Channel {
   std::optional<record::SecretKey> key;
   std::uint64_t serial = 0;
   record::Cipher cipher = record::Cipher::chacha20_poly1305;  ///< With a key.
+  std::uint64_t key_updates = 0;
 };
 
 enum class Content : std::uint8_t { control, headers, rows };
