@@ -29,13 +29,13 @@ void read_list(const char* operation, const char* name, const nb::list& list,
     // A plain int runs no Python code, so it needs no reference and cannot change the list.
     PyObject* next = NB_LIST_GET_ITEM(list.ptr(), i);
     if (PyLong_CheckExact(next) && read_item(next, values[i])) continue;
-    const nb::object item = nb::borrow(next);
-    const bool fits = read_item(next, values[i]);
-    PyErr_Clear();
+    if (const nb::object item = nb::borrow(next); !read_item(next, values[i])) {
+      PyErr_Clear();
+      const auto shown = nb::isinstance<nb::int_>(item) ? nb::repr(item) : nb::inst_name(item);
+      refuse_item(operation, name, shown.c_str(), i);
+    }
+    // Only now, since releasing the item may have run Python code too.
     if (list.size() != values.size()) refuse(operation, name, " must not change during the call");
-    if (fits) continue;
-    const auto shown = nb::isinstance<nb::int_>(item) ? nb::repr(item) : nb::inst_name(item);
-    refuse_item(operation, name, shown.c_str(), i);
   }
 }
 

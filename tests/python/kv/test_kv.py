@@ -297,6 +297,21 @@ def test_a_pool_that_cannot_be_had_is_an_error_and_not_a_kill(device):
         make_store(device, capacity="500TiB")
 
 
+def test_a_list_that_an_item_empties_as_it_goes_is_refused():
+    class Token:
+        def __index__(self):
+            tokens[0] = 1
+            return 1
+
+        def __del__(self):
+            tokens.clear()
+
+    tokens = [Token(), 2, 3]
+    store, _ = make_store("cpu")
+    with pytest.raises(InvalidArgument, match="must not change"):
+        store.lookup(tokens)
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [
