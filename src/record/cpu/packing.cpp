@@ -29,8 +29,10 @@ const std::vector<CodecLoops>& supported_codec_loops() {
   static const auto sets = [] {
     std::vector<CodecLoops> found;
 #ifdef __x86_64__
-    // Every processor with VBMI2 also has VBMI and the byte instructions.
-    if (__builtin_cpu_supports("avx512vbmi2")) found.push_back(avx512_codec_loops());
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi") &&
+        __builtin_cpu_supports("avx512vbmi2")) {
+      found.push_back(avx512_codec_loops());
+    }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi"))
       found.push_back(avx2_codec_loops());
 #endif
