@@ -202,15 +202,15 @@ def test_chunks_of_format_1_name_no_tenant_and_are_reported(redis, tmp_path):
     assert (any(files(folder)), redis.admin.dbsize()) == (False, 0)
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("name", ["disk-tenants-v2", "disk-tenants-v3"])
 @pytest.mark.parametrize("seal", [True, False])
-def test_the_stored_samples_open_and_name_their_tenants(tmp_path, seal, version):
-    sample = DATA / f"disk-tenants-v{version}" / ("sealed" if seal else "plain")
+def test_the_stored_samples_open_and_name_their_tenants(tmp_path, seal, name):
+    sample = DATA / name / ("sealed" if seal else "plain")
     options = {"disk": shutil.copytree(sample, tmp_path / "kv"), "key_file": DATA / "keys-v1.txt"}
     with Engine(layers=2, width=64, seal=seal, **options) as engine:
         assert engine.restore(list(range(2 * CHUNK))) == 2
         assert engine.restore([7] * CHUNK, tenant="blue") == 1
-        assert [engine.store.drop(name)["disk_chunks"] for name in ("blue", "default")] == [1, 2]
+        assert [engine.store.drop(who)["disk_chunks"] for who in ("blue", "default")] == [1, 2]
 
 
 def test_another_clients_earlier_saves_bring_nothing_back(tmp_path):
