@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -169,3 +170,9 @@ class Hosts:
             _run(f"ip -n {name} link set lo up")
         if self._rate:
             self.shape(self._rate)
+        # The kernel marks a link as running up to a second later, and UCX ignores it until then.
+        deadline = time.monotonic() + 30
+        for name in self._names:
+            while "state UP" not in _run(f"ip -n {name} link show {INTERFACE}"):
+                assert time.monotonic() < deadline, f"the link of {name} did not come up"
+                time.sleep(0.02)
