@@ -9,6 +9,7 @@ import ep_reference
 import pytest
 import torch
 import torch.distributed as dist
+from hosts import either_transport
 from ranks import run_ranks
 
 from tokenferry import Credentials, InvalidArgument, PeerLost
@@ -94,6 +95,7 @@ def between_hosts(rank, device):
     torch.testing.assert_close(layer(exchange, *tokens, 6, wait=False)[1], expected(*tokens))
 
 
+@either_transport
 def test_a_combine_between_hosts_can_be_waited_for_later(device):
     run_ranks(2, torch_inference, between_hosts, device)
 
