@@ -120,10 +120,10 @@ def skew(rank: int, folder: Path) -> None:
         return spread
 
     spreads = {"skewed": load(True), "rebalanced": load(True), "even": load(False)}
-    ids = prompt(rank, 512)
+    ids = prompt(rank, 256)
     spreads["rebalanced"].model(ids)
     count = spreads["rebalanced"].rebalance()
-    took = in_turns({name: partial(one.model, ids) for name, one in spreads.items()}, 15)
+    took = in_turns({name: partial(one.model, ids) for name, one in spreads.items()}, 9)
     same = generate(spreads["skewed"].model, rank, 16) == generate(
         spreads["rebalanced"].model, rank, 16
     )

@@ -35,7 +35,7 @@ class LayerPlacement:
         self.first_lists = [list(range(first, first + count)) for first, count in runs]
         self.lists = self.first_lists
         self.placement: Lists | None = None
-        """For `dispatch`. None until an expert has moved."""
+        """For `dispatch`. None for `first_lists`, however a rank came to them."""
         self.counts = [0] * layer.count
 
     def check(self, spare_slots: int) -> None:
@@ -91,8 +91,7 @@ class LayerPlacement:
         """`arrived` has the weights of the experts that are new to this rank."""
         if lists[self._rank] != list(self.layer.own):
             self.layer.hold(lists[self._rank], arrived)
-        if lists != self.lists:
-            self.lists = self.placement = lists
+        self.lists, self.placement = lists, None if lists == self.first_lists else lists
 
 
 def mended(held: dict[int, list[int]], first: Lists, spare_slots: int) -> Lists:
