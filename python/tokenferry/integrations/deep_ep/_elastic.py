@@ -6,6 +6,7 @@ import torch.distributed as dist
 from tokenferry._arguments import integer
 from tokenferry.errors import InvalidArgument
 from tokenferry.experts import Rows
+from tokenferry.experts._engine import Engine
 from tokenferry.experts._starts import AbandonOnFailure
 from tokenferry.integrations.deep_ep import _checks, _normal
 from tokenferry.integrations.deep_ep._elastic_handle import EPHandle
@@ -47,6 +48,7 @@ class ElasticBuffer(ElasticHints):
         self._groups = Groups(group)
         self._streams = Streams()
         self._invariant = not allow_multiple_reduction
+        self._fixed_sizes: set[int] = set()
         self.group = group
         self.rank_idx, self.num_ranks = self._groups.rank, self._groups.ranks
         # Callers read these back.
@@ -197,23 +199,23 @@ class ElasticBuffer(ElasticHints):
     def _route(self, handle: EPHandle, planes: Planes, waits: bool, beside: bool) -> Planes:
         """`waits` is whether the host may wait for the counts."""
         name, groups, ids = "dispatch", self._groups, handle.topk_idx
-        top_k, step = ids.shape[1], handle.expert_alignment
-        tokens = most_rows = 0
+        step, tokens = handle.expert_alignment, 0
         if not waits:
             # Each size takes buffers of its own, and some callers pass every step's true size.
             tokens = 1 << max(handle.num_max_tokens_per_rank - 1, 0).bit_length()
             if handle.num_max_tokens_per_rank <= self.num_max_tokens_per_rank:
                 tokens = min(tokens, max(self.num_max_tokens_per_rank, 1))
-            most_rows = groups.ranks * tokens
-            if handle.do_expand:
-                most_rows = most_rows * top_k + handle.num_experts // groups.ranks * (step - 1)
-                most_rows += -most_rows % step
+        most_rows = 0 if waits else self._most_rows(handle, tokens)
         fixed = not waits and groups.can_fix_shapes(ids.device)
-        more: dict[str, object] = {"static": True, "max_rows": most_rows} if fixed else {}
-        if handle.do_expand:
-            more |= {"expert_alignment": step, "invariant": self._invariant}
-        bins = handle.num_experts if handle.do_expand else groups.ranks
-        native = groups.for_rows(name, planes["x"], bins, top_k, tokens if fixed else None, **more)
+        native = self._engine(handle, planes["x"], tokens if fixed else None)
+        if fixed and tokens not in self._fixed_sizes:
+            # vLLM warms up its largest size and its smallest ones. If a request were the first to
+            # use one between them, the KV cache would have taken its memory.
+            self._fixed_sizes.add(tokens)
+            for size in (1 << bit for bit in range(max(self._fixed_sizes).bit_length())):
+                if size > min(self._fixed_sizes) and size not in self._fixed_sizes:
+                    self._engine(handle, planes["x"], size)
+                    self._fixed_sizes.add(size)
 
         if not (fixed and ids.is_cuda):
             _checks.ids_in_range(name, ids, handle.num_experts)
@@ -226,6 +228,24 @@ class ElasticBuffer(ElasticHints):
         )
         handle._rows = max(most_rows, handle._routing.received)
         return got
+
+    def _most_rows(self, handle: EPHandle, tokens: int) -> int:
+        rows, step = self.num_ranks * tokens, handle.expert_alignment
+        if not handle.do_expand:
+            return rows
+        rows = rows * handle.topk_idx.shape[1] + handle.num_experts // self.num_ranks * (step - 1)
+        return rows + -rows % step
+
+    def _engine(self, handle: EPHandle, x: torch.Tensor, tokens: int | None) -> Engine:
+        """With `tokens`, a static one for that many a rank."""
+        more: dict[str, object] = {}
+        if tokens is not None:
+            more |= {"static": True, "max_rows": self._most_rows(handle, tokens)}
+        if handle.do_expand:
+            more |= {"expert_alignment": handle.expert_alignment, "invariant": self._invariant}
+        bins = handle.num_experts if handle.do_expand else self.num_ranks
+        top_k = handle.topk_idx.shape[1]
+        return self._groups.for_rows("dispatch", x, bins, top_k, tokens, **more)
 
     def _require_own(self, operation: str, handle: object) -> None:
         self._groups.require_open(operation)

@@ -267,3 +267,19 @@ def replay(rank, expands):
 @pytest.mark.parametrize("expands", [False, True])
 def test_a_graph_replays_calls_that_do_not_wait(expands):
     run_ranks(2, replay, expands)
+
+
+def test_a_warm_up_of_the_largest_and_smallest_size_makes_all_buffers():
+    buffer = ElasticBuffer(None, num_max_tokens_per_rank=100)
+
+    def groups_after(tokens):
+        x, ids = torch.randn(tokens, HIDDEN), torch.arange(TOP_K).repeat(tokens, 1)
+        rows, _, _, handle, _ = buffer.dispatch(
+            x, ids, num_experts=EXPERTS, num_max_tokens_per_rank=tokens, do_cpu_sync=False
+        )
+        assert torch.equal(buffer.combine(rows, handle)[0], x)
+        return len(buffer._groups._made)
+
+    one_size = groups_after(100)
+    assert groups_after(4) == one_size + 5
+    assert {groups_after(tokens) for tokens in (5, 16, 17, 64, 65)} == {one_size + 5}

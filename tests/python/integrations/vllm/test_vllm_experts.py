@@ -115,6 +115,29 @@ def test_a_lost_rank_stops_the_step():
     run_ranks(2, lose_a_rank)
 
 
+def test_sums_that_a_replay_has_spoilt_stop_the_step(monkeypatch):
+    exchange = Exchange(None, False, 8, device="cpu", **SHAPE)
+    engine = exchange.static._native
+
+    def finish(call):
+        outcome = engine.finish(call)
+        outcome.planes[0].fill_(torch.nan)
+        return outcome
+
+    spoilt = SimpleNamespace(dispatch=engine.dispatch, combine=engine.combine, finish=finish)
+    monkeypatch.setattr(exchange, "static", SimpleNamespace(_native=spoilt))
+    with pytest.raises(RuntimeError, match="a rank of the expert group is lost"):
+        exchange.assert_no_rank_is_lost()
+
+
+def test_loading_makes_no_tensor_that_sleep_mode_would_discard():
+    exchange = Exchange(None, False, 8, device="cpu", **SHAPE)
+    assert "_tables" not in vars(exchange)
+    assert not any(isinstance(value, torch.Tensor | tuple) for value in vars(exchange).values())
+    tokens = make_tokens(0, 4, **SHAPE).to("cpu")
+    torch.testing.assert_close(layer(exchange, *tokens, 4)[1], expected(*tokens))
+
+
 def replay(rank):
     exchange = Exchange(None, False, 8, device="cuda", **SHAPE)
     inputs = make_tokens(rank, 4, **SHAPE).to("cuda")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -51,6 +51,15 @@ class Arrived:
     fixed: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class _Tables:
+    """`owners` and `ids` are indexed by an id as it travels."""
+
+    owners: Tensor
+    ids: Tensor
+    idle_token: tuple[Tensor, None, Tensor, Tensor]
+
+
 class Exchange:
     """Serves all layers of one shape, in one of two layouts.
 
@@ -63,10 +72,10 @@ class Exchange:
         self, group: dist.ProcessGroup | None, by_slot: bool, graph_tokens: int, **options: Any
     ) -> None:
         """Steps of up to `graph_tokens` a rank go through a static group, as a graph needs."""
-        rank, self._ranks = position(group)
+        self._rank, self._ranks = position(group)
         experts, self._by_slot, self._graph_tokens = options["num_experts"], by_slot, graph_tokens
         runs = [_native.expert_run(experts, self._ranks, other) for other in range(self._ranks)]
-        first, count = runs[rank]
+        first, count = runs[self._rank]
         self.local_experts = list(range(first, first + count))
         if not by_slot:
             options["num_experts"] = self._ranks
@@ -80,16 +89,22 @@ class Exchange:
             except InvalidArgument as error:
                 remedy = "pass -cc.cudagraph_mode=NONE"
                 raise refusal(f"CUDA graphs here ({error}); {remedy}") from error
+        self._runs, self._options = runs, options
 
+    @cached_property
+    def _tables(self) -> _Tables:
+        """Made in the first pass, since vLLM's sleep mode discards what is made during the load."""
+        options, experts = self._options, sum(count for _, count in self._runs)
         make = partial(torch.tensor, dtype=torch.int32, device=options["device"])
-        self._owners = make([-1, -1, *(r for r, (_, n) in enumerate(runs) for _ in range(n))])
+        owners = [rank for rank, (_, count) in enumerate(self._runs) for _ in range(count)]
         # An unused row names another rank's expert. With -1, some kernels would leave rubbish in
         # its place and then take a scale over all rows.
+        first, count = self._runs[self._rank]
         elsewhere = (first + count) % experts if count < experts else -1
-        self._ids = make([elsewhere, *range(-1, experts)])
         no_experts = make([[-1] * options["top_k"]])
         zeros = no_experts.new_zeros((1, options["hidden"]), dtype=options["dtype"])
-        self._idle_token = (zeros, None, no_experts, no_experts.float())
+        idle_token = (zeros, None, no_experts, no_experts.float())
+        return _Tables(make([-1, -1, *owners]), make([elsewhere, *range(-1, experts)]), idle_token)
 
     def dispatch(
         self,
@@ -114,7 +129,7 @@ class Exchange:
         static = self.static if most_tokens <= self._graph_tokens else None
         engine, top_k = (static or self.dynamic)._native, ids.shape[1]
         biased = ids.int() + _ID_BIAS
-        owners = self._owners[biased]
+        owners = self._tables.owners[biased]
         owners.masked_fill_((owners[:, :, None] == owners[:, None, :]).tril(-1).any(2), -1)
         out = _send(engine, x, scales, owners, weights)
         words = torch.cat([biased, unit_stride(weights.float()).view(torch.int32)], 1)
@@ -126,7 +141,7 @@ class Exchange:
             planes = [_padded(plane, rows) for plane in planes]
         *planes, words = planes
         slots = (
-            self._ids[words[:, :top_k]].to(ids.dtype),
+            self._tables.ids[words[:, :top_k]].to(ids.dtype),
             words[:, top_k:].contiguous().view(torch.float32).to(weights.dtype),
         )
         return Arrived(planes[0], _scales_of(planes), *slots, engine, out, static is not None)
@@ -153,7 +168,7 @@ class Exchange:
         without experts, whose sum is 0 unless a rank is lost, and stops the device otherwise."""
         assert self.static is not None
         engine = self.static._native
-        out = _send(engine, *self._idle_token)
+        out = _send(engine, *self._tables.idle_token)
         sums = engine.finish(engine.combine(out.route, (out.planes[0],))).planes[0]
         torch._assert_async(sums[0, 0] == 0, "tokenferry: a rank of the expert group is lost")
 

@@ -209,15 +209,17 @@ class TokenferryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
                 apply_router_weight_on_input=weighted,
             )
         sums = self._exchange.combine(rows, arrived, wait)
-        guards = arrived.fixed and self._ends_pass
+        ends_pass = self._ends_pass
 
         def finish() -> None:
             y = sums()  # First, since the experts may have written their rows into `output`.
             if self._share.ranks > 1:
                 output.zero_()
             self._share.of(output).copy_(y)
-            if guards:
+            if ends_pass and arrived.fixed:
                 self._exchange.assert_no_rank_is_lost()
+            elif ends_pass:  # On a GPU, a loss would otherwise raise only in the next pass.
+                self._exchange.dynamic.check()
 
         return finish
 
