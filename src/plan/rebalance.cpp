@@ -80,7 +80,7 @@ class Draft {
   template <class Change>
   void preview(const SlotEdits& edits, const Change& change) const {
     const std::array touched{edits[0].out, edits[0].in, edits[1].out, edits[1].in};
-    for (auto at = touched.begin(); at != touched.end(); ++at) {
+    for (const auto* at = touched.begin(); at != touched.end(); ++at) {
       const int expert = *at;
       if (expert == kNoExpert || std::find(touched.begin(), at, expert) != at) continue;
       int after = copies(expert);
