@@ -86,7 +86,9 @@ Router::Router(ExpertGroupOptions options, std::shared_ptr<Collective> collectiv
     try {
       sealed_ = std::make_unique<fabric::Network>(
           operation_, collective_, backend_, fabric::cpu_coder(threads),
-          fabric::NetworkOptions{options_.credentials, options_.timeout});
+          fabric::NetworkOptions{.credentials = options_.credentials,
+                                 .timeout = options_.timeout,
+                                 .cipher = record::Cipher::aes256_gcm});
       confirm_hosts();
     } catch (const Error&) {
       observe::post_refusal(operation_);
