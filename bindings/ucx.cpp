@@ -45,7 +45,6 @@ void swap_on_link(const UcxLink& self, const RankTensors& sends, const RankTenso
 void bind_ucx(nb::module_& module) {
   nb::enum_<ucx::Use>(module, "UcxUse")
       .value("never", ucx::Use::never)
-      .value("with_rdma", ucx::Use::with_rdma)
       .value("if_present", ucx::Use::if_present);
   nb::class_<UcxLink>(module, "UcxLink")
       .def("swap", swap_on_link, "A whole all-to-all of contiguous uint8 tensors on the CPU.",

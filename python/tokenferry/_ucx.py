@@ -14,7 +14,7 @@ def wheel_library() -> str:
     return str(Path(spec.origin).with_name("lib") / "libucp.so.0")
 
 
-def offer(tuning: _native.Tuning, beside_nccl: bool) -> None:
-    """NCCL may have RDMA, so a UCX that has only TCP does not replace it."""
-    tuning.ucx = _native.UcxUse.with_rdma if beside_nccl else _native.UcxUse.if_present
+def offer(tuning: _native.Tuning, keep_nccl: bool) -> None:
+    """With `keep_nccl`, only TOKENFERRY_TRANSPORT gives the group UCX."""
+    tuning.ucx = _native.UcxUse.never if keep_nccl else _native.UcxUse.if_present
     tuning.ucx_library = wheel_library()

@@ -75,9 +75,12 @@ void NetworkStage::gather_headers(const Operation& operation, CallBuffers& buffe
   } else if (!sums_are_small(operation)) {
     send(replies_out(operation, buffers));
   }
-  // Sums need the neighbours' replies. If one is late the header goes ahead, or other hosts would
-  // take this rank for the late one.
-  local_.all_gather(operation.name, *buffers.buffer, mine, all, [&] { send({}); });
+  // Sums need the neighbours' replies. If one is late the header goes ahead, and is kept moving,
+  // or other hosts would take this rank for the late one.
+  local_.all_gather(operation.name, *buffers.buffer, mine, all, [&] {
+    send({});
+    network_->progress();
+  });
   const auto agrees = [&](int rank) {
     return same_call(own, *reinterpret_cast<const Header*>(&all[rank * mine.size()]));
   };
@@ -154,7 +157,7 @@ void NetworkStage::share_descriptors(const char* operation, CallBuffers& buffers
   }
   std::vector<std::uint64_t> all(context_.shape.ranks());
   local_.all_gather(operation, *buffers.buffer, std::as_bytes(std::span(&mine, 1)),
-                    std::as_writable_bytes(std::span(all)));
+                    std::as_writable_bytes(std::span(all)), [&] { network_->progress(); });
   for (const int rank : context_.hosts().around(context_.shape.rank)) {
     if (all[rank] != mine) {
       throw IntegrityError(concat(operation, ": rank ", rank, " got other counts than this rank"));

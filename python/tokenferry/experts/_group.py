@@ -135,7 +135,7 @@ class ExpertGroup(Closing):
         options, tuning, like, algorithm, offload = self._settings
         self._native: Engine
         if self._backend == "native":
-            _ucx.offer(tuning, beside_nccl=ranks.has_nccl)
+            _ucx.offer(tuning, keep_nccl=ranks.has_nccl and not options.static_shapes)
             self._native = _native.ExpertGroup(options, tuning, like, ranks)
             ranks.ucx = self._native.ucx_link()
         else:

@@ -152,10 +152,11 @@ void LocalExchange::all_gather(const char* operation, BufferSlot& buffer,
     std::memcpy(&headers[rank * header.size()], message.data() + sizeof(BufferDescriptor),
                 header.size());
   }
-  map_new_windows(operation, buffer);
+  map_new_windows(operation, buffer, on_delay);
 }
 
-void LocalExchange::map_new_windows(const char* operation, BufferSlot& buffer) {
+void LocalExchange::map_new_windows(const char* operation, BufferSlot& buffer,
+                                    const std::function<void()>& on_delay) {
   std::vector<std::pair<std::array<int, 3>, Window::Handle>> fresh;
   for (const int rank : fabric_.hosts().around(fabric_.rank())) {
     for (const int role : {0, 1}) {
@@ -176,7 +177,7 @@ void LocalExchange::map_new_windows(const char* operation, BufferSlot& buffer) {
   }
   // Every neighbour saw the same handles and so comes here. Afterwards an old window can be freed,
   // and the owner of a new one may exit.
-  fabric_.gather(operation, {}, {});
+  fabric_.gather(operation, {}, {}, on_delay);
   for (const auto& [key, handle] : fresh) {
     if (key[0] == fabric_.rank()) mapped_[key] = buffer.windows[key[2]];
   }

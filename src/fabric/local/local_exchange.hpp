@@ -129,7 +129,8 @@ class LocalExchange {
  private:
   Space grow(BufferSlot& buffer, WindowRole role, std::int64_t metadata_bytes,
              std::int64_t row_bytes);
-  void map_new_windows(const char* operation, BufferSlot& buffer);
+  void map_new_windows(const char* operation, BufferSlot& buffer,
+                       const std::function<void()>& on_delay);
   void copy_in(const BufferSlot& buffer, const Range& range, const device::Copy& whole);
   [[nodiscard]] bool staged(const BufferSlot& buffer) const;
 

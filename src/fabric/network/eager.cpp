@@ -187,6 +187,9 @@ void EagerMessages::receive(const char* operation, std::span<std::byte> all) {
     std::memcpy(&envelope, text(in_, rank).data(), sizeof envelope);
     if (envelope.body_bytes > body_room_ || envelope.extents > envelope.body_bytes)
       throw_misfit(operation, rank);
+    // The rest of the room holds an earlier call's bytes.
+    if (wire_.takes_any_size() && wire_.last_size(rank) != body_at_ + envelope.body_bytes)
+      throw_misfit(operation, rank);
     std::ranges::copy(text(in_, rank).subspan(sizeof envelope), &all[rank * header_bytes]);
     unread_[rank] = in_.messages[rank].subspan(body_at_, envelope.body_bytes);
     const bool coded = options_.sealed || envelope.packed != 0;

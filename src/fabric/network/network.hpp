@@ -69,6 +69,8 @@ class Network {
   /// queued on `stream`. Returns the bytes that those take on the wire.
   std::size_t send_header(const char* operation, std::span<const std::byte> header,
                           std::span<const PeerRows> outgoing, bool pack, Stream stream);
+  /// Keeps messages moving while the caller waits for something else. UCX has no thread for that.
+  void progress() { wire_.progress(); }
   /// Waits for each peer's header, and writes it at its rank's place in `all`.
   void receive_headers(const char* operation, std::span<std::byte> all);
 

@@ -53,7 +53,7 @@ Wire::Wire(const char* operation, std::shared_ptr<Collective> collective, device
       timeout_(timeout),
       rank_(collective_->rank()),
       size_(collective_->size()),
-      is_ucx_(dynamic_cast<ucx::Link*>(collective_.get()) != nullptr),
+      is_ucx_(link() != nullptr),
       stream_(backend.make_stream()),
       event_(backend.make_event()),
       pinned_(backend, MemoryKind::host),
@@ -67,6 +67,8 @@ Wire::Wire(const char* operation, std::shared_ptr<Collective> collective, device
   }
 }
 
+ucx::Link* Wire::link() const { return dynamic_cast<ucx::Link*>(collective_.get()); }
+
 /// The parts may lie in memory that the exception is about to free.
 void Wire::or_close(const std::function<void()>& call) {
   try {
@@ -79,6 +81,10 @@ void Wire::or_close(const std::function<void()>& call) {
 
 void Wire::post(std::span<const Part> sends, std::span<const Part> receives, Stream stream) {
   or_close([&] { collective_->start_all_to_all(sends, receives, stream); });
+  count(sends, receives);
+}
+
+void Wire::count(std::span<const Part> sends, std::span<const Part> receives) {
   sent_ += static_cast<std::int64_t>(bytes_in(sends));
   received_ += static_cast<std::int64_t>(bytes_in(receives));
 }
@@ -136,7 +142,18 @@ void Wire::move_control(std::span<const Part> sends, std::span<const Part> recei
 
 void Wire::start_control(std::vector<Part> sends, std::vector<Part> receives) {
   control_ = {std::move(sends), std::move(receives)};
-  if (takes_host_memory()) post(control_[0], control_[1], {});
+  if (is_ucx_) {
+    or_close([&] { link()->start_any_size(control_[0], control_[1]); });
+    count(control_[0], control_[1]);
+  } else if (takes_host_memory()) {
+    post(control_[0], control_[1], {});
+  }
+}
+
+std::size_t Wire::last_size(int rank) const { return link()->last_size(rank); }
+
+void Wire::progress() {
+  if (ucx::Link* open = link()) open->progress();
 }
 
 void Wire::finish_control() {

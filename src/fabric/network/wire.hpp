@@ -11,6 +11,9 @@
 #include "tokenferry/collective.hpp"
 
 namespace tokenferry::fabric {
+namespace ucx {
+class Link;
+}  // namespace ucx
 
 using Part = Collective::Part;
 
@@ -28,7 +31,8 @@ class Wire {
   /// Where the collective wants its parts.
   [[nodiscard]] MemoryKind memory_kind() const { return memory_kind_; }
 
-  /// Whether it is UCX, which takes host memory too, and a part that is shorter than its place.
+  /// Whether it is UCX, which takes host memory too, and in `start_control` a part that is shorter
+  /// than its place.
   [[nodiscard]] bool takes_any_size() const { return is_ucx_; }
   [[nodiscard]] bool takes_host_memory() const {
     return is_ucx_ || memory_kind_ == MemoryKind::host;
@@ -46,6 +50,10 @@ class Wire {
   // The same in two halves, with no other all-to-all between them.
   void start_control(std::vector<Part> sends, std::vector<Part> receives);
   void finish_control();
+  /// Where it `takes_any_size`: the size of the last part that came from `rank`.
+  [[nodiscard]] std::size_t last_size(int rank) const;
+  /// Keeps what has started moving, for a caller that waits for something else.
+  void progress();
 
   /// Blocks until the device has done what is queued on `stream`.
   void drain(Stream stream);
@@ -62,6 +70,9 @@ class Wire {
  private:
   void or_close(const std::function<void()>& call);
   void post(std::span<const Part> sends, std::span<const Part> receives, Stream stream);
+  void count(std::span<const Part> sends, std::span<const Part> receives);
+  /// Null for another collective, and once closed.
+  [[nodiscard]] ucx::Link* link() const;
 
   std::shared_ptr<Collective> collective_;
   device::Backend& backend_;

@@ -83,7 +83,7 @@ TEST_F(Ucx, AllRanksDoWithoutItIfOneDoes) {
 
 TEST_F(Ucx, RanksThatLeaveOnALossPassOnWhoWasLost) {
   run_ranks(3, [](ThreadRank& self) {
-    const auto link = connect(self, Use::if_present, nullptr, self.rank() == 0 ? 1s : 60s);
+    const auto link = connect(self, Use::if_present, nullptr, self.rank() == 0 ? 2s : 60s);
     gather_ranks(*link);
     // Rank 0 waits for rank 2, which sends nothing, and the others for rank 0.
     std::byte byte{};

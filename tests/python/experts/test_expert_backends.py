@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from ep_reference import BACKENDS, make_tokens, random_options, run_experts
 from ep_scenarios import FP8, OPTIONS
+from hosts import either_transport
 from ranks import run_ranks
 
 from tokenferry import Error, ExpertGroup, InvalidArgument, PeerLost, _native, observe
@@ -101,6 +102,7 @@ def compare(rank, device):
         assert native == by_torch, f"seed {seed}"
 
 
+@either_transport
 def test_both_give_the_same_bits_and_send_the_same_rows(device):
     run_ranks(4, compare, device)
 
@@ -137,6 +139,7 @@ def traced(rank, folder):
     return len(told[1][0])
 
 
+@either_transport
 def test_both_tell_an_observer_the_same(tmp_path):
     assert run_ranks(3, traced, tmp_path) == [4] * 3
 

@@ -3,8 +3,11 @@
 import os
 import re
 import signal
+import subprocess
+import sys
 import time
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -177,9 +180,24 @@ def freeze_between_calls(rank):
         return lost.value.ranks
 
 
+def freeze_before_a_dispatch(rank):
+    """Rank 2 waits for rank 3 while its first messages, of 224 KiB, are still on their way."""
+    os.environ["TOKENFERRY_PLATFORM"] = "h100"  # No probe, which would widen TCP's windows.
+    options = {"num_experts": 4, "hidden": 7168, "top_k": 4, "timeout": 100 if rank else 3}
+    ids = torch.arange(4).repeat(16, 1)
+    with ExpertGroup(device="cpu", algorithm="direct", **options) as group:
+        dist.barrier()
+        if rank == 3:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises(PeerLost, match="within 3 s") as lost:
+            group.dispatch(torch.randn(16, 7168).bfloat16(), ids, ids.float())
+        return lost.value.ranks
+
+
+@pytest.mark.parametrize("freeze", [freeze_between_calls, freeze_before_a_dispatch])
 @either_transport
-def test_a_frozen_rank_is_named_alone_at_the_timeout():
-    assert run_ranks(4, freeze_between_calls, hosts=[2, 2], lost=[1, 2, 3])[0] == [3]
+def test_a_frozen_rank_is_named_alone_at_the_timeout(freeze):
+    assert run_ranks(4, freeze, hosts=[2, 2], lost=[1, 2, 3])[0] == [3]
 
 
 def refusals(rank, pki):
@@ -237,6 +255,30 @@ def test_an_altered_row_ends_a_group_of_the_torch_backend(pki):
     assert (kind, other) == (IntegrityError, PeerLost)
     assert message.startswith("dispatch: a message from rank 1 fails its check")
     assert re.match(r"(dispatch|combine): rank 0 ", words)
+
+
+def sealed_round_trip(rank, pki):
+    tokens = make_tokens(rank, 9, **OPTIONS)
+    options = OPTIONS | on_host(rank, "ab") | {"credentials": credentials(pki)}
+    for backend in BACKENDS:
+        with ExpertGroup(device="cpu", backend=backend, **options) as group:
+            check_sum(group.apply(*tokens.to("cpu"), run_experts), tokens, exact=False, links=2)
+
+
+@pytest.mark.slow
+def test_a_host_seals_rows_with_aes(pki, tmp_path):
+    """The ranks run with OpenSSL's only other cipher for records taken away."""
+    shim = tmp_path / "no_chacha.so"
+    compiler = [os.environ.get("CXX", "g++"), "-shared", "-fPIC", "-x", "c++", "-", "-o", shim]
+    source = 'extern "C" void* EVP_chacha20_poly1305() { return nullptr; }'
+    subprocess.run(compiler, input=source, text=True, check=True)
+    program = (
+        "import pathlib, sys, test_expert_hosts as t;"
+        "t.run_ranks(2, t.sealed_round_trip, pathlib.Path(sys.argv[1]))"
+    )
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    variables = os.environ | {"LD_PRELOAD": str(shim), "PYTHONPATH": path}
+    subprocess.run([sys.executable, "-c", program, pki], env=variables, check=True)
 
 
 def overheard(rank, pki):

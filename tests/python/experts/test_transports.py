@@ -16,7 +16,7 @@ from hosts import INTERFACE, both_transports, needs_ucx
 from ranks import own_hosts, run_ranks
 from usage import open_files, resident_bytes
 
-from tokenferry import Credentials, ExpertGroup, InvalidArgument, PeerLost, _ucx
+from tokenferry import Credentials, ExpertGroup, IntegrityError, InvalidArgument, PeerLost, _ucx
 from tokenferry.cli.certs import certs
 from tokenferry.experts import _Setup
 from tokenferry.experts._ranks import Ranks
@@ -32,7 +32,10 @@ def transport_of(rank, beside_nccl=False, **more):
     setup = _Setup(host_name=str(rank), ranks=ranks)
     with ExpertGroup(device="cpu", _setup=setup, **OPTIONS, **more) as group:
         tokens = make_tokens(rank, 5, **OPTIONS)
-        check_sum(group.apply(*tokens.to("cpu"), run_experts), tokens, exact=False, links=2)
+        if more.get("static"):  # `run_experts` takes no padding.
+            group.dispatch(*tokens.to("cpu"))
+        else:
+            check_sum(group.apply(*tokens.to("cpu"), run_experts), tokens, exact=False, links=2)
         return ranks.link_name
 
 
@@ -54,9 +57,12 @@ def choose(rank, pki):
     variable("")
     assert transport_of(rank) == "ucx"
     assert transport_of(rank, credentials=proof) == "gloo"
-    if not any(Path("/sys/class/infiniband").glob("*")):
-        assert transport_of(rank, beside_nccl=True) != "ucx"
+    assert transport_of(rank, beside_nccl=True) != "ucx"
+    os.environ["UCX_TLS"] = "self"  # It would reach no peer, were it obeyed.
+    assert transport_of(rank, beside_nccl=True, static=True) == "ucx"
+    del os.environ["UCX_TLS"]
     variable("ucx")
+    assert transport_of(rank, beside_nccl=True) == "ucx"
     assert transport_of(rank, credentials=proof) == "ucx"
     variable(("auto", "collective")[rank])
     assert transport_of(rank) == "gloo"
@@ -83,6 +89,7 @@ def listen(rank):
     for line in (*spare, "link set other up", f"address add 10.78.0.1/24 dev spare{rank}"):
         subprocess.run(["ip", *line.split()], check=True)
     before = listeners()
+    os.environ["UCX_NET_DEVICES"] = "all"
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ[variable] = INTERFACE
         with ExpertGroup(device="cpu", **OPTIONS):
@@ -98,6 +105,54 @@ def listen(rank):
 @needs_ucx
 def test_ucx_listens_only_on_the_jobs_interface_and_until_the_group_closes():
     run_ranks(2, listen, hosts=[1, 1], variables={"TOKENFERRY_TRANSPORT": "ucx"})
+
+
+def filtered(rank):
+    """UCX's interface has a route to the peer, but its packets go nowhere."""
+    for line in (
+        "link add spare type veth peer name other",
+        "link set spare up",
+        "link set other up",
+        f"address add 10.78.0.{1 + rank}/24 dev spare",
+        f"neighbour add 10.78.0.{2 - rank} lladdr 02:00:00:00:00:01 dev spare",
+    ):
+        subprocess.run(["ip", *line.split()], check=True)
+    os.environ["UCX_NET_DEVICES"] = "spare"
+    with ExpertGroup(device="cpu", timeout=4, **OPTIONS) as group:
+        assert group._native.ucx_link() is None
+        tokens = make_tokens(rank, 5, **OPTIONS)
+        check_sum(group.apply(*tokens.to("cpu"), run_experts), tokens, exact=False, links=2)
+    os.environ["TOKENFERRY_TRANSPORT"] = "ucx"
+    with pytest.raises(InvalidArgument, match="on rank 0: rank 1 did not answer within 2 s"):
+        ExpertGroup(device="cpu", timeout=4, **OPTIONS)
+
+
+@needs_ucx
+def test_a_group_does_without_ucx_if_its_port_is_filtered():
+    run_ranks(2, filtered, hosts=[1, 1], variables={"TOKENFERRY_TRANSPORT": "auto"})
+
+
+def short_messages(rank):
+    """Rank 1 sends one byte in place of a part, and then of a call's first message."""
+    inputs = make_tokens(rank, 5, **OPTIONS).to("cpu")
+    room = torch.zeros(2, dtype=torch.uint8)
+    for words, receive in (
+        ("must fit its room", lambda group: group._native.ucx_link().swap([], [(1, room)])),
+        ("must be those that its header announces", lambda group: group.dispatch(*inputs)),
+    ):
+        with apart(rank) as group:
+            group.dispatch(*inputs)
+            if rank == 1:
+                group._native.ucx_link().swap([(0, room[:1])], [])
+            else:
+                with pytest.raises(IntegrityError, match=f"from rank 1 {words}"):
+                    receive(group)
+            dist.barrier()
+
+
+@needs_ucx
+def test_a_short_message_is_refused():
+    run_ranks(2, short_messages, variables={"TOKENFERRY_TRANSPORT": "ucx"})
 
 
 def hold_the_gil(rank):

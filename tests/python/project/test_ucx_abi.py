@@ -37,6 +37,7 @@ VALUES = {
     " | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER",
     "EndpointParams{}.err_mode": "UCP_ERR_HANDLING_MODE_PEER",
     "kForce.op_attr_mask": "UCP_OP_ATTR_FIELD_FLAGS",
+    "kAlwaysRequest.op_attr_mask": "UCP_OP_ATTR_FLAG_NO_IMM_CMPL",
     "kForce.flags": "UCP_EP_CLOSE_FLAG_FORCE",
 }
 PRELUDE = f"""

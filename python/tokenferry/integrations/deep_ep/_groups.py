@@ -24,6 +24,10 @@ def _is_native(device: torch.device) -> bool:
     return choose_backend("Buffer", "auto", device) == "native"
 
 
+def _on_ucx(engine: Engine) -> bool:
+    return isinstance(engine, _native.ExpertGroup) and engine.ucx_link() is not None
+
+
 class Groups:
     """Making one is collective, which works because all ranks make the same calls."""
 
@@ -35,7 +39,8 @@ class Groups:
         self.device = accelerator()
         first = self.for_counts("Buffer", self.device)
         self.hosts: list[list[int]] = first.hosts()
-        self._on_ucx = isinstance(first, _native.ExpertGroup) and first.ucx_link() is not None
+        # None until a call needs to know: a static group may take UCX where this one keeps NCCL.
+        self._static_on_ucx: bool | None = True if _on_ucx(first) else None
 
     def for_counts(self, operation: str, device: torch.device) -> Engine:
         """Takes single words to ranks."""
@@ -63,7 +68,19 @@ class Groups:
         return self._get(operation, x.device, dtype, *sizes, 0, **more)
 
     def can_fix_shapes(self, device: torch.device) -> bool:
-        return (len(self.hosts) == 1 or self._on_ucx) and _is_native(device)
+        """Collective. Between hosts, the first call may make a static group to find out."""
+        if len(self.hosts) == 1 or not _is_native(device):
+            return _is_native(device)
+        if self._static_on_ucx is None and not capturing(device):
+            sizes: dict[str, Any] = {"num_experts": self.ranks, "hidden": 8, "top_k": 1}
+            try:
+                with ExpertGroup(
+                    self._group, device=device, static=True, max_tokens=1, _setup=_Setup(), **sizes
+                ) as trial:
+                    self._static_on_ucx = _on_ucx(trial._native)
+            except InvalidArgument:  # On GPUs, all ranks refuse it unless all have UCX.
+                self._static_on_ucx = False
+        return bool(self._static_on_ucx)
 
     def padded(
         self, operation: str, x: torch.Tensor, num_experts: int, top_k: int, tokens: int

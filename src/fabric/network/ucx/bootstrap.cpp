@@ -14,6 +14,8 @@ namespace {
 
 constexpr const char* kAsked = "TOKENFERRY_TRANSPORT=ucx";
 constexpr std::uint32_t kLongestAddress = 64 << 10;
+// A firewall that drops packets gives no other sign.
+constexpr Seconds kLongestGreeting{10};
 
 struct Offer {
   Text failure;  // Why this rank has no link.
@@ -30,11 +32,9 @@ std::shared_ptr<Link> open_link(const Collective& collective, const BootstrapOpt
   const auto chosen = environment::transport();
   offer.asked = chosen == environment::Transport::ucx;
   if (chosen == environment::Transport::collective) throw Error("TOKENFERRY_TRANSPORT=collective");
-  const Use use = offer.asked ? Use::if_present : options.use;
-  if (use == Use::never) throw Error(concat(kAsked, " is not set"));
+  if (options.use == Use::never && !offer.asked) throw Error(concat(kAsked, " is not set"));
   const Library& ucp = load(options.library);
   const Devices devices = find_devices(ucp);
-  if (use == Use::with_rdma && !devices.rdma) throw Error("UCX has no RDMA device");
   auto context = open_context(ucp, devices, options.for_gpu);
   ContextAttributes attributes;
   ucp.check(ucp.context_query(context.get(), &attributes), "ucp_context_query");
@@ -63,21 +63,27 @@ std::string first_obstacle(const std::vector<Offer>& offers) {
   return {};
 }
 
-/// Returns the first obstacle too.
-std::string reach_all(Collective& collective, Link& link, std::vector<std::byte> address,
-                      std::vector<Offer> offers) {
-  address.resize(std::ranges::max(offers, {}, &Offer::address_bytes).address_bytes);
-  std::vector<std::byte> addresses(address.size() * offers.size());
-  collective.all_gather(address, addresses);
-  Offer& mine = offers[link.rank()];
+/// Every rank takes the step. Returns the first obstacle.
+std::string attempt(Collective& collective, Offer mine, const std::function<void()>& step) {
   try {
-    for (int rank = 0; rank < link.size(); ++rank) {
-      if (rank != link.rank()) link.reach(rank, &addresses[rank * address.size()]);
-    }
+    step();
   } catch (const Error& error) {
     mine.failure = Text(error.what());
   }
   return first_obstacle(gather(collective, mine));
+}
+
+/// Returns the first obstacle too.
+std::string reach_all(Collective& collective, Link& link, std::vector<std::byte> address,
+                      const std::vector<Offer>& offers) {
+  address.resize(std::ranges::max(offers, {}, &Offer::address_bytes).address_bytes);
+  std::vector<std::byte> addresses(address.size() * offers.size());
+  collective.all_gather(address, addresses);
+  return attempt(collective, offers[link.rank()], [&] {
+    for (int rank = 0; rank < link.size(); ++rank) {
+      if (rank != link.rank()) link.reach(rank, &addresses[rank * address.size()]);
+    }
+  });
 }
 
 }  // namespace
@@ -103,6 +109,11 @@ std::shared_ptr<Link> bootstrap(Collective& collective, const BootstrapOptions& 
   }
   std::string obstacle = first_obstacle(offers);
   if (obstacle.empty()) obstacle = reach_all(collective, *link, std::move(address), offers);
+  if (obstacle.empty()) {
+    // Ranks that are done wait for the others in the collective, which has the same timeout.
+    const Seconds patience = std::min(kLongestGreeting, options.timeout / 2);
+    obstacle = attempt(collective, offer, [&] { link->greet(patience); });
+  }
   if (obstacle.empty()) {
     if (std::ranges::all_of(offers, &Offer::carries_gpu)) link->carry(DeviceKind::cuda);
     return link;

@@ -10,11 +10,7 @@
 namespace tokenferry::fabric::ucx {
 
 /// When a group takes UCX in place of its collective's all-to-all.
-enum class Use : std::uint8_t {
-  never,
-  with_rdma,  ///< For a collective that may have RDMA itself, such as NCCL.
-  if_present
-};
+enum class Use : std::uint8_t { never, if_present };
 
 struct BootstrapOptions {
   const char* operation;

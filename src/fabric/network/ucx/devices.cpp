@@ -22,7 +22,11 @@
 namespace tokenferry::fabric::ucx {
 namespace {
 
-using Settings = std::vector<std::pair<const char*, std::string>>;
+struct Setting {
+  const char* name;
+  std::string value;
+  bool forced = false;  ///< Whether it overrules the UCX_ variable of its name.
+};
 
 std::vector<std::string> split_list(std::string_view list) {
   std::vector<std::string> items;
@@ -80,12 +84,12 @@ std::vector<Interface> list_interfaces(bool resolves) {
   return up;
 }
 
-std::shared_ptr<Context> context_with(const Library& ucp, const Settings& settings) {
+std::shared_ptr<Context> context_with(const Library& ucp, const std::vector<Setting>& settings) {
   Config* config = nullptr;
   ucp.check(ucp.config_read(nullptr, nullptr, &config), "ucp_config_read");
   const std::unique_ptr<Config, void (*)(Config*)> owner(config, ucp.config_release);
-  for (const auto& [name, value] : settings) {
-    if (environment::text(concat("UCX_", name).c_str()).empty())
+  for (const auto& [name, value, forced] : settings) {
+    if (forced || environment::text(concat("UCX_", name).c_str()).empty())
       ucp.check(ucp.config_modify(config, name, value.c_str()), "ucp_config_modify");
   }
   const ContextParams params;
@@ -149,6 +153,7 @@ std::vector<std::string> rdma_devices_in(const std::string& info) {
 Devices find_devices(const Library& ucp) {
   const auto rdma = rdma_devices(ucp);
   Devices devices{environment::text("UCX_NET_DEVICES"), !rdma.empty(), false};
+  if (devices.names == "all") devices.names.clear();  // UCX's default, which images often export.
   if (!devices.names.empty()) return devices;
   const std::string gloo = environment::text("GLOO_SOCKET_IFNAME");
   const std::string nccl = environment::text("NCCL_SOCKET_IFNAME");
@@ -161,15 +166,21 @@ Devices find_devices(const Library& ucp) {
 }
 
 std::shared_ptr<Context> open_context(const Library& ucp, const Devices& devices, bool for_gpu) {
-  // Shared memory is left out: ranks that count as separate hosts must not meet in it.
+  const Setting net_devices{"NET_DEVICES", devices.names, true};
+  // A blocking connect to a filtered port would outlast any deadline.
+  const Setting nonblocking{"TCP_CONN_NB", "y"};
+  // Shared memory is left out: ranks that count as separate hosts must not meet in it. A link for
+  // host memory never gets CUDA's transports, since a proxy thread must not call CUDA.
   if (devices.rdma) {
     // The registration cache registers each buffer once. Only a keepalive finds a dead RDMA peer.
-    return context_with(ucp, {{"NET_DEVICES", devices.names},
-                              {"TLS", for_gpu ? "^sm,cuda_ipc" : "^sm,cuda"},
+    return context_with(ucp, {net_devices,
+                              nonblocking,
+                              {"TLS", for_gpu ? "^sm,cuda_ipc" : "^sm,cuda", !for_gpu},
                               {"KEEPALIVE_INTERVAL", "1s"}});
   }
-  return context_with(ucp, {{"NET_DEVICES", devices.names},
-                            {"TLS", "tcp"},
+  return context_with(ucp, {net_devices,
+                            nonblocking,
+                            {"TLS", "tcp", !for_gpu},
                             // TCP registers nothing, and the cache would patch libc's memory calls.
                             {"RCACHE_ENABLE", "n"},
                             // Keepalives would give up on a silent host before the group's timeout.

@@ -34,7 +34,8 @@ struct Devices {
 
 Devices find_devices(const Library& ucp);
 
-/// It opens no socket yet. Each UCX_ variable that is set overrules the setting of its name.
+/// It opens no socket yet. Each UCX_ variable that is set overrules the setting of its name, except
+/// UCX_NET_DEVICES, which `find_devices` reads, and UCX_TLS unless `for_gpu`.
 std::shared_ptr<Context> open_context(const Library& ucp, const Devices& devices, bool for_gpu);
 
 }  // namespace tokenferry::fabric::ucx

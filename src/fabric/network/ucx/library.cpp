@@ -64,6 +64,7 @@ Library bind_functions(void* handle) {
   bind(ucp.tag_recv_nbx, "ucp_tag_recv_nbx");
   bind(ucp.tag_probe_nb, "ucp_tag_probe_nb");
   bind(ucp.tag_msg_recv_nbx, "ucp_tag_msg_recv_nbx");
+  bind(ucp.tag_recv_request_test, "ucp_tag_recv_request_test");
   bind(ucp.request_check_status, "ucp_request_check_status");
   bind(ucp.request_cancel, "ucp_request_cancel");
   bind(ucp.request_free, "ucp_request_free");

@@ -60,6 +60,8 @@ struct RequestParams {
 
 /// For closing an endpoint without its peer's help.
 inline constexpr RequestParams kForce{1U << 4U, 1U << 0U};
+/// For a receive that returns a request even if it is done, since only that tells its length.
+inline constexpr RequestParams kAlwaysRequest{1U << 16U, 0};
 
 using Tag = std::uint64_t;
 
@@ -97,6 +99,7 @@ struct Library {
   void* (*tag_recv_nbx)(Worker*, void*, std::size_t, Tag, Tag mask, const RequestParams*);
   void* (*tag_probe_nb)(Worker*, Tag, Tag mask, int remove, MessageInfo*);
   void* (*tag_msg_recv_nbx)(Worker*, void*, std::size_t, void* message, const RequestParams*);
+  Status (*tag_recv_request_test)(void* request, MessageInfo*);
   Status (*request_check_status)(void* request);
   void (*request_cancel)(Worker*, void* request);
   void (*request_free)(void* request);

@@ -25,7 +25,7 @@ constexpr RequestParams kPlain{};
 constexpr Seconds kCallerYields = 2ms;
 constexpr Seconds kWorkerYields = 200us;
 constexpr int kSleepMilliseconds = 5;
-constexpr int kTurnsAtStart = 64;
+constexpr int kTurnsWithoutWaiting = 64;
 // A rank may send its last rows and go at once, and ranks that die together do so a moment apart.
 constexpr Seconds kGrace = 20ms;
 // For the peers to confirm a goodbye, which shows that they have all that went before it.
@@ -66,41 +66,78 @@ void Link::reach(int rank, const std::byte* address) {
   if (status_of(result) == Status::in_progress) peer.goodbye_request = result;
 }
 
+void Link::greet(Seconds patience) {
+  std::vector<std::byte> bytes(size());
+  const auto [sends, receives] =
+      all_gather_parts(rank(), std::span(bytes).subspan(rank(), 1), bytes);
+  try {
+    start(sends, receives, false);
+    finish_within(patience);
+  } catch (...) {
+    disconnect();  // Before the bytes are freed.
+    throw;
+  }
+}
+
 void Link::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
   const auto [sends, receives] = all_gather_parts(rank(), mine, all);
   start_all_to_all(sends, receives, {});
   finish_all_to_all();
 }
 
-void Link::add(Transfers& transfers, int rank, void* result) {
+void Link::add(Transfers& transfers, int rank, void* result,
+               std::optional<std::size_t> least_bytes) {
   const Status status = status_of(result);
-  if (status != Status::ok)
-    transfers.push_back({rank, status == Status::in_progress ? result : nullptr, status});
+  if (status == Status::ok) return;
+  transfers.push_back({rank, status == Status::in_progress ? result : nullptr, status,
+                       least_bytes.has_value(), least_bytes.value_or(0)});
 }
 
 void Link::start_all_to_all(std::span<const Part> sends, std::span<const Part> receives,
                             Stream /*stream*/) {
+  start(sends, receives, false);
+}
+
+void Link::start_any_size(std::span<const Part> sends, std::span<const Part> receives) {
+  start(sends, receives, true);
+}
+
+void Link::start(std::span<const Part> sends, std::span<const Part> receives, bool any_size) {
   if (worker_ == nullptr) throw PeerLost("a rank closed the group", {});
   Transfers& transfers = started_.emplace_back();
   transfers.reserve(sends.size() + receives.size());
   for (const auto& [from, bytes] : receives) {
     add(transfers, from,
-        ucp_.tag_recv_nbx(worker_, bytes.data(), bytes.size(), from, kWholeTag, &kPlain));
+        ucp_.tag_recv_nbx(worker_, bytes.data(), bytes.size(), from, kWholeTag, &kAlwaysRequest),
+        any_size ? 0 : bytes.size());
   }
   for (const auto& [to, bytes] : sends) {
     add(transfers, to,
         ucp_.tag_send_nbx(peers_[to].endpoint, bytes.data(), bytes.size(), rank(), &kPlain));
   }
   // Keeps the earlier ones moving while the caller packs and seals the next.
-  for (int turn = 0; started_.size() > 1 && turn < kTurnsAtStart; ++turn) {
+  if (started_.size() > 1) progress();
+}
+
+void Link::progress() {
+  for (int turn = 0; worker_ != nullptr && turn < kTurnsWithoutWaiting; ++turn) {
     if (ucp_.worker_progress(worker_) == 0) break;
   }
 }
 
-bool Link::reap(Transfers& transfers) const {
+Status Link::test(const Transfer& transfer) {
+  if (!transfer.receives) return ucp_.request_check_status(transfer.request);
+  MessageInfo info;
+  const Status status = ucp_.tag_recv_request_test(transfer.request, &info);
+  if (status != Status::ok) return status;
+  peers_[transfer.rank].last_size = info.bytes;
+  return info.bytes < transfer.least_bytes ? Status::truncated : Status::ok;
+}
+
+bool Link::reap(Transfers& transfers) {
   for (Transfer& transfer : transfers) {
     if (transfer.request == nullptr) continue;
-    transfer.status = ucp_.request_check_status(transfer.request);
+    transfer.status = test(transfer);
     if (transfer.status != Status::in_progress)
       ucp_.request_free(std::exchange(transfer.request, nullptr));
   }
@@ -117,11 +154,11 @@ void Link::sleep() {
   poll(&events, 1, kSleepMilliseconds);
 }
 
-void Link::finish_all_to_all() {
+void Link::finish_within(Seconds timeout) {
   if (started_.empty()) throw PeerLost("a rank closed the group", {});
   Transfers& transfers = started_.front();
   const bool on_worker = tokenferry::Worker::inside();
-  const Deadline deadline(options_.timeout);
+  const Deadline deadline(timeout);
   const Deadline yields(on_worker ? kWorkerYields : kCallerYields);
   Deadline next_interrupt(kInterruptPeriod);
   std::optional<Deadline> grace;
@@ -132,7 +169,7 @@ void Link::finish_all_to_all() {
       continue;
     }
     if (reap(transfers)) break;
-    throw_if_failed(transfers, deadline, grace);
+    throw_if_failed(transfers, timeout, deadline, grace);
     if (options_.interrupt && !on_worker && next_interrupt.passed()) {
       options_.interrupt();
       next_interrupt = Deadline(kInterruptPeriod);
@@ -152,7 +189,7 @@ void Link::read_goodbyes() {
   }
 }
 
-void Link::throw_if_failed(const Transfers& transfers, const Deadline& deadline,
+void Link::throw_if_failed(const Transfers& transfers, Seconds timeout, const Deadline& deadline,
                            std::optional<Deadline>& grace) {
   if (cancelled_) report({}, "closed the group");
   read_goodbyes();
@@ -160,7 +197,7 @@ void Link::throw_if_failed(const Transfers& transfers, const Deadline& deadline,
   for (const Transfer& transfer : transfers) {
     if (transfer.status == Status::truncated) {
       throw IntegrityError(concat("a message from rank ", transfer.rank,
-                                  " must fit the room that this rank has for it, and does not"));
+                                  " must fit its room on this rank exactly, and does not"));
     }
     const Peer& peer = peers_[transfer.rank];
     gone = gone || transfer.request == nullptr || peer.broken || peer.left;
@@ -171,8 +208,7 @@ void Link::throw_if_failed(const Transfers& transfers, const Deadline& deadline,
   if (!deadline.passed()) return;
   std::set<int> silent;
   for (const Transfer& transfer : transfers) silent.insert(transfer.rank);
-  report({silent.begin(), silent.end()},
-         concat("did not answer within ", options_.timeout.count(), " s"));
+  report({silent.begin(), silent.end()}, concat("did not answer within ", timeout.count(), " s"));
 }
 
 /// Those that went without a word, or that others blame. Failing that, those that have left.

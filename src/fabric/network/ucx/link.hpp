@@ -25,8 +25,8 @@ struct LinkOptions {
 /// All-to-alls as tagged messages of one UCX worker. It has no thread: bytes move while a caller
 /// is inside it.
 ///
-/// Beyond what `Collective` promises, a part may always lie in host memory, and may be shorter than
-/// its place at the receiver. It knows no streams, so parts must be ready when they are passed.
+/// Beyond what `Collective` promises, a part may always lie in host memory, and one of the wrong
+/// size is an IntegrityError. It knows no streams, so parts must be ready when they are passed.
 class Link final : public Collective {
  public:
   /// Starts to listen.
@@ -36,6 +36,9 @@ class Link final : public Collective {
   /// What the other ranks pass to `reach`.
   [[nodiscard]] std::vector<std::byte> address() const;
   void reach(int rank, const std::byte* address);
+  /// Trades a byte with each rank, since `reach` only finds a route. Throws PeerLost, and
+  /// disconnects, unless all answer within `patience`.
+  void greet(Seconds patience);
   /// Lets parts lie in a GPU's memory too.
   void carry(DeviceKind memory) { memory_ = memory; }
 
@@ -45,9 +48,16 @@ class Link final : public Collective {
   DeviceKind connect() override { return memory_; }
   void start_all_to_all(std::span<const Part> sends, std::span<const Part> receives,
                         Stream stream) override;
-  void finish_all_to_all() override;
+  void finish_all_to_all() override { finish_within(options_.timeout); }
   void cancel() noexcept override { cancelled_ = true; }
   void disconnect() noexcept override;
+
+  /// As `start_all_to_all`, but a part may be shorter than its place at the receiver.
+  void start_any_size(std::span<const Part> sends, std::span<const Part> receives);
+  /// The size of the last part that came from `rank`.
+  [[nodiscard]] std::size_t last_size(int rank) const { return peers_[rank].last_size; }
+  /// Moves the bytes that can move without waiting.
+  void progress();
 
  private:
   /// A rank's last message: one more than each rank whose loss makes it leave, and then zeros.
@@ -59,6 +69,7 @@ class Link final : public Collective {
     bool left = false;    ///< Its goodbye has arrived.
     void* goodbye_request = nullptr;
     Goodbye goodbye{};
+    std::size_t last_size = 0;
   };
 
   /// A send or a receive that is not complete. Without a request it has failed.
@@ -66,16 +77,23 @@ class Link final : public Collective {
     int rank;
     void* request;
     Status status;
+    bool receives;
+    std::size_t least_bytes;  ///< Of a receive.
   };
   using Transfers = std::vector<Transfer>;
 
-  static void add(Transfers& transfers, int rank, void* result);
+  /// A receive has `least_bytes`.
+  static void add(Transfers& transfers, int rank, void* result,
+                  std::optional<std::size_t> least_bytes = {});
+  void start(std::span<const Part> sends, std::span<const Part> receives, bool any_size);
+  void finish_within(Seconds timeout);
+  Status test(const Transfer& transfer);
   /// Drops those that have succeeded, and returns whether none is left.
-  bool reap(Transfers& transfers) const;
+  bool reap(Transfers& transfers);
   /// Until something may have happened, or for a few milliseconds.
   void sleep();
   void read_goodbyes();
-  void throw_if_failed(const Transfers& transfers, const Deadline& deadline,
+  void throw_if_failed(const Transfers& transfers, Seconds timeout, const Deadline& deadline,
                        std::optional<Deadline>& grace);
   [[nodiscard]] std::vector<int> lost_ranks(const Transfers& transfers) const;
   [[noreturn]] void report(std::vector<int> ranks, const std::string& what);

@@ -22,10 +22,11 @@ from deep_ep_reference import (
     put_on_host,
     quantise,
 )
-from hosts import both_transports, either_transport
+from hosts import both_transports, either_transport, needs_ucx
 from ranks import run_ranks
 
 from tokenferry import InvalidArgument, PeerLost
+from tokenferry.experts._ranks import Ranks
 from tokenferry.integrations.deep_ep import Buffer
 from tokenferry.integrations.deep_ep._low_latency import PaddedHandle
 from tokenferry.integrations.deep_ep._normal import destinations
@@ -199,6 +200,30 @@ def faults(rank, device, transport):
 @either_transport
 def test_faults_between_ranks(device, transport):
     assert run_ranks(2, faults, device, transport) == [[1], None]
+
+
+def beside_nccl(rank):
+    """Only rank 0 claims NCCL, so what stays off UCX takes Gloo."""
+    put_on_host("ab"[rank])
+    make = Ranks.__init__
+
+    def with_nccl(ranks, *arguments):
+        make(ranks, *arguments)
+        ranks.has_nccl = rank == 0
+
+    with patch.object(Ranks, "__init__", with_nccl):
+        buffer = Buffer(None)
+        x, ids, _ = make_everyone(2, 2)[rank].to("cpu")
+        handle = buffer.low_latency_dispatch(x, ids, MOST_TOKENS, EXPERTS, use_fp8=False)[2]
+    assert buffer._groups.for_counts("test", x.device).ucx_link() is None
+    assert isinstance(handle, PaddedHandle)
+
+
+@needs_ucx
+def test_low_latency_calls_take_ucx_where_other_calls_keep_nccl():
+    run_ranks(
+        2, beside_nccl, variables={"TOKENFERRY_TRANSPORT": "auto", "CUDA_VISIBLE_DEVICES": ""}
+    )
 
 
 def test_a_token_reaches_32_of_many_ranks(device):
