@@ -180,6 +180,8 @@ def cost(rank: int, folder: Path) -> None:
         inputs = (torch.randn(tokens, 7168).bfloat16(), ids, weights)
         ways = {name: partial(trips, ep, count, *inputs) for name, ep in groups.items()}
         report(f"Round trip of {tokens} tokens", in_turns(dict(ways), 100), count)
+    for ep in groups.values():
+        ep.close()
     models = {name: load_spread(folder, elastic=kind, device="cpu") for name, kind in kinds.items()}
     decodes = {name: partial(generate, one.model, rank, 16) for name, one in models.items()}
     report("A token of generate", in_turns(dict(decodes), 30), 16)

@@ -23,6 +23,8 @@ class _Setup:
     """Whether to ask HCCL for the CCU, whatever the chip and the tuning file."""
     lazy: bool = False
     """Whether an elastic group leaves making its engine to its first dispatch."""
+    owner: object = None
+    """What makes an elastic group's recoveries, if its user does not."""
 
 
 def read_tokens(

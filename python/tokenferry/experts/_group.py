@@ -128,7 +128,7 @@ class ExpertGroup(Closing):
             self._connect(ranks)
             return
         membership = membership_of(group, timeout, credentials=credentials, backend=self._backend)
-        self._elastic = Elastic(membership, self._connect, options, like)
+        self._elastic = Elastic(membership, self._connect, options, like, _setup.owner)
         self._elastic.start(_setup.lazy)
 
     def _connect(self, ranks: Ranks) -> Engine:
@@ -358,6 +358,10 @@ class ExpertGroup(Closing):
             call, arguments = self._elastic.run, (call, *arguments)
         return _operators.eagerly(call)(*arguments)
 
+    def _handle(self, finish: Callable[[], T]) -> Handle[T]:
+        finish = self._elastic.in_this_epoch(finish) if self._elastic else finish
+        return Handle(lambda: self._run(finish))
+
     def _mapped(self, placement: Placement) -> MappedPlacement:
         if self._elastic is not None:
             placement = self._elastic.placement(placement)
@@ -371,13 +375,13 @@ class ExpertGroup(Closing):
     ) -> Batch | Handle[Batch]:
         mapped = self._mapped(placement)
         finish = self._calls.dispatch(tokens, mapped, wire, not wait)
-        return finish() if wait else Handle(lambda: self._run(finish))
+        return finish() if wait else self._handle(finish)
 
     def _combine(
         self, rows: torch.Tensor, batch: Batch, weighted: bool, wait: bool
     ) -> torch.Tensor | Handle[torch.Tensor]:
         finish = self._calls.combine(rows, batch._origin, weighted, not wait)
-        return finish() if wait else Handle(lambda: self._run(finish))
+        return finish() if wait else self._handle(finish)
 
 
 def membership_of(group: dist.ProcessGroup | None, timeout: object, **options: Any) -> Membership:

@@ -109,6 +109,40 @@ def test_a_frozen_rank_that_wakes_is_told_that_it_was_dropped():
         assert "this rank was dropped, and ranks [0, 2] went on" in str(told)
 
 
+def makes_groups_in_turn(rank):
+    for step in range(2):
+        with make() as ep:
+            layer(ep, rank, step)
+        time.sleep(0.5 * rank)  # Rank 0 is at its next group, while rank 1 has none open.
+    return True
+
+
+def test_a_rank_between_two_groups_is_not_lost():
+    with Job(2) as job:
+        job.start(makes_groups_in_turn)
+        assert job.result(0) is job.result(1) is True
+
+
+def waits_for_a_void_handle(rank):
+    with make() as ep:
+        layer(ep, rank, 0)
+        if rank == 2:
+            strike("kill")
+        ids = torch.tensor([[0, 3, 6]])
+        handle = ep.dispatch(torch.ones(1, 16), ids, torch.ones(1, 3), wait=False)
+        ep.recover()
+        with pytest.raises(InvalidArgument, match="void"):
+            handle.wait()
+        layer(ep, rank, 1)
+        return ep.members
+
+
+def test_a_handle_from_before_a_recovery_is_refused_and_starts_no_other():
+    with Job(3) as job:
+        job.start(waits_for_a_void_handle)
+        assert job.result(0) == job.result(1) == [0, 1]
+
+
 def dies_in_recovery(rank):
     connect, calls = ExpertGroup._connect, []
 

@@ -28,6 +28,7 @@ class Elastic:
         build: Callable[[Ranks], Engine],
         options: _native.ExpertGroupOptions,
         like: torch.Tensor,
+        owner: object,
     ) -> None:
         if options.static_shapes:
             raise InvalidArgument(
@@ -43,7 +44,7 @@ class Elastic:
         self.plain_in: Any = False
         """The view in which a call needs no placement and no wait for the device, or False."""
         self._default: list[list[int]] | None = None
-        membership.enter(user := object())
+        membership.enter(user := object(), owner)
         membership.add(self)
         self._leave = weakref.finalize(self, membership.leave, user)
         self._leave.atexit = False
@@ -136,6 +137,17 @@ class Elastic:
         except PeerLost as lost:
             raise self.noted(lost) from None
         return result
+
+    def in_this_epoch(self, finish: Callable[[], T]) -> Callable[[], T]:
+        """An earlier engine's error would name other ranks, and start a needless recovery."""
+        view = self._view
+
+        def checked() -> T:
+            if self.membership.view is not view:
+                raise InvalidArgument("wait: the handle is void, since the group has recovered")
+            return finish()
+
+        return checked
 
     def _require_open(self, operation: str) -> None:
         if not self._leave.alive:

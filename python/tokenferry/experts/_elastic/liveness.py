@@ -34,9 +34,13 @@ class Watch:
     Args:
         silence: Seconds without a heartbeat after which a rank is gone.
         patience: Seconds after which a rank is given up even though its heart beats.
+        reopening: Whether a rank that has closed its groups is expected to make another.
     """
 
-    def __init__(self, keys: Keys, own: Process, silence: float, patience: float) -> None:
+    def __init__(
+        self, keys: Keys, own: Process, silence: float, patience: float, reopening: bool = False
+    ) -> None:
+        self._reopening = reopening
         self._keys, self._own, self._silence, self._patience = keys, own, silence, patience
         self._last = time.monotonic()
         self._waited = 0.0
@@ -54,7 +58,7 @@ class Watch:
     def _judge(self, process: Process, suspect: bool) -> str | None:
         if (state := process.state(self._own)) == "exited":
             return "has exited"
-        if (beat := self._keys.get(heartbeat_key(process))) == CLOSED:
+        if (beat := self._keys.get(heartbeat_key(process))) == CLOSED and not self._reopening:
             return "left the group"
         if process not in self._heard or self._heard[process][0] != beat:
             self._heard[process] = (beat, self._waited)

@@ -28,17 +28,20 @@ class Meeting:
         self._processes, self._own = processes, own
         self.rank, self.size = processes.index(own), len(processes)
         self._round = 0
+        self.reopening = False
+        """This rank had closed all its groups, so until the next gather others may have too."""
 
     def gather(self, mine: bytes, patience: float) -> list[bytes]:
         self._round += 1
         keys = [f"{self.name}.{self._round}.{rank}" for rank in range(self.size)]
         self.keys.set(keys[self.rank], mine)
         values = self.wait(keys, patience, by_rank=True)
+        self.reopening = False
         self.keys.delete(f"{self.name}.{self._round - 1}.{self.rank}")  # All have read it.
         return values
 
     def wait(self, keys: Sequence[str], patience: float, by_rank: bool = False) -> list[bytes]:
-        watch = Watch(self.keys, self._own, self.keys.timeout, patience)
+        watch = Watch(self.keys, self._own, self.keys.timeout, patience, self.reopening)
         for look in polls():
             gone, over = {}, False
             if look:  # First: a rank may write its key and go at once, which is no loss.

@@ -57,6 +57,7 @@ class Membership:
         self._suspects: set[int] = set()
         self._has_state = False
         self._users: list[object] = []
+        self._owner: object = None
         self._groups: list[weakref.ref[Connected]] = []
         self._lock = threading.RLock()
         self._stopped = threading.Event()
@@ -77,11 +78,21 @@ class Membership:
             found.keys.timeout, found._agreement.probe = ranks.timeout, probe
         return found
 
-    def enter(self, user: object) -> None:
-        """The first call waits for all ranks, unless this one has been restarted."""
+    def enter(self, user: object, owner: object) -> None:
+        """The first call waits for all ranks, unless this one has been restarted. All users have
+        one `owner`, since a recovery carries one kind of state, and mends one model."""
+        if self._users and owner is not self._owner:
+            raise InvalidArgument(
+                "elastic=True: each model of load_spread, and DeepEP's enable_shrink, needs a"
+                " process group of its own, but this one has other elastic groups. Close those, or"
+                " pass dist.new_group()"
+            )
+        self._owner = owner
         self._users.append(user)
         if len(self._users) > 1:
             return
+        if self._meeting is not None:
+            self._meeting.reopening = True
         try:
             self.keys.set(liveness.heartbeat_key(self._own), b"0")
             self._stopped = stopped = threading.Event()

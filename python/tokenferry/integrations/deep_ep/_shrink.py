@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,17 @@ _RETURN_S = 10.0  # How long a cleaning waits for masked ranks to ask to come ba
 _CLEANING = -1  # In place of a rank's number of calls.
 
 
+@dataclass
+class _Progress:
+    """Of all buffers of a process group, since ranks may meet a loss in different ones."""
+
+    calls: int = 0
+    resume: int = 0
+
+
+_progresses: WeakKeyDictionary[Membership, _Progress] = WeakKeyDictionary()
+
+
 class ShrinkingGroups(Groups):
     """Ranks count their calls, and after a loss all go on from the highest count. The calls before
     it are void on the ranks that lack them, and so is the combine of an earlier dispatch."""
@@ -33,7 +45,6 @@ class ShrinkingGroups(Groups):
         self.device, self.hosts = accelerator(), [list(range(self.ranks))]
         self._timeout = min(Ranks(group, torch.device("cpu"), None).timeout, LONGEST_TIMEOUT_S)
         self.to_mask: set[int] = set()
-        self._calls = self._resume = 0
         self._open()
 
     def can_fix_shapes(self, device: torch.device) -> bool:
@@ -62,14 +73,16 @@ class ShrinkingGroups(Groups):
         if self.to_mask or self.membership.usable is None:
             self._recover()
         result = None
-        while self._calls >= self._resume and (since is None or since is self.membership.view):
+        while self._progress.calls >= self._progress.resume and (
+            since is None or since is self.membership.view
+        ):
             try:
                 result = group._elastic.run(call, self.membership.view)
                 break
             except PeerLost:
                 pass
             self._recover()
-        self._calls += 1
+        self._progress.calls += 1
         if result is None and not self.masked():
             raise PeerLost("a low-latency call was lost in a recovery, though no rank is masked")
         return result
@@ -87,7 +100,7 @@ class ShrinkingGroups(Groups):
                 while self._made:
                     self._made.popitem()[1].close()
                 self._open()
-        self._calls = self._resume = 0
+        self._progress.calls = self._progress.resume = 0
 
     def _cleaned_with_all(self) -> bool:
         membership = self.membership
@@ -101,17 +114,18 @@ class ShrinkingGroups(Groups):
             membership.admits = False
 
     def _recover(self) -> None:
-        states = self.membership.recover(self._calls, self.to_mask).states
+        states = self.membership.recover(self._progress.calls, self.to_mask).states
         self.to_mask.clear()
         if self.rank in states and _CLEANING in states.values():
             self.membership.interrupt("another rank cleans its mask", self.membership.view)
             raise PeerLost("another rank is in low_latency_clean_mask_buffer, which all must call")
-        self._resume = max(0, *states.values())
+        self._progress.resume = max(0, *states.values())
 
     def _open(self) -> None:
         oldest = self._elastic(self.device, torch.float32, 1, self.ranks, 1)._elastic
         assert oldest is not None
         self.membership: Membership = oldest.membership
+        self._progress = _progresses.setdefault(self.membership, _Progress())
         self.membership.admits = False
 
     def _elastic(
@@ -121,9 +135,8 @@ class ShrinkingGroups(Groups):
             shape: dict[str, Any] = {"num_experts": experts, "hidden": hidden, "max_tokens": slots}
             shape |= {"top_k": 1, "dtype": dtype, "device": device, "timeout": self._timeout}
             # Not connected before its first call, which may be void on this rank alone.
-            self._made[key] = ExpertGroup(
-                self._group, **shape, elastic=True, _setup=_Setup(lazy=bool(self._made))
-            )
+            setup = _Setup(lazy=bool(self._made), owner=ShrinkingGroups)
+            self._made[key] = ExpertGroup(self._group, **shape, elastic=True, _setup=setup)
         return self._made[key]
 
     def _get(self, operation: str, *sizes: Any, **more: object) -> Engine:

@@ -54,11 +54,16 @@ class ElasticSpread(SpreadExperts):
         self._form = self._forms()
         try:
             with self._exchanging(), torch.no_grad():
+                if membership.view is not None:
+                    with suppress(PeerLost):
+                        membership.keys.delete("serving")  # An earlier model's.
                 self._group_for(self._layers[0])
                 if membership.view is None:
                     self._recover(joining=True)
                     if self._voting:
                         self._any_rank_goes_on(this_one=True)
+                elif membership.view.gone:  # Lost before this model was loaded.
+                    self._recover()
         except BaseException:
             self.close()
             raise
@@ -181,6 +186,7 @@ class ElasticSpread(SpreadExperts):
             lacking = set(lists[self._membership.rank]) - set(one.layer.own)
             one.switch(lists, self._checkpoint.read(one.layer.name, list(lacking)))
             one.take_counts()
+            one.recovered = True
 
     def _repeat_last_step(self) -> None:
         """For the ranks that lack it. They must also learn again whether any rank had a token."""

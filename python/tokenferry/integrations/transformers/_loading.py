@@ -139,7 +139,7 @@ class _Loader:
 
         def open_shards() -> list[str]:
             for file in files:
-                checkpoint.update(open_shard(Path(file)))
+                checkpoint.update(open_shard(Path(file).absolute()))
             for key, file in (config.sharded_metadata or {}).get("weight_map", {}).items():
                 if key not in checkpoint:
                     raise Error(f"the shard {file} lacks {key}, which the index places there")
@@ -162,7 +162,8 @@ class _Loader:
 
         if self._rereads:
             on_host = partial(load, torch.device("cpu"))
-            self.checkpoint = Checkpoint(model, list(map(Path, files)), on_host, routed)
+            paths = [Path(file).absolute() for file in files]  # The program may change folder.
+            self.checkpoint = Checkpoint(model, paths, on_host, routed)
         for layer in self.layers:
             first, count = _native.expert_run(layer.count, self._ranks, self._rank)
             layer.keep(first, count)

@@ -37,6 +37,8 @@ class LayerPlacement:
         self.placement: Lists | None = None
         """For `dispatch`. None for `first_lists`, however a rank came to them."""
         self.counts = [0] * layer.count
+        self.recovered = False
+        """Whether `lists` come from a recovery, which may leave slots empty or uneven."""
 
     def check(self, spare_slots: int) -> None:
         self.layer.check_movable("rebalance", len(self.lists))
@@ -62,7 +64,13 @@ class LayerPlacement:
         noise = max(_native.rank_loads(counts, current)) - mean < _DEVIATIONS * math.sqrt(mean)
         if noise and sum(map(len, current)) == self.layer.count + spare_slots:
             return self.lists
-        found = balance(counts, len(members), spare_slots, current, max_moves)
+        try:
+            found = balance(counts, len(members), spare_slots, current, max_moves)
+        except InvalidArgument:  # A loss must not make a call fail that has worked so far.
+            if not self.recovered:
+                raise
+            found = balance(counts, len(members), spare_slots, current)
+        self.recovered = False
         by_rank = dict(zip(members, found, strict=True))
         return [by_rank.get(rank, []) for rank in range(len(self.lists))]
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +15,9 @@ from tokenferry.errors import Error, InvalidArgument
 from tokenferry.integrations.transformers._blocks import find_experts
 from tokenferry.integrations.transformers._experts import BaseExperts
 from tokenferry.integrations.transformers._listed import ListedExperts
+from tokenferry.integrations.transformers._shards import Stored, open_shard
 
-_SAMPLE_BYTES = 1 << 16
+_SAMPLE_BYTES = 1024
 
 
 class Routed(NamedTuple):
@@ -46,12 +48,18 @@ class Checkpoint:
         self._stamps = list(map(_stamp, self.files))
 
     def fingerprint(self) -> str:
-        """Of each shard's size and last bytes, which tell one checkpoint from another."""
+        """Of each tensor's name and a sample of its bytes. Tuning may change a single expert."""
         digest = hashlib.sha256()
-        for path, (size, _) in zip(self.files, self._stamps, strict=True):
-            with path.open("rb") as file:
-                file.seek(max(size - _SAMPLE_BYTES, 0))
-                digest.update(b"%d " % size + file.read())
+        for path in self.files:
+            with path.open("rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                for key, tensor in sorted(open_shard(path).items()):
+                    size = min(tensor.nbytes, _SAMPLE_BYTES)
+                    if isinstance(tensor, Stored):
+                        sample = os.pread(file.fileno(), size, tensor.offset)
+                    else:
+                        sample = _bits(tensor)[:size].numpy().tobytes()
+                    digest.update(key.encode() + sample)
         return digest.hexdigest()
 
     def read(self, name: str, experts: list[int]) -> dict[int, list[torch.Tensor]]:

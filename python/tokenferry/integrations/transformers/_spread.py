@@ -12,6 +12,7 @@ from tokenferry import _native
 from tokenferry._arguments import typed
 from tokenferry.credentials import Credentials
 from tokenferry.errors import InvalidArgument
+from tokenferry.experts._arguments import _Setup
 from tokenferry.experts._choices import check_algorithm
 from tokenferry.experts._group import membership_of
 from tokenferry.experts._ranks import position
@@ -94,11 +95,12 @@ def load_spread(
         model, layers, _ = load(None)
         return SpreadExperts(model, layers, group, timeout, wire_dtype, options)
     membership = membership_of(group, timeout, credentials=credentials)
-    membership.enter(loading := object())
+    membership.enter(loading := object(), owner=loading)
     try:
         model, layers, checkpoint = load(membership)
         assert checkpoint is not None
-        arguments = (model, layers, group, timeout, wire_dtype, options | {"elastic": True})
+        own = {"elastic": True, "_setup": _Setup(owner=loading)}
+        arguments = (model, layers, group, timeout, wire_dtype, options | own)
         return ElasticSpread(membership, checkpoint, *arguments)
     finally:
         membership.leave(loading)

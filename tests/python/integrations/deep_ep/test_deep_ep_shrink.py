@@ -6,6 +6,7 @@ import torch.distributed as dist
 from elastic_job import Job, strike
 
 from tokenferry import InvalidArgument, PeerLost
+from tokenferry.experts._elastic.group import Elastic
 from tokenferry.integrations.deep_ep import Buffer
 
 IDS = torch.tensor([[0, 1], [2, 3], [4, 5], [1, 4], [-1, 3], [-1, -1]])
@@ -65,6 +66,31 @@ def test_the_tokens_of_a_masked_ranks_experts_are_nan_and_the_others_right():
     with Job(3) as job:
         job.start(loses_ranks)
         assert job.result(1) == job.result(2) == [0, 3]
+
+
+def has_two_buffers(rank):
+    """Rank 0 lacks the last result of one buffer, and rank 1 meets the loss in the other."""
+    first, second = make(), make()
+    assert layer(first) == layer(first) == layer(second) == []
+    run = Elastic.run
+
+    def lose_the_result(self, *arguments):
+        Elastic.run = run
+        run(self, *arguments)
+        self.membership.interrupt("a rank was lost", self.membership.view)
+        raise PeerLost("a rank was lost")
+
+    if rank == 2:
+        layer(first)
+        strike("kill")
+    layer(first, lambda: rank == 0 and setattr(Elastic, "run", lose_the_result))
+    return layer(second), layer(first)
+
+
+def test_two_buffers_go_on_from_the_same_call():
+    with Job(3) as job:
+        job.start(has_two_buffers)
+        assert job.result(0) == job.result(1) == ([2, 3], [2, 3])
 
 
 def test_refusals():

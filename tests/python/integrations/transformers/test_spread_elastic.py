@@ -11,6 +11,7 @@ from pathlib import Path
 import published_models as published
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from elastic_job import Job, forking_ranks, strike, until
 from hosts import Hosts
@@ -282,6 +283,69 @@ def test_copies_spare_the_reading(folder):
         assert job.result(1) == ([], [1])
     held, first = {0: [0, 1], 2: [4, 5, 1]}, [[0, 1], [2, 3], [4, 5]]
     assert mended(held, first, 1) == [[0, 1, 2, 3], [], [4, 5, 1]]
+
+
+@torch.no_grad()
+def has_two_models(rank, path):
+    """At once, on two process groups. Then, after a loss, a third in place of the first."""
+    plain, group = stock(path), dist.new_group()
+    options = {"elastic": True, "timeout": 60, "device": "cpu"}
+    with load(rank, path) as first, load_spread(path, group, **options) as second:
+        with pytest.raises(InvalidArgument, match="process group of its own"):
+            load(rank, path)
+        with pytest.raises(InvalidArgument, match="process group of its own"):
+            ExpertGroup(num_experts=3, hidden=8, top_k=1, **options)
+        for spread in (first, second):
+            answer(spread, plain, rank, 1)
+        if rank == 0:
+            strike("kill")
+        for spread in (first, second):
+            answer(spread, plain, rank, 1)
+            spread.serve()
+    with load(rank, path) as third:
+        answer(third, plain, rank, 1)
+        third.serve()
+        return third.members
+
+
+def test_each_model_takes_over_the_lost_experts(folder):
+    with Job(3) as job:
+        job.start(has_two_models, folder / "qwen3_moe")
+        assert job.result(1) == job.result(2) == [1, 2]
+
+
+@torch.no_grad()
+def rebalances_with_few_moves(rank, path):
+    plain = stock(path)
+    with load(rank, path) as spread:
+        answer(spread, plain, rank, 1)
+        spread.rebalance(spare_slots=3)
+        for turn in range(3):
+            answer(spread, plain, rank, 1)
+            moves = spread.rebalance(spare_slots=3, max_moves=0)
+            if (rank, turn) == (0, 0):
+                strike("kill")
+        return moves, {sum(map(len, one.lists)) for one in spread._placements}
+
+
+def test_max_moves_does_not_refuse_the_copies_that_a_loss_has_cost(folder):
+    with Job(3) as job:
+        job.start(rebalances_with_few_moves, folder / "qwen3_moe")
+        assert job.result(1) == job.result(2) == (0, {8 + 3})
+
+
+def test_a_fingerprint_covers_each_tensor_and_the_folder_may_be_relative(tmp_path, monkeypatch):
+    model, found = make_model("qwen3_moe"), []
+    for name in ("first", "same", "tuned"):
+        if name == "tuned":
+            model.model.layers[0].mlp.experts.down_proj.data[1] += 1
+        model.save_pretrained(tmp_path / name)
+        monkeypatch.chdir(tmp_path)
+        with load_spread(name, elastic=True, device="cpu") as spread:
+            monkeypatch.chdir(tmp_path / name)
+            found.append(spread._fingerprint)
+            assert spread._checkpoint.read(spread._layers[0].name, [1]).keys() == {1}
+    assert found[0] == found[1] != found[2]
 
 
 def saves(rank, path, target):
