@@ -226,6 +226,36 @@ def test_a_restarted_rank_joins_only_with_good_credentials(tmp_path, hosts):
         assert "no rank has let this one join" in str(job.result(0))
 
 
+def keeps_a_rank_waiting(rank, folder):
+    """Rank 1 admits nobody, as in a save. Making an engine outlasts a heartbeat."""
+    connect, step = ExpertGroup._connect, 0
+    ExpertGroup._connect = lambda *arguments: time.sleep(0.3) or connect(*arguments)
+    with make() as ep:
+        membership = ep._elastic.membership
+        membership.admits = rank != 1
+        while (epoch := membership.view.epoch if membership.view else 0) < 8:
+            try:
+                layer(ep, rank, step)
+                (folder / f"{rank} in {ep.members}").touch()
+                if epoch >= 2:
+                    return ep.members
+                step += 1
+                time.sleep(0.02)
+            except PeerLost:
+                step = ep.recover(step)
+    return "no call got through"
+
+
+def test_a_rank_that_must_wait_to_join_does_not_keep_the_others_recovering():
+    with Job(3) as job:
+        job.start(keeps_a_rank_waiting, job.folder)
+        job.expect_mark(2, [0, 1, 2])
+        job.kill(0)
+        job.expect_mark(2, [1, 2])
+        job.start(keeps_a_rank_waiting, job.folder, ranks=[0])
+        assert job.result(1) == job.result(2) == [1, 2]
+
+
 def guides_loop(rank):
     code = re.search(r"## A bare group.*?```python\n(.*?)```", GUIDE.read_text(), re.S)[1]
     x, ids, weights = torch.ones(2, 16), torch.tensor([[0, 3, 6]] * 2), torch.ones(2, 3)

@@ -5,6 +5,7 @@ import atexit
 import os
 import re
 import threading
+import time
 import weakref
 from collections.abc import Collection
 from contextlib import suppress
@@ -25,6 +26,8 @@ from tokenferry.experts._elastic.view import Process, View
 from tokenferry.experts._ranks import Ranks
 
 _MOST_FRUITLESS_EPOCHS = 4
+_JOIN_RETRY_S = 5.0
+"""Between recoveries for a rank that was not let in, so that calls get through meanwhile."""
 _RANKS_IN_TEXT = re.compile(r"(?<=\brank )\d+|(?<=\branks )\d+(, \d+)*")
 
 _memberships: "weakref.WeakKeyDictionary[dist.ProcessGroup, Membership]" = (
@@ -56,6 +59,7 @@ class Membership:
         self._trouble = PeerLost("this rank has been restarted, and must join the others")
         self._suspects: set[int] = set()
         self._has_state = False
+        self._admits_from = 0.0
         self._users: list[object] = []
         self._owner: object = None
         self._groups: list[weakref.ref[Connected]] = []
@@ -205,6 +209,8 @@ class Membership:
         if not view.has(self.rank, self._own):
             self.give_up(f"this rank was dropped, and ranks {view.members} went on without it")
             self.require("recover")
+        waiting = self._agreement.joining(view, view.gone) if self.admits else None
+        self._admits_from = time.monotonic() + _JOIN_RETRY_S if waiting else 0.0
         self._adopt(view)
         return view
 
@@ -239,7 +245,8 @@ class Membership:
                     continue
                 if self.keys.get(f"{view.epoch + 1}.begun") is not None:
                     self.interrupt("another rank has begun to recover", view)
-                elif self.admits and (joining := self.joining()):
+                admits = self.admits and time.monotonic() >= self._admits_from
+                if admits and (joining := self.joining()):
                     self.interrupt(f"rank {joining[0]} asks to join", view)
         with suppress(PeerLost):
             self.keys.set(key, liveness.CLOSED)
