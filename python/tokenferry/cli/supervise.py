@@ -46,7 +46,7 @@ def launch(
         "LOCAL_WORLD_SIZE": ranks,
         "TORCHELASTIC_USE_AGENT_STORE": True,  # Otherwise rank 0 would be the store's server.
     }
-    defaults = {"OMP_NUM_THREADS": max(1, len(os.sched_getaffinity(0)) // ranks)}
+    defaults: dict[str, object] = {"OMP_NUM_THREADS": max(1, len(os.sched_getaffinity(0)) // ranks)}
     defaults |= {"GLOO_SOCKET_IFNAME": "lo"} if server else {}
 
     with ExitStack() as stack:
@@ -103,7 +103,7 @@ def store(
 def serve_store(host: str, port: int) -> dist.TCPStore:
     """Left to itself, PyTorch's server would listen on every interface."""
     family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    listener = socket.create_server(address[:2], family=family, backlog=4096)  # type: ignore[arg-type]
+    listener = socket.create_server(address[:2], family=family, backlog=4096)
     return dist.TCPStore(
         host,
         listener.getsockname()[1],

@@ -127,7 +127,11 @@ class SpreadExperts(Closing):
 
             @cache
             def carrier() -> ExpertGroup:
-                shape = {"num_experts": self._ranks, "hidden": ROW_WORDS, "top_k": 1}
+                shape: dict[str, Any] = {
+                    "num_experts": self._ranks,
+                    "hidden": ROW_WORDS,
+                    "top_k": 1,
+                }
                 device = self._layers[0].weight.device
                 return stack.enter_context(
                     self._make_group(**shape, dtype=torch.float32, device=device)
@@ -275,7 +279,7 @@ class SpreadExperts(Closing):
         return self._groups[key]
 
     def _new_group(self, layer: BaseExperts) -> ExpertGroup:
-        form = {"dtype": layer.weight.dtype, "device": layer.weight.device}
+        form: dict[str, Any] = {"dtype": layer.weight.dtype, "device": layer.weight.device}
         return self._make_group(num_experts=layer.count, hidden=layer.hidden, **form)
 
 
