@@ -60,7 +60,7 @@ class Groups:
         num_experts: int,
         top_k: int,
         tokens: int | None = None,
-        **more: object,
+        **more: Any,
     ) -> Engine:
         """`more` is for `ExpertGroup`. Quantised rows come back in BF16."""
         dtype = torch.bfloat16 if x.dtype.itemsize == 1 else x.dtype
