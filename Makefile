@@ -38,7 +38,7 @@ build: $(VENV)/.installed
 $(VENV)/.installed: requirements-dev.txt
 	scripts/system-packages.sh $(PYTHON) tests
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	pip install --quiet --no-compile --requirement requirements-dev.txt
+	pip install --quiet --requirement requirements-dev.txt
 	touch $@
 
 servers: $(VENV)/.installed
