@@ -22,7 +22,6 @@ struct Torch {
   const dlpack::ExchangeApi* api;
   nb::handle tensor_type;
   nb::handle empty_strided;
-  nb::handle empty_keywords;
   nb::handle module;
 };
 
@@ -41,9 +40,7 @@ const Torch& torch() {
     throw Error(
         concat("this PyTorch speaks DLPack ", api->version.major, ", and tokenferry DLPack 1"));
   }
-  const auto keywords = nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype")),
-                                       nb::steal(PyUnicode_InternFromString("device")));
-  found = {api, keep("Tensor"), keep("empty_strided"), keywords.inc_ref(), module.inc_ref()};
+  found = {api, keep("Tensor"), keep("empty_strided"), module.inc_ref()};
   return found;
 }
 
@@ -106,13 +103,9 @@ class TorchAllocator {
     };
     auto& type = types_[{like.dtype.code, like.dtype.bits}];
     if (!type) type = nb::object(torch().module.attr(to_string(like.dtype).c_str())).release();
-    const nb::tuple shape = tuple_of(like.shape);
-    const nb::tuple strides = tuple_of(like.strides);
-    const std::array arguments{shape.ptr(), strides.ptr(), type.ptr(), device_.get()};
-    PyObject* result = PyObject_Vectorcall(torch().empty_strided.ptr(), arguments.data(), 2,
-                                           torch().empty_keywords.ptr());
-    if (result == nullptr) throw nb::python_error();
-    return nb::steal(result);
+    return torch().empty_strided(tuple_of(like.shape), tuple_of(like.strides),
+                                 nb::arg("dtype") = type,
+                                 nb::arg("device") = nb::handle(device_.get()));
   }
 
   bool on_cpu_;

@@ -7,9 +7,11 @@ import shutil
 import site
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import nanobind
 import pytest
 from hosts import INTERFACE, Hosts
 from paths import ROOT
@@ -45,6 +47,19 @@ def test_a_cpp_program_finds_the_installed_package(tmp_path):
     )
     run("cmake", "--build", tmp_path)
     assert run(tmp_path / "round_trip") == "combined: 3 30\nrestored 32 tokens: 32 to 63\n"
+
+
+def test_the_bindings_keep_to_the_stable_abi_that_the_wheel_needs():
+    folders = [
+        ROOT / "src",
+        ROOT / "include",
+        nanobind.include_dir(),
+        sysconfig.get_path("include"),
+    ]
+    defines = ["Py_LIMITED_API=0x030B0000", "NB_BACKEND_MODULE=nanobind_backend", 'TF_VERSION=""']
+    line = ["c++", "-std=c++20", "-fsyntax-only", "-xc++", os.devnull]
+    line += [f"-I{folder}" for folder in folders] + [f"-D{define}" for define in defines]
+    run(*line, *(f"--include={source}" for source in sorted(ROOT.glob("bindings/*.cpp"))))
 
 
 def install(folder, requirement, dependencies, **variables):
