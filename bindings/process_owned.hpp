@@ -11,12 +11,10 @@
 
 namespace tokenferry::python {
 
-/// The forks that have led to this process since the first call. `getpid` would be a system call.
-inline int forks() {
-  static std::atomic<int> count = 0;
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++count; });
-  return count;
-}
+/// The forks that have led to this process since the module was loaded. `getpid` would be a system
+/// call.
+inline std::atomic<int> forks = 0;
+inline const int kCountsForks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
 
 /// Owns an object that a forked child must leave alone: the child lacks its threads, and may have
 /// copies of its mutexes that are locked for good. There it refuses access and is never destroyed.
@@ -30,7 +28,7 @@ class ProcessOwned {
   ProcessOwned& operator=(ProcessOwned&&) = delete;
   ~ProcessOwned() { reset(); }
 
-  [[nodiscard]] bool inherited() const { return forks() != forks_; }
+  [[nodiscard]] bool inherited() const { return forks != forks_; }
 
   Object* operator->() const {
     if (inherited()) {
@@ -48,7 +46,7 @@ class ProcessOwned {
 
  private:
   const char* kind_;
-  int forks_ = forks();
+  int forks_ = forks;
   std::unique_ptr<Object> object_;
 };
 

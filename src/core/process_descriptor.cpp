@@ -7,6 +7,8 @@
 #include <set>
 #include <utility>
 
+#include "core/fork_guard.hpp"
+
 namespace tokenferry {
 namespace {
 
@@ -21,22 +23,23 @@ struct ProcessDescriptors {
 
   static void close_in_child() {
     for (int* number : all().numbers) close(std::exchange(*number, -1));
-    all().mutex.unlock();
   }
 };
+
+[[maybe_unused]] const int kClosesInChild =
+    pthread_atfork(nullptr, nullptr, ProcessDescriptors::close_in_child);
 
 }  // namespace
 
 ProcessDescriptor::ProcessDescriptor(const std::function<int()>& open) {
-  [[maybe_unused]] static const int registered = pthread_atfork(
-      [] { ProcessDescriptors::all().mutex.lock(); },
-      [] { ProcessDescriptors::all().mutex.unlock(); }, ProcessDescriptors::close_in_child);
+  const ForkGuard guard;
   const std::scoped_lock lock(ProcessDescriptors::all().mutex);
   ProcessDescriptors::all().numbers.insert(&number_);
   number_ = open();
 }
 
 void ProcessDescriptor::close() {
+  const ForkGuard guard;
   const std::scoped_lock lock(ProcessDescriptors::all().mutex);
   ProcessDescriptors::all().numbers.erase(&number_);
   if (valid()) ::close(std::exchange(number_, -1));

@@ -1,6 +1,5 @@
 #include "core/secret_memory.hpp"
 
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -10,6 +9,8 @@
 #include <memory_resource>
 #include <mutex>
 #include <new>
+
+#include "core/fork_guard.hpp"
 
 namespace tokenferry {
 namespace {
@@ -42,13 +43,7 @@ struct SecretHeap {
 
 SecretHeap& secret_heap() {
   // It is never destroyed, since static objects may hold keys.
-  static SecretHeap* const heap = [] {
-    auto* made = new SecretHeap;
-    static std::mutex& mutex = made->mutex;
-    const auto unlock = [] { mutex.unlock(); };
-    pthread_atfork([] { mutex.lock(); }, unlock, unlock);
-    return made;
-  }();
+  static auto* const heap = new SecretHeap;
   return *heap;
 }
 
@@ -60,6 +55,7 @@ std::size_t in_whole_lines(std::size_t bytes) {
 }  // namespace
 
 void* allocate_secret(std::size_t bytes) {
+  const ForkGuard guard;
   SecretHeap& heap = secret_heap();
   const std::scoped_lock lock(heap.mutex);
   return heap.pool.allocate(in_whole_lines(bytes), kSecretAlignment);
@@ -67,6 +63,7 @@ void* allocate_secret(std::size_t bytes) {
 
 void free_secret(void* data, std::size_t bytes) noexcept {
   explicit_bzero(data, bytes);
+  const ForkGuard guard;
   SecretHeap& heap = secret_heap();
   const std::scoped_lock lock(heap.mutex);
   heap.pool.deallocate(data, in_whole_lines(bytes), kSecretAlignment);

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "core/check.hpp"
+#include "core/fork_guard.hpp"
 #include "core/worker.hpp"
 
 namespace tokenferry::fabric {
@@ -25,11 +26,16 @@ struct Parked {
 
 /// Adds `more`, if any, and frees the windows whose peers have all gone by now.
 void park(std::optional<Parked> more) {
+  std::list<Parked> done;  // Freeing device memory may block, so it comes after the guard.
+  const ForkGuard guard;
   static std::mutex mutex;
   static auto* const parked = new std::list<Parked>();  // Not freed at exit: peers may outlive it.
   const std::scoped_lock lock(mutex);
   if (more) parked->push_back(std::move(*more));
-  parked->remove_if([](const Parked& one) { return one.mailboxes.all_let_go(); });
+  for (auto next = parked->begin(); next != parked->end();) {
+    const auto one = next++;
+    if (one->mailboxes.all_let_go()) done.splice(done.end(), *parked, one);
+  }
 }
 
 }  // namespace

@@ -25,12 +25,16 @@ Queue*& queue() {
 
 }  // namespace
 
-void Inbox::open(bool lossless) {
-  // A forked child has no observer's thread, and its copy of the mutex may be held.
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+// A forked child has no observer's thread, and its copy of the mutex may be held.
+const int Inbox::kClosesInChild = [] {
+  queue();  // Now, since a fork must not find a thread initialising it.
+  return pthread_atfork(nullptr, nullptr, [] {
     open_ = refusing_ = false;
     queue() = new Queue();
   });
+}();
+
+void Inbox::open(bool lossless) {
   const std::scoped_lock lock(queue()->mutex);
   if (open_.exchange(true)) refuse("observe", "a process has one observer at a time");
   queue()->lossless = lossless;

@@ -36,6 +36,7 @@ class Inbox {
   static void throw_refusal(const char* operation);
 
   // Both are hints, and the queue's mutex orders the rest.
+  static const int kClosesInChild;
   static inline std::atomic<bool> open_ = false;
   static inline std::atomic<bool> refusing_ = false;
 };

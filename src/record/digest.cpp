@@ -5,11 +5,15 @@
 #include <openssl/kdf.h>
 #include <openssl/rand.h>
 
+#include "core/fork_guard.hpp"
 #include "record/openssl.hpp"
 
 namespace tokenferry::record {
 
+// OpenSSL takes process-wide locks as it looks an algorithm up, so those calls hold a ForkGuard.
+
 Sha256::Sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  const ForkGuard guard;
   check_openssl(context_ && EVP_DigestInit_ex2(context_.get(), EVP_sha256(), nullptr) == 1,
                 "SHA-256");
 }
@@ -28,6 +32,7 @@ Digest Sha256::finish() {
 }
 
 Digest hmac_sha256(const Digest& key, std::span<const std::byte> message) {
+  const ForkGuard guard;
   Digest digest;
   check_openssl(
       HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), letters(message.data()),
@@ -37,6 +42,7 @@ Digest hmac_sha256(const Digest& key, std::span<const std::byte> message) {
 }
 
 Digest hkdf_sha256(const Digest& key, const Digest& salt, std::string_view purpose) {
+  const ForkGuard guard;
   const std::shared_ptr<EVP_PKEY_CTX> owned(EVP_PKEY_CTX_new_id(EVP_PKEY_HKDF, nullptr),
                                             EVP_PKEY_CTX_free);
   EVP_PKEY_CTX* context = owned.get();
@@ -54,6 +60,7 @@ Digest hkdf_sha256(const Digest& key, const Digest& salt, std::string_view purpo
 }
 
 std::array<std::byte, 16> checksum(const Digest& key, std::span<const std::byte> bytes) {
+  const ForkGuard guard;
   std::array<std::byte, 16> sum{};
   check_openssl(EVP_Q_mac(nullptr, "POLY1305", nullptr, nullptr, nullptr, key.data(), key.size(),
                           letters(bytes.data()), bytes.size(), letters(sum.data()), sum.size(),
@@ -73,6 +80,7 @@ std::string to_hex(std::span<const std::byte> bytes) {
 }
 
 Digest random_key() {
+  const ForkGuard guard;
   Digest key;
   check_openssl(RAND_priv_bytes(letters(key.data()), static_cast<int>(key.size())) == 1,
                 "drawing a key");

@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 add_executable(tokenferry_tests
   core/floats_test.cpp
+  core/fork_guard_test.cpp
   core/thread_pool_test.cpp
   device/cuda_backend_test.cpp
   device/host_memory_test.cpp

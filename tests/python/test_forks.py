@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from paths import SUPPORT
 
 PROGRAM = """
@@ -91,3 +92,39 @@ def test_a_child_is_refused_every_object_and_leaves_the_parents_with_blocks(tmp_
         check=False,
     )
     assert (done.returncode, done.stderr, done.stdout) == (0, "", "ended\n")
+
+
+FORKS_DURING_A_FIRST_SAVE = """
+import os, signal, sys, time, torch
+from tiered import Engine, prompt
+
+torch.set_num_threads(1)
+
+def status_of(body, *arguments):
+    if not (child := os.fork()):
+        os._exit(body(*arguments))
+    return int(os.waitpid(child, 0)[1] != 0)
+
+def saves():
+    signal.alarm(20)
+    with Engine() as own:
+        own.save(prompt(1, 2))
+        return int(own.restore(prompt(1, 2)) != 2)
+
+def forks_while_saving(microseconds):
+    engine = Engine()
+    engine.start_save(prompt(0, 1))
+    until = time.perf_counter() + microseconds / 1e6
+    while time.perf_counter() < until:
+        pass
+    return status_of(saves)
+
+# Each round's process has sealed nothing yet, so its worker is setting up as it forks.
+sys.exit(any(status_of(forks_while_saving, delay) for delay in range(0, 900, 3)))
+"""
+
+
+@pytest.mark.slow
+def test_a_child_forked_during_the_first_save_can_use_a_store_of_its_own():
+    program = [sys.executable, "-W", "ignore", "-c", FORKS_DURING_A_FIRST_SAVE]
+    assert subprocess.run(program, cwd=SUPPORT, check=False).returncode == 0

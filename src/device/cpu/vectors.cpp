@@ -16,4 +16,7 @@ const std::vector<Vectors>& supported_vectors() {
   return sets;
 }
 
+// Found as the library loads, since a fork must not find a thread initialising them.
+[[maybe_unused]] static const auto& kVectorsAtLoad = supported_vectors();
+
 }  // namespace tokenferry::device

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/check.hpp"
+#include "core/fork_guard.hpp"
 #include "core/host_device.hpp"
 
 namespace tokenferry::fabric {
@@ -61,6 +62,7 @@ std::shared_ptr<Window> Window::create(device::Backend& backend, Kind kind, std:
     handle.shared = shared.handle();
     window->reach_shared(backend, std::move(shared));
   }
+  const ForkGuard guard;
   handle.serial = registry().add(window);
   return window;
 }
@@ -70,6 +72,7 @@ std::shared_ptr<Window> Window::open(device::Backend& backend, const Handle& han
     if (handle.kind == Kind::device && handle.device != backend.device()) {
       backend.peer_memory()->reach(handle.device);
     }
+    const ForkGuard guard;
     return registry().find(handle.serial);
   }
   auto window = std::make_shared<Window>();

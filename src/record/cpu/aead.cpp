@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/fork_guard.hpp"
 #include "core/secret_memory.hpp"
 #include "record/openssl.hpp"
 
@@ -27,6 +28,7 @@ EVP_CIPHER_CTX* Aead::begin(const Message& message, bool sealing) {
   const bool aes = message.cipher == Cipher::aes256_gcm;
   auto& [context, keyed] = contexts_[aes ? 1 : 0];
   if (!context) {
+    const ForkGuard guard;  // OpenSSL looks the cipher up under process-wide locks.
     std::shared_ptr<EVP_CIPHER_CTX> made(EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free);
     const EVP_CIPHER* cipher = aes ? EVP_aes_256_gcm() : EVP_chacha20_poly1305();
     check_openssl(made && EVP_CipherInit_ex2(made.get(), cipher, nullptr, nullptr, 1, nullptr) == 1,

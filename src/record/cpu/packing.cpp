@@ -42,6 +42,9 @@ const std::vector<CodecLoops>& supported_codec_loops() {
   return sets;
 }
 
+// Found as the library loads, since a fork must not find a thread initialising them.
+[[maybe_unused]] static const auto& kCodecLoopsAtLoad = supported_codec_loops();
+
 std::uint32_t bytes_in(Runs runs) {
   std::uint32_t bytes = 0;
   for (const Run run : runs) bytes += run.bytes;

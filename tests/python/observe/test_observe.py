@@ -182,11 +182,12 @@ def test_bad_options_are_refused_and_leave_no_observer(tmp_path, monkeypatch, op
 
 def test_variables_observe_a_program_that_forks_and_never_closes(tmp_path, key_file):
     program = """
-import multiprocessing, torch
+import multiprocessing, signal, torch
 from tiered import Engine, prompt
 torch.set_num_threads(1)  # Its threads do not survive a fork.
 def work(chunks):
     global engine
+    signal.alarm(100)
     engine = Engine()
     engine.start_save(prompt(0, chunks))
 work(1)
