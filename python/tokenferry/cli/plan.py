@@ -47,7 +47,8 @@ _LIMITS = {
 
 def plan(
     ranks: Annotated[
-        list[int] | None, count_option("Over all hosts. With --model: repeatable, or a range.")
+        list[int] | None,
+        count_option("Over all hosts. With --model: repeatable, and optional."),
     ] = None,
     model: Annotated[
         str | None,

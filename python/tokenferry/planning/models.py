@@ -39,6 +39,13 @@ _PANGU = {
     "attention_qk_rope_dim": "qk_rope_head_dim",
     "attention_v_dim": "v_head_dim",
 }
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+# Where a configuration lacks one of these, transformers takes that of another model.
+_SIZES = (
+    *(*_EXPERT_COUNTS, "num_experts_per_tok", "n_group", "topk_group", "n_shared_experts"),
+    *("first_k_dense_replace", "intermediate_size", "moe_intermediate_size", "vocab_size"),
+    *("num_attention_heads", "num_key_value_heads", "kv_lora_rank", "q_lora_rank"),
+)
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)$")
 
 
@@ -106,6 +113,10 @@ def read_model(operation: str, name: str, element_bytes: int | None = None) -> M
             if getattr(text, "topk_method", None) != "greedy" or model.family != "deepseek_v2":
                 model.groups = getattr(text, "n_group", None) or 1
                 model.top_groups = getattr(text, "topk_group", None) or model.groups
+    if defaults := _defaults_taken(table, text):
+        model.assumed.append(
+            f"transformers' defaults hold for what the configuration lacks: {', '.join(defaults)}"
+        )
     if scheme is not None:
         model.quantisation = scheme.name
         model.assumed.append("only the decoder layers' matrices are quantised, and no router")
@@ -156,6 +167,16 @@ def _configuration(table: dict[str, Any]) -> Any:
     if family not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers {transformers.__version__} lacks {family}; upgrade it")
     return transformers.CONFIG_MAPPING[family].from_dict(kept)
+
+
+def _defaults_taken(table: dict[str, Any], text: Any) -> list[str]:
+    given = {_PANGU.get(key, key) for key in table.get("text_config") or table}
+    if not given.isdisjoint(_EXPERT_COUNTS):  # transformers takes one name for another.
+        given.update(_EXPERT_COUNTS)
+    taken = text.to_dict()
+    if taken.get("n_group") == 1:
+        given.update(("n_group", "topk_group"))
+    return [f"{name} {taken[name]}" for name in _SIZES if name not in given and taken.get(name)]
 
 
 def _element_bytes(table: dict[str, Any]) -> int:

@@ -64,9 +64,11 @@ def scheme_of(table: dict[str, Any]) -> Scheme | None:
         if key := next((key for key in ("quantization", "quantize") if table.get(key)), None):
             raise ValueError(f"its {key} {shown(table[key])} is not known, only {_KNOWN}")
         return None
-    method = str(given.get("quant_method")).lower() if isinstance(given, dict) else None
-    if method not in _METHODS:
-        raise ValueError(f"quant_method must be {_KNOWN}, got {shown(method)}")
+    named = None
+    if isinstance(given, dict):  # ModelOpt's earlier releases name no method.
+        named = given.get("quant_method", "modelopt" if "quant_algo" in given else None)
+    if (method := str(named).lower()) not in _METHODS:
+        raise ValueError(f"quant_method must be {_KNOWN}, got {shown(named)}")
     try:
         return _METHODS[method](given)
     except (LookupError, TypeError, AttributeError, re.error) as error:

@@ -163,6 +163,7 @@ MATRIX = 256 * 256
         (compressed(**INT4), MATRIX // 2 + 512 * 2),
         (compressed(num_bits=8, type="float", strategy="channel"), MATRIX + 256 * 2),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, MATRIX * 9 // 16),
+        ({"producer": {"name": "modelopt"}, "quant_algo": "FP8"}, MATRIX + 4),
     ],
 )
 def test_quantised_matrices_count_their_scales(plan, scheme, size):
@@ -202,6 +203,17 @@ def test_a_quantiser_may_describe_itself_beside_the_configuration(plan, tmp_path
     described = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["model.layers.0*"]}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(described))
     assert plan(SMALL, "--json")["model"]["expert_bytes"] == 3 * (2 * MATRIX + 3 * (MATRIX + 4))
+
+
+def test_sizes_that_a_configuration_lacks_are_named(plan):
+    def defaults(table):
+        return [note for note in plan(table, "--ranks", 2, "--json")["assumed"] if "lacks" in note]
+
+    assert not defaults(SMALL)
+    whole = TINY | MLA | {"model_type": "kimi_k2", "n_routed_experts": 16, "n_shared_experts": 1}
+    whole["num_experts_per_tok"] = 4
+    (note,) = defaults({key: value for key, value in whole.items() if "group" not in key})
+    assert note.endswith("lacks: n_group 8, topk_group 4")
 
 
 def test_uneven_ranks_memory_and_text(plan):
