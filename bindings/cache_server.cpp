@@ -70,7 +70,8 @@ void bind_cache_server(nanobind::module_& module) {
                        {"loaded_chunks", tier.loaded_chunks},
                        {"errors", tier.errors}};
           if (name == "remote") continue;  // What it holds is not known.
-          all[name].insert({{"chunks", tier.chunks},
+          all[name].insert({{"capacity_bytes", tier.capacity_bytes},
+                            {"chunks", tier.chunks},
                             {"stored_bytes", tier.stored_bytes},
                             {"evicted_chunks", tier.evicted_chunks}});
         }

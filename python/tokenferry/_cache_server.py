@@ -1,7 +1,7 @@
 """Runs the cache that the engines of a host share. It imports no PyTorch."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from resource import RLIMIT_NOFILE, getrlimit, setrlimit
 from typing import Any
@@ -17,7 +17,7 @@ from tokenferry.errors import Error
 _OPERATION = "cache serve"
 # Of each tier that has the figure.
 _GAUGES = {
-    "capacity_bytes": "The size of the pool.",
+    "capacity_bytes": "The size of a tier.",
     "stored_bytes": "What a tier holds.",
     "reserved_bytes": "Room that saves under way have taken.",
     "leased_chunks": "Chunks that cannot be evicted now.",
@@ -60,8 +60,11 @@ def serving(
                 client = Remote(remote)
                 stack.callback(client.close)
                 client.start()
+            address = path(_OPERATION, "--socket", socket)
+            with suppress(OSError):  # The server then says why it cannot use the path.
+                socket.parent.mkdir(0o750, parents=True)
             server = _native.CacheServer(
-                path(_OPERATION, "--socket", socket),
+                address,
                 mode,
                 capacity,
                 None if disk is None else path(_OPERATION, "--disk", disk),

@@ -94,6 +94,7 @@ def serve(
         line = f"Serving {socket}: a pool of {output.amount(tiers['pool']['capacity_bytes'])}"
         if "disk" in tiers:
             line += f"; the disk holds {output.amount(tiers['disk']['stored_bytes'])}"
+            line += f" of {output.amount(tiers['disk']['capacity_bytes'])}"
         print(printable(line), flush=True)
         while not signals:
             time.sleep(0.05)

@@ -261,6 +261,16 @@ def test_quotas_stats_and_metrics_follow_the_tenant(key_file):
         assert f'tokenferry_cache_held_bytes{{model="m",tenant="{small}",tier="pool"}}' in metrics
 
 
+def test_a_server_makes_its_sockets_folder_and_tells_its_disks_size(tmp_path):
+    with CacheServer(disk=tmp_path, disk_capacity="64MiB") as server:
+        assert 2**25 < server.stats()["tiers"]["disk"]["capacity_bytes"] <= 2**26
+        server.stop()
+        shutil.rmtree(server.socket.parent)
+        server.start()
+        assert server.socket.parent.stat().st_mode & 0o027 == 0
+        assert re.search(r"the disk holds .* of 6\d\.\d MiB", server.greeting)
+
+
 def test_containers_that_share_only_the_folder(key_file):
     apart = ["unshare", "--mount", "--pid", "--ipc", "--net", "--kill-child", "--mount-proc"]
     if not shutil.which("unshare") or subprocess.run([*apart, "true"], check=False).returncode:
@@ -352,7 +362,7 @@ def test_the_commands_refuse_in_one_line(server, tmp_path):
     (file := server.socket.with_name("file")).write_text("kept")
     assert "is no socket" in serve(path=file)
     assert file.read_text() == "kept"
-    assert "cannot open and lock" in serve(path=file.with_name("none") / "socket")
+    assert "cannot open and lock" in serve(path=file / "socket")
     assert "must be a pseudonym" in serve("--quota", "acme=1GiB")
     assert "PSEUDONYM=SIZE" in serve("--quota", "1GiB")
     assert "must be octal" in serve("--mode", "rw")
