@@ -76,6 +76,8 @@ def _try(name: str, configuration: dict[str, Any] | None) -> str:
             return f"{kind.__name__} lacks {', '.join(sorted(kind.__abstractmethods__))}"
     if name == "sglang":
         import_module("tokenferry.integrations.sglang._linker").install_hooks(lambda: None)
+    if name == "vllm":  # It does nothing unless its variable is set.
+        import_module("tokenferry.integrations.vllm._experts").register()
     if name == "vllm" and configuration is not None:
         try:
             import_module("vllm.config").KVTransferConfig(**configuration)

@@ -65,8 +65,8 @@ class Tenants:
             except AccessDenied as error:
                 raise AccessDenied(
                     f"{operation}: key_file has no keys for the tenant {name!r};"
-                    " `tokenferry keys issue` writes a file that has; if the tenant has been"
-                    " revoked, take it out of tenants"
+                    " name it in `tokenferry keys issue`, or if it has been revoked, take it out"
+                    " of tenants"
                 ) from error
 
 

@@ -3,6 +3,7 @@
 # ruff: noqa: F811 - Tests take the imported fixtures by name.
 
 import json
+import sys
 
 import pytest
 import redis_server
@@ -11,7 +12,7 @@ from cache_server import CacheServer
 from fake_host import doctor, root  # noqa: F401 - Fixtures.
 from in_process import run
 
-from tokenferry import KVStore
+from tokenferry import InvalidArgument, KVStore
 from tokenferry.cli import launch
 from tokenferry.doctor import bug_report, frameworks, inventory
 
@@ -132,6 +133,15 @@ def test_a_release_that_does_not_fit_is_found_by_importing_it(tmp_path, monkeypa
     (tmp_path / "torch.py").touch()  # For speed.
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert words in PROBE("vllm", None)
+
+
+def test_the_expert_plugin_is_tried_if_it_is_switched_on(monkeypatch):
+    monkeypatch.setattr("tokenferry.integrations.vllm.__all__", [])  # The connector needs vLLM.
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    assert frameworks._try("vllm", None) == ""
+    monkeypatch.setenv("TOKENFERRY_VLLM_EXPERTS", "1")
+    with pytest.raises(InvalidArgument, match="cannot serve this vLLM"):
+        frameworks._try("vllm", None)
 
 
 def test_memory_quotas_and_keys(check, sealed, tmp_path):

@@ -24,7 +24,7 @@ from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1.engine import utils as engine_utils
 
 from tokenferry._observe.environment import close_in_worker
-from tokenferry.integrations.vllm import _patches, _support
+from tokenferry.integrations.vllm import _logs, _patches, _support
 from tokenferry.integrations.vllm._checkpoints import Retention
 from tokenferry.integrations.vllm._identity import identity, require_known_weights
 from tokenferry.integrations.vllm._kv_events import to_vllm
@@ -70,6 +70,7 @@ class TokenferryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        _logs.share_vllms_log()
         _support.check_config(vllm_config)
         transfer = self._kv_transfer_config
         self._options = Options.parse(transfer.kv_connector_extra_config)

@@ -1,6 +1,7 @@
 """The connector's options, keys and refusals, on stand-ins for vLLM's configuration."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 from types import SimpleNamespace as Fields
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 
 from tokenferry import InvalidArgument
 from tokenferry.bench.vllm_blocks import Request
-from tokenferry.integrations.vllm import _support
+from tokenferry.integrations.vllm import _logs, _support
 from tokenferry.integrations.vllm._identity import identity, require_known_weights
 from tokenferry.integrations.vllm._options import Options
 from tokenferry.integrations.vllm._patches import recover_by_preemption
@@ -237,3 +238,17 @@ def test_ranks_share_the_sizes_and_engines_get_a_folder_each(monkeypatch):
     assert keywords["remote"] == "redis://:secret@127.0.0.1"
     assert keywords["short_loads_pass"]
     assert "secret" not in repr(Options.parse({"remote": keywords["remote"], "seal": False}))
+
+
+def test_warnings_reach_vllms_log_unless_the_operator_handles_them(monkeypatch, caplog):
+    ours = logging.getLogger("tokenferry")
+    monkeypatch.setattr(ours, "propagate", True)
+    monkeypatch.setattr(ours, "handlers", [own := logging.NullHandler()])
+    _logs.share_vllms_log()
+    assert (ours.handlers, ours.propagate) == ([own], True)
+    ours.handlers.clear()
+    for _ in range(2):
+        _logs.share_vllms_log()
+    ours.warning("remote tier: %s", "100% full")
+    heard = ("vllm.tokenferry", logging.WARNING, "tokenferry: remote tier: 100% full")
+    assert caplog.record_tuples == [heard]

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
 
 from tokenferry.integrations.vllm._experts import support
 from tokenferry.integrations.vllm._experts.exchange import Arrived, Exchange, Share
+from tokenferry.integrations.vllm._logs import share_vllms_log
 
 Prepared = tuple[Tensor, Tensor | None, None, Tensor, Tensor]
 
@@ -41,6 +42,7 @@ def _make(
 
 def _exchange_for(layer: Any, by_slot: bool) -> Exchange:
     """Collective. vLLM is loading the model, so its KV cache leaves room for the buffers."""
+    share_vllms_log()
     ranks = get_ep_group()
     # On one host the group serves only for set-up, and NCCL would take memory for that.
     group = ranks.cpu_group if get_node_count() == 1 else ranks.device_group
