@@ -157,7 +157,10 @@ def _kv_bytes(model: str) -> tuple[int | None, str]:
             "every chunk can be restored. This model has windows or states, so it resumes only at"
             " checkpoints, which also take room"
         )
-    return cache.token_bytes, f"a token's KV takes {cache.token_bytes:,} bytes, unpacked"
+    return cache.token_bytes, (
+        f"a token's KV takes {cache.token_bytes:,} bytes, unpacked. A store packs BF16 by default,"
+        " so the same pool holds more; --kv-bytes takes the packed size"
+    )
 
 
 def _tokens(text: str, kv_bytes: int | None) -> int:
@@ -198,10 +201,15 @@ def _print(title: str, report: dict[str, Any]) -> None:
     output.print_table(title, header, rows)
     print(f"With room for everything: {report['most_hit_share']:.1%} hits.")
     if tokens := report["prompt_tokens"]:
-        print(f"Whole blocks hold {report['tokens'] / tokens:.1%} of the {tokens:,} prompt tokens.")
+        whole = report["tokens"] / tokens
+        output.say(
+            f"Hits are shares of the whole blocks, which hold {whole:.1%} of the {tokens:,} prompt"
+            f" tokens. A server counts all of those, and would show at most"
+            f" {whole * report['most_hit_share']:.1%}."
+        )
     print(
         f"Time is modelled, not measured, from --prefill-rate {report['prefill_rate']} and"
         f" --restore-rate {report['restore_rate']} tokens a second."
     )
     for note in report["assumed"]:
-        print(f"Assumed: {note}")
+        output.say(f"Assumed: {note}")

@@ -180,7 +180,8 @@ def _cache(summary: Summary) -> None:
         words += (
             f" of {output.amount(cache.bytes)}, stored in {cache.stored_bytes / cache.bytes:.0%}"
         )
-    if cache.hit_share is not None:
+    # An engine looks up only whole chunks, so beside its requests this rate would mislead.
+    if cache.hit_share is not None and not (summary.serving and summary.serving.requests):
         words += f"; lookups hit {cache.hit_share:.1%} of their tokens"
     output.say(words + ".", end="\n\n")
     if len(cache.tenants) > 1:

@@ -21,6 +21,7 @@ _HEADER = re.compile(
     r"host_name|distributedInfo(\.(rank|world_size|pg_count))?"
     r"|deviceProperties(\.item(\.(id|name))?)?"
 )
+CUT_SHORT = "is cut short"
 _MOST_HEADER_TOKENS = 100_000
 _STRING_BYTES, _EVENT_BYTES = 1 << 20, 4 << 20
 
@@ -69,7 +70,7 @@ class TraceFile:
             self.flaw = f"has {limit}" + f" after event {count:,}" * (count > 0)
         except _BROKEN as error:
             if isinstance(error, EOFError) or "premature EOF" in _problem(error):
-                self.flaw = "is cut short"
+                self.flaw = CUT_SHORT
             else:
                 self.flaw = f"is damaged after event {count:,} ({_problem(error)})"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenferry.errors import InvalidArgument
-from tokenferry.report.events import NotATrace, TraceFile
+from tokenferry.report.events import CUT_SHORT, NotATrace, TraceFile
 from tokenferry.report.model import MALFORMED, Process, TooVaried, text
 from tokenferry.report.profiled import ProfiledReader
 from tokenferry.report.recorded import RecordedReader
@@ -107,10 +107,11 @@ def _read(path: Path, advance: Callable[[int], None]) -> list[Process]:
     for process in processes:
         if flaw := trace.flaw or (None if process.complete else "has no closing event"):
             process.complete = False
+            running = ", as while its process runs" * (flaw == CUT_SHORT)
             process.notes.append(
                 f"{flaw}; the profiler writes events out of order, so any figure may lack some"
                 if process.profiled
-                else f"{flaw}; the figures end at its last event"
+                else f"{flaw}{running}; the figures end at its last event"
             )
         if malformed:
             process.notes.append(f"has malformed events, which are left out: {malformed:,}")

@@ -112,6 +112,13 @@ def test_prompts_of_every_form_and_the_size_of_kv(replay):
     assert hits(replay([{"prompt": ids}, {"prompt": [ids, ids]}], "--json", model=None)) == 64
 
 
+def test_the_text_gives_the_hit_rate_that_a_server_would_show(replay):
+    text = " ".join(replay([{"prompt": list(range(40))}] * 2).split())
+    assert "everything: 50.0% hits" in text
+    assert "would show at most 40.0%" in text
+    assert "--kv-bytes takes the packed size" in text
+
+
 def test_times_order_the_requests(replay):
     times = ["2026-01-01T00:00:01Z", "2026-01-01T00:00:03Z", "2026-01-01T01:00:02+01:00"]
     bodies = [{"prompt": [n] * 16, "timestamp": t} for n, t in zip([1, 2, 1], times, strict=True)]

@@ -60,6 +60,14 @@ def test_without_requests_the_loads_tell_the_tiers(report):
     assert "hit rate cannot be derived" in text
 
 
+def test_a_running_server_has_one_hit_rate_and_no_broken_trace(report, tmp_path):
+    lookup = span("exposed", "lookup", 0, 1, tokens=256, hit_tokens=256)
+    assert "lookups hit 100.0%" in report([lookup, load(1, 256)])[1]
+    assert "lookups hit" not in report([lookup, load(1, 256), admit(500, external=256)])[1]
+    (trace := tmp_path / "0.json").write_text(trace.read_text()[:-1] + ",")
+    assert "as while its process runs" in " ".join(run("report", tmp_path).split())
+
+
 def test_a_malformed_event_adds_nothing(report):
     bad = [span("serving", "admit", 0, 0, tokens=5), admit(-1), span("serving", "restore", 0, 1)]
     figures, text = report([admit(10), load(1, 1), *bad])
