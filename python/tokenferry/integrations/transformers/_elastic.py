@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from tokenferry.errors import InvalidArgument, PeerLost
 from tokenferry.experts import ExpertGroup
 from tokenferry.experts._elastic.membership import Membership
 from tokenferry.experts._elastic.view import View
+from tokenferry.integrations.transformers._checksums import ExpertChecksums, dense_checksum
 from tokenferry.integrations.transformers._experts import BaseExperts
 from tokenferry.integrations.transformers._keepalive import Announcements
 from tokenferry.integrations.transformers._placement import Lists, mended
@@ -43,13 +45,21 @@ class _State(NamedTuple):
 
 
 class ElasticSpread(SpreadExperts):
-    def __init__(self, membership: Membership, checkpoint: Checkpoint, *arguments: Any) -> None:
+    def __init__(
+        self,
+        membership: Membership,
+        checkpoint: Checkpoint,
+        model: nn.Module,
+        layers: list[BaseExperts],
+        *arguments: Any,
+    ) -> None:
         self._membership, self._checkpoint = membership, checkpoint
-        self._fingerprint = checkpoint.fingerprint()
+        self._fingerprint = f"{checkpoint.fingerprint()}-{dense_checksum(model, layers):x}"
+        self._checksums = ExpertChecksums(membership.keys, membership.rank, layers)
         self._steps = self._saves = self._spare_slots = 0
         self._voting = False  # Whether the next step is a vote of `serve()`.
         self._last = (0, False)  # The last step's layer, and whether any rank had a token in it.
-        super().__init__(*arguments)
+        super().__init__(model, layers, *arguments)
         self._for_inference = True
         self._form = self._forms()
         try:
@@ -57,6 +67,7 @@ class ElasticSpread(SpreadExperts):
                 if membership.view is not None:
                     with suppress(PeerLost):
                         membership.keys.delete("serving")  # An earlier model's.
+                        self._checksums.publish(membership.view.gone)
                 self._group_for(self._layers[0])
                 if membership.view is None:
                     self._recover(joining=True)
@@ -172,8 +183,10 @@ class ElasticSpread(SpreadExperts):
     def _take_over(self, state: _State) -> None:
         if state.checkpoint != self._fingerprint:
             raise InvalidArgument(
-                "load_spread: a rank that joins must load the checkpoint that the others have"
+                "load_spread: a rank that joins must load the checkpoint that the others have, in"
+                " the same dtype"
             )
+        self._checksums.check_own()
         self._steps, self._next, self._voting, self._last, self._serves, *_ = state
 
     def _mend(self, view: View, states: dict[int, _State]) -> None:
@@ -184,7 +197,9 @@ class ElasticSpread(SpreadExperts):
             }
             lists = mended(held, one.first_lists, self._spare_slots)
             lacking = set(lists[self._membership.rank]) - set(one.layer.own)
-            one.switch(lists, self._checkpoint.read(one.layer.name, list(lacking)))
+            read = self._checkpoint.read(one.layer.name, list(lacking))
+            self._checksums.check(one.layer.name, read, one.first_lists)
+            one.switch(lists, read)
             one.take_counts()
             one.recovered = True
 

@@ -48,7 +48,7 @@ class Checkpoint:
         self._stamps = list(map(_stamp, self.files))
 
     def fingerprint(self) -> str:
-        """Of each tensor's name and a sample of its bytes. Tuning may change a single expert."""
+        """Of each tensor's name and first bytes, also of the experts that this rank never reads."""
         digest = hashlib.sha256()
         for path in self.files:
             with path.open("rb", buffering=0) as file:
@@ -58,7 +58,7 @@ class Checkpoint:
                     if isinstance(tensor, Stored):
                         sample = os.pread(file.fileno(), size, tensor.offset)
                     else:
-                        sample = _bits(tensor)[:size].numpy().tobytes()
+                        sample = bits(tensor)[:size].numpy().tobytes()
                     digest.update(key.encode() + sample)
         return digest.hexdigest()
 
@@ -93,7 +93,7 @@ class Checkpoint:
         """Refuses now a model whose loading does more to the weights than `read` does."""
         for expert, again in self.read(layer.name, list(layer.own[:1])).items():
             for loaded, read in zip(layer.weights_of(expert), again, strict=True):
-                if loaded.dtype != read.dtype or not torch.equal(_bits(loaded), _bits(read)):
+                if loaded.dtype != read.dtype or not torch.equal(bits(loaded), bits(read)):
                     raise InvalidArgument(
                         f"load_spread: elastic=True cannot read the experts of {layer.name} again,"
                         " since transformers changes them after it has loaded them"
@@ -118,5 +118,5 @@ def _stamp(path: Path) -> tuple[int, int]:
     return found.st_size, found.st_mtime_ns
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
+def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().reshape(-1).view(torch.uint8)

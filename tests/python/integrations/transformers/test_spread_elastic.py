@@ -246,22 +246,49 @@ def answers_until_told(rank, path, marks):
         return [len(layer.own) for layer in spread._layers]
 
 
+DOWN = "model.layers.1.mlp.experts.down_proj"
+TUNED = {"lm_head.weight": (-1, -1), DOWN: (0, -1, -1)}
+
+
+def tuned_copy(path, name, index):
+    """Differs in one value, at the end of a tensor."""
+    model = make_model("qwen3_moe")
+    model.get_parameter(name).data[index] += 1
+    model.save_pretrained(path, max_shard_size="100KB")
+    return path
+
+
 @pytest.mark.slow
 def test_a_restarted_rank_joins_and_takes_its_experts_back(folder, tmp_path):
-    other = make_model("qwen3_moe")
-    other.model.norm.weight.data += 1
-    other.save_pretrained(tmp_path / "other", max_shard_size="100KB")
+    others = [tuned_copy(tmp_path / name, name, index) for name, index in TUNED.items()]
     with Job(3, store="tcp") as job:
         job.start(answers_until_told, folder / "qwen3_moe", job.folder)
         job.expect_mark(1, [0, 1, 2])
         job.kill(0)
         job.expect_mark(1, [1, 2])
-        job.start(answers_until_told, tmp_path / "other", job.folder, ranks=[0])
-        assert "must load the checkpoint that the others have" in str(job.result(0))
+        for other in others:
+            job.start(answers_until_told, other, job.folder, ranks=[0])
+            assert "must load the checkpoint that the others have" in str(job.result(0))
         job.start(answers_until_told, folder / "qwen3_moe", job.folder, ranks=[0])
         job.expect_mark(0, [0, 1, 2])
         (job.folder / "end").touch()
         assert [job.result(rank) for rank in range(3)] == [[3] * 3, [3] * 3, [2] * 3]
+
+
+@torch.no_grad()
+def outlives_rank_0(rank, paths):
+    with load(rank, paths[rank]) as spread:
+        spread.serve()
+        if rank == 0:
+            strike("kill")
+        spread.serve()
+
+
+def test_a_lost_expert_is_not_read_from_another_checkpoint(folder, tmp_path):
+    paths = [folder / "qwen3_moe", tuned_copy(tmp_path / "tuned", DOWN, TUNED[DOWN])]
+    with Job(2) as job:
+        job.start(outlives_rank_0, paths)
+        assert "expert 0 of model.layers.1.mlp.experts differs" in str(job.result(1))
 
 
 @torch.no_grad()
@@ -336,16 +363,18 @@ def test_max_moves_does_not_refuse_the_copies_that_a_loss_has_cost(folder):
 
 def test_a_fingerprint_covers_each_tensor_and_the_folder_may_be_relative(tmp_path, monkeypatch):
     model, found = make_model("qwen3_moe"), []
-    for name in ("first", "same", "tuned"):
+    for name in ("first", "same", "tuned", "dense"):
         if name == "tuned":
             model.model.layers[0].mlp.experts.down_proj.data[1] += 1
+        if name == "dense":
+            model.lm_head.weight.data[-1, -1] += 1
         model.save_pretrained(tmp_path / name)
         monkeypatch.chdir(tmp_path)
         with load_spread(name, elastic=True, device="cpu") as spread:
             monkeypatch.chdir(tmp_path / name)
             found.append(spread._fingerprint)
             assert spread._checkpoint.read(spread._layers[0].name, [1]).keys() == {1}
-    assert found[0] == found[1] != found[2]
+    assert found[0] == found[1] != found[2] != found[3]
 
 
 def saves(rank, path, target):
