@@ -263,7 +263,7 @@ void DynamicExchange::add_stats(ExpertGroupStats& stats) {
   stats.buffer_bytes += local_.bytes();
   agreement_.add_stats(stats);
   stats.copied_calls = copied_calls_;
-  if (stage_) stats.network_bytes = stage_->network().counters().wire_sent;
+  if (stage_) stats.network_bytes = stage_->network().sent_bytes();
 }
 
 std::vector<std::int64_t> DynamicExchange::expert_counts(bool reset) {

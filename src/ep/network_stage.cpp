@@ -96,10 +96,10 @@ void NetworkStage::gather_headers(const Operation& operation, CallBuffers& buffe
 void NetworkStage::all_to_all(const Operation& operation, CallBuffers& buffers,
                               const Extents& sends, const Extents& receives) {
   const auto begun = observe::Clock::now();
-  const std::int64_t before = network_->counters().wire_sent;
+  const std::int64_t before = network_->sent_bytes();
   network_->all_to_all(operation.name, sends, receives, operation.routing->layout.packs,
                        local_.inbound(*buffers.buffer));
-  trace_network(operation, begun, network_->counters().wire_sent - before);
+  trace_network(operation, begun, network_->sent_bytes() - before);
   const auto seconds = [](observe::Time time) { return Seconds(time.time_since_epoch()).count(); };
   const std::scoped_lock lock(flights_mutex_);
   flights_.emplace_back(seconds(rows_left_.value_or(begun)), seconds(observe::Clock::now()));

@@ -59,7 +59,7 @@ class StaticProxy {
   void close();
 
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
-  [[nodiscard]] std::int64_t sent_bytes() const { return network_->counters().wire_sent; }
+  [[nodiscard]] std::int64_t sent_bytes() const { return network_->sent_bytes(); }
 
  private:
   using Extents = std::vector<fabric::PeerRows>;

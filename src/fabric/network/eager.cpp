@@ -194,7 +194,6 @@ void EagerMessages::receive(const char* operation, std::span<std::byte> all) {
     unread_[rank] = in_.messages[rank].subspan(body_at_, envelope.body_bytes);
     const bool coded = options_.sealed || envelope.packed != 0;
     next_serials_[rank] = channels_.in[rank].serial + (coded ? envelope.extents : 0);
-    if (wire_.takes_any_size()) wire_.discount_received(body_room_ - envelope.body_bytes);
   }
   if (!wire_.takes_any_size()) wire_.move_control(parts(out_, body_at_), parts(in_, body_at_));
 }

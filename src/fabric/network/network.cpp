@@ -103,8 +103,6 @@ void Network::all_to_all(const char* operation, std::span<const PeerRows> outgoi
   auto out = extents_of(operation, wire_, outgoing, pack);
   auto in = extents_of(operation, wire_, incoming, true);
   run(operation, stream, [&] {
-    plain_sent_ += static_cast<std::int64_t>(bytes_in(parts_of(out)));
-    plain_received_ += static_cast<std::int64_t>(bytes_in(parts_of(in)));
     eager_->skip_sent(out);
     eager_->deliver(operation, in, stream);
     if (out.empty() && in.empty()) return;
@@ -203,10 +201,6 @@ void Network::close() {
   rows_ = nullptr;
   eager_ = nullptr;
   channels_ = {};
-}
-
-NetworkCounters Network::counters() const {
-  return {plain_sent_, plain_received_, wire_.bytes_sent(), wire_.bytes_received()};
 }
 
 }  // namespace tokenferry::fabric

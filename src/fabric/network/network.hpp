@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -35,14 +34,6 @@ struct NetworkOptions {
   std::optional<std::size_t> eager_bytes{};
   /// The same on all ranks. AES is faster on a CPU, but the kernels lack it.
   record::Cipher cipher = record::Cipher::chacha20_poly1305;
-};
-
-/// Of this rank, since the start. The wire's bytes are those that the collective was given.
-struct NetworkCounters {
-  std::int64_t plain_sent;
-  std::int64_t plain_received;
-  std::int64_t wire_sent;
-  std::int64_t wire_received;
 };
 
 /// Moves bytes between ranks through a collective: packed on request, and sealed if the ranks have
@@ -89,8 +80,8 @@ class Network {
   /// Frees the connections and the buffers.
   void close();
 
-  /// Any thread may ask, at any time.
-  [[nodiscard]] NetworkCounters counters() const;
+  /// What this rank has given the collective since the start. Any thread may ask, at any time.
+  [[nodiscard]] std::int64_t sent_bytes() const { return wire_.bytes_sent(); }
 
  private:
   struct Duplex {
@@ -119,8 +110,6 @@ class Network {
   bool sealed_;
   std::size_t eager_bytes_ = 0;
   std::exception_ptr end_;
-  std::atomic<std::int64_t> plain_sent_ = 0;
-  std::atomic<std::int64_t> plain_received_ = 0;
 };
 
 }  // namespace tokenferry::fabric

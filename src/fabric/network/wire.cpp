@@ -81,12 +81,11 @@ void Wire::or_close(const std::function<void()>& call) {
 
 void Wire::post(std::span<const Part> sends, std::span<const Part> receives, Stream stream) {
   or_close([&] { collective_->start_all_to_all(sends, receives, stream); });
-  count(sends, receives);
+  count(sends);
 }
 
-void Wire::count(std::span<const Part> sends, std::span<const Part> receives) {
+void Wire::count(std::span<const Part> sends) {
   sent_ += static_cast<std::int64_t>(bytes_in(sends));
-  received_ += static_cast<std::int64_t>(bytes_in(receives));
 }
 
 void Wire::finish() {
@@ -144,7 +143,7 @@ void Wire::start_control(std::vector<Part> sends, std::vector<Part> receives) {
   control_ = {std::move(sends), std::move(receives)};
   if (is_ucx_) {
     or_close([&] { link()->start_any_size(control_[0], control_[1]); });
-    count(control_[0], control_[1]);
+    count(control_[0]);
   } else if (takes_host_memory()) {
     post(control_[0], control_[1], {});
   }

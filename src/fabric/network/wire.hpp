@@ -63,14 +63,11 @@ class Wire {
   void free_staging();
 
   [[nodiscard]] std::int64_t bytes_sent() const { return sent_; }
-  [[nodiscard]] std::int64_t bytes_received() const { return received_; }
-  /// For a part that has turned out so much shorter than its place.
-  void discount_received(std::size_t bytes) { received_ -= static_cast<std::int64_t>(bytes); }
 
  private:
   void or_close(const std::function<void()>& call);
   void post(std::span<const Part> sends, std::span<const Part> receives, Stream stream);
-  void count(std::span<const Part> sends, std::span<const Part> receives);
+  void count(std::span<const Part> sends);
   /// Null for another collective, and once closed.
   [[nodiscard]] ucx::Link* link() const;
 
@@ -87,7 +84,6 @@ class Wire {
   Buffer on_device_;
   std::array<std::vector<Part>, 2> control_;  // Of `start_control`.
   std::atomic<std::int64_t> sent_ = 0;
-  std::atomic<std::int64_t> received_ = 0;
 };
 
 /// The size of all of them.

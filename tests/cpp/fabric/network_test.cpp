@@ -166,12 +166,9 @@ TEST(Network, SendsPlainRowsInOneCallAndPackedOnesSmaller) {
     const Bytes out = values(14336 * 16, 1);
     Bytes in(out.size());
     const auto wire_bytes = [&](bool pack) {
-      const auto before = end.network->counters();
+      const auto before = end.network->sent_bytes();
       end.swap(1 - self.rank(), out, in, pack);
-      const auto after = end.network->counters();
-      EXPECT_EQ(after.plain_sent - before.plain_sent, std::ssize(out));
-      EXPECT_EQ(after.wire_received, after.wire_sent);
-      return static_cast<double>(after.wire_sent - before.wire_sent);
+      return static_cast<double>(end.network->sent_bytes() - before);
     };
     const int before = self.started;
     const double plain = wire_bytes(false);

@@ -67,7 +67,6 @@ class Connection {
 
   /// Ends all calls, and returns false if that had been done.
   bool give_up() { return !given_up_.exchange(true); }
-  [[nodiscard]] bool given_up() const { return given_up_; }
 
  private:
   template <class Call>
