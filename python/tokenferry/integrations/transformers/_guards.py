@@ -24,6 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
+from tokenferry.errors import InvalidArgument
 from tokenferry.experts._ranks import position
 from tokenferry.integrations.transformers import _state_dict
 from tokenferry.integrations.transformers._state_dict import refusal
@@ -31,8 +32,9 @@ from tokenferry.integrations.transformers._state_dict import refusal
 # Under these names, PEFT's wrappers hold the module that they adapt.
 _ADAPTED = ("base_layer", "original_module")
 _ADAPTER = (
-    "an adapter on the experts would be trained and saved as if all ranks had the same experts."
-    " Merge it before the call, or adapt only other layers"
+    "spread_experts: an adapter on the experts would be trained and saved as if all ranks had the"
+    " same experts. Merge it before the call, or adapt only other layers: PEFT takes"
+    ' "all-linear", "gate_proj", "up_proj" and "down_proj" to include the experts'
 )
 _FSDP = "FSDP would mix the experts of different ranks, unless it is told to ignore them"
 
@@ -52,7 +54,7 @@ def before_spreading(
     for parent in model.modules():
         for name, child in parent.named_children():
             if name in _ADAPTED and not inside.isdisjoint(child.modules()):
-                raise refusal(_ADAPTER)
+                raise InvalidArgument(_ADAPTER)
     for module in experts:
         for name, weight in module.named_parameters(recurse=False):
             _replaced[weight] = (ref(module), name)
@@ -98,6 +100,7 @@ class Guard:
         module.register_state_dict_pre_hook(self._refuse_fsdp)
         module.register_state_dict_pre_hook(_refuse_accelerate)
         module.register_load_state_dict_pre_hook(_refuse_accelerate)
+        module.register_load_state_dict_pre_hook(_refuse_a_trainer_that_resumes)
         module.register_state_dict_pre_hook(_refuse_adapted_biases)
         module.register_state_dict_post_hook(partial(_state_dict.mark, self._rank))
         module.register_load_state_dict_pre_hook(partial(_state_dict.check_marks, self._rank))
@@ -162,7 +165,7 @@ def _on_wrap(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name in _ADAPTED and child is not None:
         wrapped = set(child.modules())
         if any(not wrapped.isdisjoint(guard.module.modules()) for guard in _guards):
-            raise refusal(_ADAPTER)
+            raise InvalidArgument(_ADAPTER)
     if name == "module" and isinstance(parent, DistributedDataParallel) and child is not None:
         _hide_from_ddp(parent, child)
 
@@ -195,15 +198,29 @@ def _hide_from_ddp(wrapper: Any, model: nn.Module) -> None:
 def _refuse_a_trainer_that_saves() -> None:
     """Its first checkpoint would be refused, hours later. It has no hook, so this finds it among
     the callers of DDP."""
-    for frame in _callers_in("transformers.trainer"):
-        trainer = frame.f_locals.get("self")
-        if trainer is None or hasattr(trainer.model, "peft_config"):
-            continue
+    for trainer in _calling_trainers():
         if trainer.args.save_strategy != "no":
             raise refusal(
                 "Trainer's checkpoints would hold only one rank's experts. Pass"
                 ' save_strategy="no", and call spread.save_pretrained on every rank'
             )
+
+
+def _refuse_a_trainer_that_resumes(*_: object) -> None:
+    """It would skip the experts' weights, and give the optimiser the state of all experts."""
+    if any(_calling_trainers()):
+        raise refusal(
+            "Trainer cannot give each rank its own experts from a checkpoint. Pass the checkpoint"
+            " to load_spread, and train without resume_from_checkpoint"
+        )
+
+
+def _calling_trainers() -> Iterator[Any]:
+    """Only those of a whole model. An adapter's checkpoints hold no expert."""
+    for frame in _callers_in("transformers.trainer"):
+        trainer = frame.f_locals.get("self")
+        if trainer is not None and not hasattr(trainer.model, "peft_config"):
+            yield trainer
 
 
 def _refuse_accelerate(*_: object) -> None:

@@ -130,7 +130,15 @@ class _Loader:
         self.layers: list[BaseExperts] = []
         self.until_built = ExitStack()
 
-    def load_weights(
+    def load_weights(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        if self.model is not None:  # transformers loads an adapter after its base model.
+            raise InvalidArgument(
+                "load_spread: name must be a whole model, but it has an adapter. Load the base"
+                " model, and then call PeftModel.from_pretrained(spread.model, adapter)"
+            )
+        return self._load_own(stock, *arguments, **named)
+
+    def _load_own(
         self, stock: Callable[..., Any], model: Any, state_dict: Any, files: Any, config: Any
     ) -> Any:
         self.until_built.close()

@@ -147,6 +147,7 @@ class SpreadExperts(Closing):
         once the new one is complete.
         """
         with self._exchanging():
+            self._check_ranks("save_pretrained")
             ranks = Ranks(self._process_group, self._layers[0].weight.device, None)
             save_whole(self.model, self._layers, Together("save_pretrained", ranks), folder)
 
@@ -278,7 +279,17 @@ class SpreadExperts(Closing):
             self._groups[key] = self._new_group(layer)
         return self._groups[key]
 
+    def _check_ranks(self, operation: str) -> None:
+        """The default process group may have been made or destroyed since."""
+        if (now := position(self._process_group)[1]) != self._ranks:
+            raise InvalidArgument(
+                f"{operation}: the experts were spread over a group of {self._ranks}, but the"
+                f" process group now has {now} ranks. Call init_process_group before"
+                " spread_experts or load_spread, and keep the group while you use the model"
+            )
+
     def _new_group(self, layer: BaseExperts) -> ExpertGroup:
+        self._check_ranks("spread_experts")
         form: dict[str, Any] = {"dtype": layer.weight.dtype, "device": layer.weight.device}
         return self._make_group(num_experts=layer.count, hidden=layer.hidden, **form)
 

@@ -1,6 +1,7 @@
 """Spreads a model's experts over the ranks, after or while it loads."""
 
 import os
+import warnings
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,7 @@ from tokenferry.experts._group import membership_of
 from tokenferry.experts._ranks import position
 from tokenferry.integrations.transformers._blocks import find_experts
 from tokenferry.integrations.transformers._elastic import ElasticSpread
-from tokenferry.integrations.transformers._guards import (
-    before_spreading,
-)
+from tokenferry.integrations.transformers._guards import before_spreading
 from tokenferry.integrations.transformers._loading import load_own_experts
 from tokenferry.integrations.transformers._serving import SpreadExperts, patience
 
@@ -121,3 +120,9 @@ def _check_options(
         )
     if not patience(group, timeout) > 0:
         raise InvalidArgument(f"{operation}: timeout must be positive, got {timeout}")
+    if not dist.is_initialized() and group is None and os.environ.get("WORLD_SIZE", "1") != "1":
+        warnings.warn(
+            f"{operation}: WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group,"
+            " so this rank keeps all experts. Call torch.distributed.init_process_group first",
+            stacklevel=3,
+        )

@@ -20,7 +20,7 @@ _COPIES = {
 
 def refusal(problem: str) -> InvalidArgument:
     return InvalidArgument(
-        f"spread_experts: {problem}. To train with every tool of transformers, load the model with"
+        f"spread_experts: {problem}. For transformers' own sharded training, load the model with"
         ' DistributedConfig(ep_implementation="tokenferry") in place of spread_experts: see'
         " docs/guides/training.md"
     )

@@ -236,6 +236,27 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(saved, tmp_path, before
     assert_same(*(load_plainly(tmp_path / run / "checkpoint-5").state_dict() for run in "ab"))
 
 
+def trains_an_adapter(rank, folder, output):
+    from peft import LoraConfig, get_peft_model
+
+    kind = runpy.run_path(str(EXAMPLE))["ResumableTrainer"]
+    options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "learning_rate": 1e-2}
+    runs = []
+    for resume in (None, str(output / "checkpoint-2")):
+        model = load(folder, "tokenferry", fsdp_size=2, ep_size=2)
+        torch.manual_seed(len(runs))
+        model = get_peft_model(model, LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+        runs.append(history(make_trainer(model, output, kind=kind, **options), resume))
+    assert len(runs[0]) == 4
+    assert_same(*runs)
+
+
+@needs_registry
+@pytest.mark.slow
+def test_an_adapter_resumes_with_its_optimiser(saved, tmp_path):
+    run_ranks(2, trains_an_adapter, saved / "qwen3_moe", tmp_path)
+
+
 @needs_registry
 @pytest.mark.slow
 def test_the_example_trains_and_resumes(saved, tmp_path, monkeypatch):

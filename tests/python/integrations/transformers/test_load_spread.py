@@ -333,6 +333,30 @@ def test_mapped_weights_can_be_changed_and_saved_over_their_own_files(folder, tm
     assert str(own) not in Path("/proc/self/maps").read_text()
 
 
+def test_an_adapter_is_refused_with_the_way_to_load_it(folder, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(stock(folder / "mixtral"), config).save_pretrained(tmp_path)
+    with pytest.raises(InvalidArgument, match=r"has an adapter.*PeftModel"):
+        load_spread(tmp_path, device="cpu")
+
+
+def spreads_before_the_process_group(rank, folder):
+    os.environ["WORLD_SIZE"] = "2"
+    with (
+        patch.object(dist, "is_initialized", return_value=False),
+        pytest.warns(UserWarning, match="init_process_group first"),
+    ):
+        spread = spread_experts(make_model("mixtral"))
+    for call in (lambda: spread.model(prompt(0, 3, "cpu")), lambda: spread.save_pretrained(folder)):
+        with pytest.raises(InvalidArgument, match="Call init_process_group before"):
+            call()
+
+
+def test_the_process_group_must_come_first(tmp_path):
+    run_ranks(2, spreads_before_the_process_group, tmp_path)
+
+
 def test_refuses_what_it_cannot_load_or_run(folder):
     for name, options, words in [
         ("llama", {}, "LlamaForCausalLM has none"),

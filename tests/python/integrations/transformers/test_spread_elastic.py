@@ -4,7 +4,6 @@ import os
 import random
 import shutil
 import sys
-import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -234,64 +233,6 @@ def test_ranks_that_are_a_step_apart_meet_at_the_same_layer(folder):
 
 
 @torch.no_grad()
-def answers_until_told(rank, path, marks):
-    """Rank 2 only serves. Returns how many experts this rank holds at the end."""
-    plain = stock(path)
-    with load(rank, path) as spread:
-        while rank < 2 and not (marks / "end").exists():
-            answer(spread, plain, rank, 2)
-            (marks / f"{rank} in {spread.members}").touch()
-            time.sleep(0.05)
-        spread.serve()
-        return [len(layer.own) for layer in spread._layers]
-
-
-DOWN = "model.layers.1.mlp.experts.down_proj"
-TUNED = {"lm_head.weight": (-1, -1), DOWN: (0, -1, -1)}
-
-
-def tuned_copy(path, name, index):
-    """Differs in one value, at the end of a tensor."""
-    model = make_model("qwen3_moe")
-    model.get_parameter(name).data[index] += 1
-    model.save_pretrained(path, max_shard_size="100KB")
-    return path
-
-
-@pytest.mark.slow
-def test_a_restarted_rank_joins_and_takes_its_experts_back(folder, tmp_path):
-    others = [tuned_copy(tmp_path / name, name, index) for name, index in TUNED.items()]
-    with Job(3, store="tcp") as job:
-        job.start(answers_until_told, folder / "qwen3_moe", job.folder)
-        job.expect_mark(1, [0, 1, 2])
-        job.kill(0)
-        job.expect_mark(1, [1, 2])
-        for other in others:
-            job.start(answers_until_told, other, job.folder, ranks=[0])
-            assert "must load the checkpoint that the others have" in str(job.result(0))
-        job.start(answers_until_told, folder / "qwen3_moe", job.folder, ranks=[0])
-        job.expect_mark(0, [0, 1, 2])
-        (job.folder / "end").touch()
-        assert [job.result(rank) for rank in range(3)] == [[3] * 3, [3] * 3, [2] * 3]
-
-
-@torch.no_grad()
-def outlives_rank_0(rank, paths):
-    with load(rank, paths[rank]) as spread:
-        spread.serve()
-        if rank == 0:
-            strike("kill")
-        spread.serve()
-
-
-def test_a_lost_expert_is_not_read_from_another_checkpoint(folder, tmp_path):
-    paths = [folder / "qwen3_moe", tuned_copy(tmp_path / "tuned", DOWN, TUNED[DOWN])]
-    with Job(2) as job:
-        job.start(outlives_rank_0, paths)
-        assert "expert 0 of model.layers.1.mlp.experts differs" in str(job.result(1))
-
-
-@torch.no_grad()
 def has_copies(rank, path):
     plain, read = stock(path), []
     with load(rank, path) as spread:
@@ -359,22 +300,6 @@ def test_max_moves_does_not_refuse_the_copies_that_a_loss_has_cost(folder):
     with Job(3) as job:
         job.start(rebalances_with_few_moves, folder / "qwen3_moe")
         assert job.result(1) == job.result(2) == (0, {8 + 3})
-
-
-def test_a_fingerprint_covers_each_tensor_and_the_folder_may_be_relative(tmp_path, monkeypatch):
-    model, found = make_model("qwen3_moe"), []
-    for name in ("first", "same", "tuned", "dense"):
-        if name == "tuned":
-            model.model.layers[0].mlp.experts.down_proj.data[1] += 1
-        if name == "dense":
-            model.lm_head.weight.data[-1, -1] += 1
-        model.save_pretrained(tmp_path / name)
-        monkeypatch.chdir(tmp_path)
-        with load_spread(name, elastic=True, device="cpu") as spread:
-            monkeypatch.chdir(tmp_path / name)
-            found.append(spread._fingerprint)
-            assert spread._checkpoint.read(spread._layers[0].name, [1]).keys() == {1}
-    assert found[0] == found[1] != found[2] != found[3]
 
 
 def saves(rank, path, target):

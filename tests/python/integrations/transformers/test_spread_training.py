@@ -284,14 +284,14 @@ def lora(rank, folder):
         return get_peft_model(model, config)
 
     adapted = get_peft_model(make_model("qwen3_moe"), on_experts())
-    with refused("adapter on the experts"):
+    with pytest.raises(InvalidArgument, match="adapter on the experts"):
         spread_experts(adapted)
     spread_experts(adapted.merge_and_unload()).close()
-    with refused("adapter on the experts"):
+    with pytest.raises(InvalidArgument, match="adapter on the experts"):
         get_peft_model(spread(), on_experts())
     for saved in ("experts", "mlp"):
         config = partial(LoraConfig, target_modules=["q_proj"], modules_to_save=[saved])
-        with refused("adapter on the experts"):
+        with pytest.raises(InvalidArgument, match="adapter on the experts"):
             get_peft_model(spread(), config())
         with pytest.raises(InvalidArgument, match=r"adapter on the experts|must hold just"):
             spread_experts(get_peft_model(make_model("qwen3_moe"), config()))
@@ -338,6 +338,10 @@ def with_transformers(rank, folder):
     listed = with_one_listed_expert()
     with spread_experts(listed), refused("Trainer's checkpoints"):
         make_trainer(listed, folder, save_strategy="epoch").train()
+    plain.save_pretrained(folder / "whole")  # Only rank 0 writes.
+    dist.barrier()
+    with refused("resume_from_checkpoint"):
+        make_trainer(spread(), folder).train(resume_from_checkpoint=str(folder / "whole"))
     accelerate_checkpoints(folder / f"accelerate{rank}")
 
 
