@@ -39,6 +39,12 @@ class ResumableTrainer(Trainer):
         args.save_only_model = False
         self._loaded_from = Path(model.name_or_path).resolve()
 
+    def create_optimizer(self, *arguments: Any, **named: Any) -> Any:
+        made = super().create_optimizer(*arguments, **named)
+        # An adapter leaves the group without weight decay empty, and PyTorch cannot load that.
+        made.param_groups[:] = [group for group in made.param_groups if group["params"]]
+        return made
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         if self.args.should_save:
@@ -72,10 +78,14 @@ class ResumableTrainer(Trainer):
             self.lr_scheduler.load_state_dict(torch.load(f"{checkpoint}/scheduler.pt"))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if Path(resume_from_checkpoint).resolve() != self._loaded_from:
+        folder = Path(resume_from_checkpoint).resolve()
+        adapter = (folder / "adapter_config.json").exists()
+        if not adapter and folder != self._loaded_from:
             raise ValueError(f"to resume, load the model from {resume_from_checkpoint}")
-        if not (self._loaded_from / COMPLETE).exists():
+        if not (folder / COMPLETE).exists():
             raise ValueError(f"{resume_from_checkpoint} is incomplete; resume from an earlier one")
+        if adapter:  # Trainer can load that into a model from get_peft_model, but no other weights.
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
 
 def main() -> None:
