@@ -10,32 +10,36 @@ import argparse
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
-import torch
+from vllm_candidates import (
+    BASELINE,
+    Candidate,
+    Setting,
+    hardware,
+    in_turn,
+    manual,
+    prose,
+    start_all,
+)
 
 from tokenferry._text import printable
 from tokenferry.bench.timing import Timing
 from tokenferry.cli import output
-from tokenferry.cli.bench_shared import describe_hardware
 
 TESTS = Path(__file__).resolve().parents[1] / "tests/python"
 sys.path[:0] = [str(TESTS / "support"), str(TESTS / "integrations/vllm")]
 import vllm_models  # noqa: E402
-from vllm_server import ENVIRONMENT, DidNotStart, Process, Server, connector, fetch, free_port  # noqa: E402
+from vllm_server import Server, connector, fetch, free_port  # noqa: E402
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
-BASELINE = "no_connector"
 POOL_GIB = 0.5
 NEW_TOKENS = 16
 USUAL = ["tokenferry", "tokenferry_disk", "lmcache", "lmcache_disk"]
@@ -58,119 +62,16 @@ class Samples:
     same_tokens: list[bool] = field(default_factory=list)  # As after a hit in vLLM's own cache.
 
 
-class Candidate:
-    """A server, and LMCache's own beside it. What is in `folder` outlives a restart."""
-
-    def __init__(self, name: str, options: argparse.Namespace, folder: Path) -> None:
-        self.name, self._options, self._folder = name, options, folder
-        self._processes: list[Process] = []
-        folder.mkdir()
-
-    def start(self) -> None:
-        options = self._options
-        variables = {"OMP_NUM_THREADS": str(options.threads), "DO_NOT_TRACK": "1"}
-        arguments = [f"--max-model-len={options.tokens + 256}", "--kv-cache-memory-bytes=256M"]
-        arguments += ["--enforce-eager"] * options.eager
-        if self.name.startswith("tokenferry"):
-            arguments += self._tokenferry()
-        elif self.name.startswith("lmcache"):
-            arguments += self._lmcache(variables)
-        elif self.name != BASELINE:
-            arguments.append(f"--kv-offloading-size={POOL_GIB}")
-            variables["VLLM_USE_SIMPLE_KV_OFFLOAD"] = str(int("simple" in self.name))
-        self.server = Server(options.model, self._folder / "log", *arguments, environment=variables)
-        self._processes.append(self.server)
-
-    def stop(self) -> None:
-        while self._processes:
-            self._processes.pop().stop()
-
-    def uncache_files(self) -> None:
-        for path in (self._folder / "kv").rglob("*"):
-            if path.is_file():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-    def cpu_seconds(self) -> float:
-        sessions, ticks = {process.session for process in self._processes}, 0
-        for path in Path("/proc").glob("[0-9]*/stat"):
-            with suppress(OSError):
-                fields = path.read_text().rpartition(")")[2].split()
-                ticks += (int(fields[11]) + int(fields[12])) * (int(fields[3]) in sessions)
-        return ticks / os.sysconf("SC_CLK_TCK")
-
-    def settle(self) -> None:
-        """Until it is idle, so that its background work does not fall into another's turn."""
-        for _ in range(50):
-            before = self.cpu_seconds()
-            time.sleep(0.1)
-            if self.cpu_seconds() - before < 0.015:
-                return
-
-    def ask(self, prompt: list[int], samples: Samples, wanted: list[int] | None) -> list[int]:
-        """Times the first token as a streaming client sees it, and returns all of them."""
-        start, times, tokens, cached = time.perf_counter(), [], [], 0
-        for part in self.server.client.completions.create(
-            model="model",
-            prompt=prompt,
-            max_tokens=NEW_TOKENS,
-            temperature=0,
-            stream=True,
-            stream_options={"include_usage": True},
-            extra_body={"ignore_eos": True, "return_token_ids": True},
-        ):
-            if part.choices:
-                times.append(time.perf_counter() - start)
-                tokens += part.choices[0].token_ids
-            if part.usage and part.usage.prompt_tokens_details:
-                cached = part.usage.prompt_tokens_details.cached_tokens
-        samples.seconds.append(times[0])
-        samples.cached.append(cached)
-        if wanted is not None:
-            samples.same_tokens.append(tokens == wanted)
-        self.settle()
-        return tokens
-
-    def _tokenferry(self) -> list[str]:
-        options: dict[str, object] = {"capacity": int(POOL_GIB * 2**30)}
-        if self.name.endswith("plain"):
-            options |= {"pack": False, "seal": False}
-        if self.name.endswith("disk"):
-            keys = self._folder / "keys"
-            if not keys.exists():
-                command = [sys.executable, "-m", "tokenferry", "keygen", keys]
-                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            options |= {"disk": self._folder / "kv", "disk_capacity": "8GiB", "key_file": keys}
-        return connector(layerwise=self.name.endswith("layerwise"), **options)
-
-    def _lmcache(self, variables: dict[str, str]) -> list[str]:
-        if not (ENVIRONMENT / "bin/lmcache").exists():
-            raise DidNotStart(f"LMCache is not installed in {ENVIRONMENT}")
-        port, http = free_port(), free_port()
-        mode = "engine_driven" if self.name.endswith("engine_driven") else "lmcache_driven"
-        variables["LMCACHE_MP_TRANSFER_MODE"] = mode
-        command = [ENVIRONMENT / "bin/lmcache", "server", "--host=127.0.0.1", f"--port={port}"]
-        command += ["--http-host=127.0.0.1", f"--http-port={http}", "--disable-observability"]
-        command += [f"--l1-size-gb={POOL_GIB}", "--no-l1-use-lazy", "--eviction-policy=LRU"]
-        command += [f"--supported-transfer-mode={mode}"]
-        if mode == "engine_driven":  # Or it would send the KV through a socket.
-            command.append(f"--shm-name=lmcache-{port}")
-        if self.name.endswith("disk"):
-            disk = {"type": "fs", "base_path": str(self._folder / "kv")}
-            command += ["--l2-adapter", json.dumps(disk)]
-        self._processes.append(Process(command, self._folder / "lmcache-log", variables, http))
-        self._processes[-1].wait_for("/healthcheck")
-        config = {
-            "kv_connector": "LMCacheMPConnector",
-            "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": {
-                "lmcache.mp.host": "tcp://127.0.0.1",
-                "lmcache.mp.port": port,
-            },
-        }
-        return ["--kv-transfer-config", json.dumps(config)]
+def ask(
+    candidate: Candidate, prompt: list[int], samples: Samples, wanted: list[int] | None
+) -> list[int]:
+    answer = candidate.stream(prompt, NEW_TOKENS)
+    samples.seconds.append(answer.seconds)
+    samples.cached.append(answer.cached)
+    if wanted is not None:
+        samples.same_tokens.append(answer.tokens == wanted)
+    candidate.settle()
+    return answer.tokens
 
 
 class Bench:
@@ -186,20 +87,12 @@ class Bench:
     def start(self, candidates: list[Candidate]) -> None:
         """Each then serves and restores one prompt, so that no round pays for a first use."""
         self._step("Starting " + ", ".join(candidate.name for candidate in candidates))
-        for stage in (Candidate.start, lambda candidate: candidate.server.wait_for("/health")):
-            for candidate in (each for each in candidates if each.name not in self.absent):
-                try:
-                    stage(candidate)
-                except DidNotStart as error:
-                    if candidate.name == BASELINE:
-                        sys.exit(str(error))
-                    candidate.stop()
-                    self.absent[candidate.name] = error.reason
+        self.absent |= {name: error.reason for name, error in start_all(candidates).items()}
         for candidate in (each for each in candidates if each.name not in self.absent):
             self.running.append(candidate)
             prompt = self._prompt(512 + NEW_TOKENS)
             for _ in range(2):
-                candidate.ask(prompt, Samples(), None)
+                ask(candidate, prompt, Samples(), None)
                 candidate.server.forget()
 
     def dropped(self) -> None:
@@ -208,11 +101,11 @@ class Bench:
             prompt, own = self._prompt(self._options.tokens + NEW_TOKENS), {}
             for candidate in turn:
                 name, samples = candidate.name, self.cases["dropped"]
-                candidate.ask(prompt, Samples(), None)
+                ask(candidate, prompt, Samples(), None)
                 hit = samples["own_cache_hit"] if name == BASELINE else Samples()
-                own[name] = candidate.ask(prompt, hit, None)
+                own[name] = ask(candidate, prompt, hit, None)
                 candidate.server.forget()
-                candidate.ask(prompt, samples[name], None if name == BASELINE else own[name])
+                ask(candidate, prompt, samples[name], None if name == BASELINE else own[name])
                 candidate.server.forget()
             self._stored.append((prompt, own))
 
@@ -228,7 +121,7 @@ class Bench:
                 name = candidate.name
                 candidate.uncache_files()
                 wanted = None if name == BASELINE else own[name]
-                candidate.ask(prompt, self.cases["restarted"][name], wanted)
+                ask(candidate, prompt, self.cases["restarted"][name], wanted)
 
     def unrepeated(self) -> None:
         """A round ends when the saves have given all blocks back."""
@@ -253,17 +146,11 @@ class Bench:
     def _turns(self, title: str, rounds: int) -> Iterator[list[Candidate]]:
         for index in range(rounds):
             self._step(f"{title}: round {index + 1} of {rounds}")
-            first = index % len(self.running)
-            yield self.running[first:] + self.running[:first]
+            yield in_turn(self.running, index)
 
     def _prompt(self, length: int) -> list[int]:
-        """Prose, behind a few random tokens that make it new."""
-        if not self._text:
-            text = "\n".join(path.read_text() for path in sorted(DOCS.rglob("*.md")))
-            answer = self.running[0].server.call("/tokenize", body={"prompt": text})
-            self._text = json.loads(answer)["tokens"]
-        prose = np.resize(np.roll(self._text, self._random.integers(len(self._text))), length - 8)
-        return [*self._random.choice(self._text, 8).tolist(), *prose.tolist()]
+        self._text = self._text or manual(self.running[0].server)
+        return prose(self._text, length, self._random)
 
 
 def footprint(tokens: int, folder: Path) -> None:
@@ -355,8 +242,6 @@ def main() -> None:
     if options.tokens < 2048 or options.tokens % 2048 or min(options.rounds, options.threads) < 1:
         parser.error("--tokens must be a multiple of 2048, and --rounds and --threads positive")
 
-    # The client warns of the completions endpoint, which alone takes token ids.
-    warnings.filterwarnings("ignore", "deprecated", DeprecationWarning)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if options.footprint:
@@ -366,7 +251,10 @@ def main() -> None:
         if title == "random:hybrid":
             options.model = vllm_models.gated_delta_net(folder / "model", **HYBRID)
         names = dict.fromkeys([BASELINE, *options.only])
-        candidates = [Candidate(name, options, folder / name) for name in names]
+        arguments = [f"--max-model-len={options.tokens + 256}", "--kv-cache-memory-bytes=256M"]
+        arguments += ["--enforce-eager"] * options.eager
+        setting = Setting(options.model, options.threads, arguments, POOL_GIB)
+        candidates = [Candidate(name, setting, folder / name) for name in names]
         for candidate in candidates:
             stack.callback(candidate.stop)
         bench = Bench(options, stack.enter_context(output.progress()))
@@ -374,13 +262,12 @@ def main() -> None:
         bench.dropped()
         bench.unrepeated()
         bench.restarted()
-    hardware = describe_hardware(torch.device("cpu"), 1).rpartition(",")[0]
-    hardware += f", threads a server: {options.threads}"
-    print(f"{title}, {options.tokens} + {NEW_TOKENS} tokens; {hardware}\n")
+    host = hardware(options.threads)
+    print(f"{title}, {options.tokens} + {NEW_TOKENS} tokens; {host}\n")
     report(bench)
     if options.json:
         cases = {c: {n: asdict(s) for n, s in found.items()} for c, found in bench.cases.items()}
-        options.json.write_text(json.dumps({"hardware": hardware, "absent": bench.absent} | cases))
+        options.json.write_text(json.dumps({"hardware": host, "absent": bench.absent} | cases))
 
 
 if __name__ == "__main__":
