@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from gloo_lines import without_gloo
 from paths import SUPPORT
 
 PROGRAM = """
@@ -91,7 +92,7 @@ def test_a_child_is_refused_every_object_and_leaves_the_parents_with_blocks(tmp_
         text=True,
         check=False,
     )
-    assert (done.returncode, done.stderr, done.stdout) == (0, "", "ended\n")
+    assert (done.returncode, done.stderr, without_gloo(done.stdout)) == (0, "", ["ended"])
 
 
 FORKS_DURING_A_FIRST_SAVE = """

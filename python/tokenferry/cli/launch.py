@@ -23,6 +23,7 @@ import typer
 
 from tokenferry import _native
 from tokenferry.cli.failure import LAUNCH_FOLDER, report_failure
+from tokenferry.cli.output import native_output_to_stderr
 from tokenferry.errors import Error, InvalidArgument
 
 
@@ -90,6 +91,7 @@ def ranks(
         if wanted not in (None, count):
             raise InvalidArgument(f"--ranks is {wanted}, but the launcher started {count}")
 
+        stack.enter_context(native_output_to_stderr())
         here = count if folder else int(os.environ.get("LOCAL_WORLD_SIZE", count))
         torch.set_num_threads(
             max(1, min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // here))

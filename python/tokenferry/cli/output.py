@@ -1,10 +1,12 @@
 """Figures go to standard output, and progress to standard error."""
 
 import json
+import os
 import shutil
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Annotated
 
 import typer
@@ -54,6 +56,24 @@ def amount(size: float) -> str:
         if size >= 2**power:
             return f"{size / 2**power:.1f} {unit}"
     return f"{size / 2**10:.1f} KiB"
+
+
+@contextmanager
+def native_output_to_stderr() -> Iterator[None]:
+    """UCX, NCCL and PyTorch 2.10's Gloo log to standard output, which would spoil `--json`."""
+    if sys.stdout is not sys.__stdout__:
+        yield
+        return
+    sys.stdout.flush()
+    with (
+        os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors) as own,
+        redirect_stdout(own),
+    ):
+        os.dup2(2, 1)
+        try:
+            yield
+        finally:
+            os.dup2(own.fileno(), 1)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from importlib import metadata
 
 import pytest
 import torch
+from gloo_lines import without_gloo
 from tiny_models import greedy, make_model, make_tokenizer
 
 import tokenferry
@@ -102,9 +103,23 @@ def test_run_prints_its_figures(folder):
 )
 def test_bad_input_gets_one_line(folder, arguments, words):
     done = command(*arguments(folder))
-    lines = [line for line in done.stderr.splitlines() if not line.endswith(" ...")]
+    lines = [line for line in without_gloo(done.stderr) if not line.endswith(" ...")]
     assert (done.returncode > 0, done.stdout, len(lines)) == (True, "", 1), done.stderr
     assert words in lines[0]
+
+
+def test_what_native_libraries_print_stays_out_of_a_ranks_figures():
+    program = """
+import os
+from tokenferry.cli import launch
+print("before")
+with launch.ranks(1, 1, launch.DeviceChoice.CPU):
+    os.write(1, b"native\\n")
+    print("figure")
+print("after")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, without_gloo(done.stderr)) == ("before\nfigure\nafter\n", ["native"])
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from gloo_lines import without_gloo
 from in_process import refusal
 
 PROGRAM = """
@@ -41,7 +42,7 @@ def test_rank_0_is_restarted_and_joins_while_the_other_runs_on(program):
     line = [*COMMAND, "launch", "--ranks", "2", *program]
     done = subprocess.run(line, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert sorted(done.stdout.splitlines()) == EXPECTED
+    assert sorted(without_gloo(done.stdout)) == EXPECTED
     assert "rank 0 ended with signal 9; restarting it" in done.stderr
     assert "store runs inside" not in done.stderr
 
