@@ -10,8 +10,8 @@ SHELL := /bin/bash
 DEMO_MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 CPP = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: test cuda-check demo demo-env build servers wheel test-vllm test-slow lint format sanitize \
-  fuzz kv-sample bench gpu-check gpu-sanitize clean
+.PHONY: test cuda-check demo demo-env build servers wheel vllm-env test-vllm test-slow lint format \
+  sanitize fuzz kv-sample bench gpu-check gpu-sanitize clean
 
 test: build servers
 	ctest --test-dir build/python --verbose --no-tests=error --tests-regex host
@@ -54,13 +54,14 @@ wheel:
 	  --wheel-dir build/wheel/raw -Cwheel.py-api=cp311 .
 	PATH=$(CURDIR)/build/wheel/env/bin:$$PATH auditwheel repair --wheel-dir dist build/wheel/raw/*.whl
 
-# A real `vllm serve` with a dense and a hybrid model.
-test-vllm: build
+vllm-env: build
 	scripts/vllm-env.sh $(VENV)/bin/python
+
+# A real `vllm serve` with a dense and a hybrid model.
+test-vllm: vllm-env
 	pytest -m slow tests/python/integrations/vllm/test_vllm_serve_short.py
 
-test-slow: build servers
-	scripts/vllm-env.sh $(VENV)/bin/python
+test-slow: vllm-env servers
 	pytest -m slow
 
 lint: build

@@ -25,14 +25,14 @@ Queue*& queue() {
 
 }  // namespace
 
-// A forked child has no observer's thread, and its copy of the mutex may be held.
-const int Inbox::kClosesInChild = [] {
-  queue();  // Now, since a fork must not find a thread initialising it.
-  return pthread_atfork(nullptr, nullptr, [] {
+void Inbox::prepare_for_forks() {
+  queue();  // A fork must not find a thread initialising it.
+  // A forked child has no observer's thread, and its copy of the mutex may be held.
+  pthread_atfork(nullptr, nullptr, [] {
     open_ = refusing_ = false;
     queue() = new Queue();
   });
-}();
+}
 
 void Inbox::open(bool lossless) {
   const std::scoped_lock lock(queue()->mutex);

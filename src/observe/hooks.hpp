@@ -36,7 +36,8 @@ class Inbox {
   static void throw_refusal(const char* operation);
 
   // Both are hints, and the queue's mutex orders the rest.
-  static const int kClosesInChild;
+  [[gnu::constructor]] static void prepare_for_forks();
+
   static inline std::atomic<bool> open_ = false;
   static inline std::atomic<bool> refusing_ = false;
 };

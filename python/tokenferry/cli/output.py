@@ -61,14 +61,12 @@ def amount(size: float) -> str:
 @contextmanager
 def native_output_to_stderr() -> Iterator[None]:
     """UCX, NCCL and PyTorch 2.10's Gloo log to standard output, which would spoil `--json`."""
-    if sys.stdout is not sys.__stdout__:
+    usual = sys.__stdout__
+    if usual is None or sys.stdout is not usual:
         yield
         return
-    sys.stdout.flush()
-    with (
-        os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors) as own,
-        redirect_stdout(own),
-    ):
+    usual.flush()
+    with os.fdopen(os.dup(1), "w", 1, usual.encoding, usual.errors) as own, redirect_stdout(own):
         os.dup2(2, 1)
         try:
             yield

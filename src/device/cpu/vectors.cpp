@@ -16,7 +16,11 @@ const std::vector<Vectors>& supported_vectors() {
   return sets;
 }
 
-// Found as the library loads, since a fork must not find a thread initialising them.
-[[maybe_unused]] static const auto& kVectorsAtLoad = supported_vectors();
+namespace {
+
+/// A fork must not find a thread initialising them.
+[[gnu::constructor]] void find_vectors_at_load() { supported_vectors(); }
+
+}  // namespace
 
 }  // namespace tokenferry::device

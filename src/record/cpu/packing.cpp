@@ -23,6 +23,9 @@ constexpr auto kSampledPlaces = [] {
   return places;
 }();
 
+/// A fork must not find a thread initialising them.
+[[gnu::constructor]] void find_codec_loops_at_load() { supported_codec_loops(); }
+
 }  // namespace
 
 const std::vector<CodecLoops>& supported_codec_loops() {
@@ -41,9 +44,6 @@ const std::vector<CodecLoops>& supported_codec_loops() {
   }();
   return sets;
 }
-
-// Found as the library loads, since a fork must not find a thread initialising them.
-[[maybe_unused]] static const auto& kCodecLoopsAtLoad = supported_codec_loops();
 
 std::uint32_t bytes_in(Runs runs) {
   std::uint32_t bytes = 0;
