@@ -27,12 +27,14 @@ Queue*& queue() {
 
 void Inbox::prepare_for_forks() {
   queue();  // A fork must not find a thread initialising it.
-  // A forked child has no observer's thread, and its copy of the mutex may be held.
-  pthread_atfork(nullptr, nullptr, [] {
-    open_ = refusing_ = false;
-    queue() = new Queue();
-  });
+  pthread_atfork(nullptr, nullptr, close_in_child);
 }
+
+// A forked child has no observer's thread, and its copy of the mutex may be held.
+void Inbox::close_in_child() {
+  open_ = refusing_ = false;
+  queue() = new Queue();
+}  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): the parent's queue is left alone.
 
 void Inbox::open(bool lossless) {
   const std::scoped_lock lock(queue()->mutex);

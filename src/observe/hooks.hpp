@@ -37,6 +37,7 @@ class Inbox {
 
   // Both are hints, and the queue's mutex orders the rest.
   [[gnu::constructor]] static void prepare_for_forks();
+  static void close_in_child();
 
   static inline std::atomic<bool> open_ = false;
   static inline std::atomic<bool> refusing_ = false;
